@@ -84,7 +84,11 @@ impl Context {
 
     /// Computes attention with a flash kernel.
     pub fn attention(&mut self, request: &Attention) -> Result<()> {
-        self.attend(&AttentionProblem::new(request, self.device())?)
+        // Unlike `?`, this does not copy the problem, which is large.
+        match AttentionProblem::new(request, self.device()) {
+            Ok(ref problem) => self.attend(problem),
+            Err(error) => Err(error),
+        }
     }
 
     /// The bytes of workspace that a request needs. Nothing is computed.

@@ -36,13 +36,17 @@ impl DType {
     }
 
     /// Bytes per element.
+    #[inline(always)]
     pub(crate) const fn size(self) -> usize {
-        match self {
-            Self::I8 | Self::Bool | Self::E4m3 => 1,
-            Self::F16 | Self::Bf16 => 2,
-            Self::I32 | Self::F32 => 4,
-            Self::I64 => 8,
-        }
+        // Every address needs this, and a match on such sparse codes becomes an indirect jump.
+        const SIZES: [u8; 32] = {
+            let mut sizes = [1; 32];
+            (sizes[DType::F16 as usize], sizes[DType::Bf16 as usize]) = (2, 2);
+            (sizes[DType::I32 as usize], sizes[DType::F32 as usize]) = (4, 4);
+            sizes[DType::I64 as usize] = 8;
+            sizes
+        };
+        SIZES[self as usize] as usize
     }
 
     pub(crate) fn is_quantised(self) -> bool {

@@ -83,12 +83,23 @@ macro_rules! error {
     };
 }
 
+/// Formatting takes the addresses of a message's values. With copies of them taken here, the
+/// originals can stay in registers while nothing is wrong.
+#[cold]
+#[inline(never)]
+pub(crate) fn out_of_line(make: impl FnOnce() -> Error) -> Error {
+    make()
+}
+
 /// Returns an invalid-argument error unless the condition holds.
 macro_rules! require {
     ($condition:expr, $($message:tt)+) => {
         match $condition {
             true => {}
-            false => return Err($crate::error::error!(InvalidArgument, $($message)+)),
+            false => {
+                let error = move || $crate::error::error!(InvalidArgument, $($message)+);
+                return Err($crate::error::out_of_line(error));
+            }
         }
     };
 }

@@ -89,6 +89,7 @@ pub struct Attention<'a> {
 
 impl<'a> Attention<'a> {
     /// Attention in which every row sees every key.
+    #[inline]
     pub fn new(q: Tensor<'a>, k: Tensor<'a>, v: Tensor<'a>, out: TensorMut<'a>) -> Self {
         Self {
             q: q.into(),

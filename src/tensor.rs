@@ -112,6 +112,7 @@ impl<'a> Tensor<'a> {
     }
 
     /// Elements from the first to the last, or `None` on overflow.
+    #[inline]
     pub(crate) fn span(&self) -> Option<usize> {
         if self.shape.contains(&0) {
             return Some(0);

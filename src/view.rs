@@ -25,16 +25,19 @@ pub struct View {
 unsafe impl Sync for View {}
 
 impl View {
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.shape.contains(&0)
     }
 
     /// The addresses from the first element to the end of the last.
+    #[inline]
     pub fn bytes(&self) -> Range<usize> {
         if self.is_empty() {
             return 0..0;
         }
-        self.data.addr()..self.at(self.shape.map(|size| size - 1)).addr() + self.dtype.size()
+        let last: [usize; 4] = std::array::from_fn(|dim| self.shape[dim] - 1);
+        self.data.addr()..self.at(last).addr() + self.dtype.size()
     }
 
     /// The address of an element. Indices that are left off the end are 0.

@@ -4,8 +4,9 @@ use std::ffi::{c_char, c_void};
 
 use super::context::{custom_sdpa_context, with_context};
 use super::types::*;
+use crate::context::Context;
 use crate::error::{Result, error, require};
-use crate::request::{Append, Attention, CacheWrite, Operand, Precision};
+use crate::request::{Append, Attention, CacheWrite, Precision};
 use crate::tensor::{Device, Workspace};
 
 /// flags: a row sees no key past its own position.
@@ -127,7 +128,7 @@ pub unsafe extern "C" fn custom_sdpa_attention(
     args: *const custom_sdpa_attention_args,
 ) -> i32 {
     // SAFETY: the pointers are as the header asks.
-    unsafe { with_context(ctx, |context| context.attention(&attention(args, context.device())?)) }
+    unsafe { with_request(ctx, args, Context::attention) }
 }
 
 /// Reports the bytes of workspace that this call needs in this context.
@@ -139,9 +140,8 @@ pub unsafe extern "C" fn custom_sdpa_workspace_size(
 ) -> i32 {
     // SAFETY: the pointers are as the header asks.
     unsafe {
-        with_context(ctx, |context| {
-            result_slot("bytes", bytes)?
-                .write(context.workspace_size(&attention(args, context.device())?)?);
+        with_request(ctx, args, |context, request| {
+            result_slot("bytes", bytes)?.write(context.workspace_size(request)?);
             Ok(())
         })
     }
@@ -157,9 +157,8 @@ pub unsafe extern "C" fn custom_sdpa_kernel_name(
 ) -> i32 {
     // SAFETY: the pointers are as the header asks.
     unsafe {
-        with_context(ctx, |context| {
-            result_slot("name", name)?
-                .write(context.kernel_name(&attention(args, context.device())?)?.as_ptr());
+        with_request(ctx, args, |context, request| {
+            result_slot("name", name)?.write(context.kernel_name(request)?.as_ptr());
             Ok(())
         })
     }
@@ -211,7 +210,7 @@ pub unsafe extern "C" fn custom_sdpa_key_scores(
     a: Descriptor,
     out: Descriptor,
 ) -> i32 {
-    let body = |context: &mut crate::context::Context| {
+    let body = |context: &mut Context| {
         let (dt_weight, dt_bias) = (dt_weight.input("dt_weight")?, dt_bias.optional("dt_bias")?);
         context.key_scores(v.input("v")?, dt_weight, dt_bias, a.input("a")?, out.output("out")?)
     };
@@ -220,58 +219,63 @@ pub unsafe extern "C" fn custom_sdpa_key_scores(
 }
 
 /// # Safety
-/// `args` and the pointers in it are as the header asks.
-unsafe fn attention<'a>(
+/// `ctx`, `args` and the pointers in it are as the header asks.
+unsafe fn with_request(
+    ctx: *mut custom_sdpa_context,
     args: *const custom_sdpa_attention_args,
-    device: Device,
-) -> Result<Attention<'a>> {
+    body: impl FnOnce(&mut Context, &Attention) -> Result<()>,
+) -> i32 {
     // SAFETY: the caller's promise.
-    let args = unsafe { read_struct("args", args) }?;
-    let custom_sdpa_attention_args { flags, keep, workspace, workspace_size, .. } = args;
-    require_known_flags(flags, KNOWN_FLAGS)?;
+    unsafe {
+        with_context(ctx, |context| {
+            let args = read_struct("args", args)?;
+            require_known_flags(args.flags, KNOWN_FLAGS)?;
+            let (q, k, v) = (args.q.input("q")?, args.k.input("k")?, args.v.input("v")?);
+            let mut request = Attention::new(q, k, v, args.out.output("out")?);
+            set_options(&mut request, &args, context.device())?;
+            body(context, &request)
+        })
+    }
+}
+
+/// # Safety
+/// The workspace is as the header asks.
+unsafe fn set_options(
+    request: &mut Attention,
+    args: &custom_sdpa_attention_args,
+    device: Device,
+) -> Result<()> {
+    args.q_scales.set_if_given("q_scales", &mut request.q.scales)?;
+    args.q_zero_points.set_if_given("q_zero_points", &mut request.q.zero_points)?;
+    args.k_scales.set_if_given("k_scales", &mut request.k.scales)?;
+    args.k_zero_points.set_if_given("k_zero_points", &mut request.k.zero_points)?;
+    args.v_scales.set_if_given("v_scales", &mut request.v.scales)?;
+    args.v_zero_points.set_if_given("v_zero_points", &mut request.v.zero_points)?;
+    args.attn_mask.set_if_given("attn_mask", &mut request.attn_mask)?;
+    args.start_positions.set_if_given("start_positions", &mut request.start_positions)?;
+    args.kv_lens.set_if_given("kv_lens", &mut request.kv_lens)?;
+    args.q_offsets.set_if_given("q_offsets", &mut request.q_offsets)?;
+    args.page_table.set_if_given("page_table", &mut request.page_table)?;
+    args.sinks.set_if_given("sinks", &mut request.sinks)?;
+    args.key_scores.set_if_given("key_scores", &mut request.key_scores)?;
+    let &custom_sdpa_attention_args { flags, keep, workspace, workspace_size, .. } = args;
     require!(keep >= 0, "keep is {keep}; expected 1 or more beside key_scores");
-    Ok(Attention {
-        q: Operand {
-            values: args.q.input("q")?,
-            scales: args.q_scales.optional("q_scales")?,
-            zero_points: args.q_zero_points.optional("q_zero_points")?,
-        },
-        k: Operand {
-            values: args.k.input("k")?,
-            scales: args.k_scales.optional("k_scales")?,
-            zero_points: args.k_zero_points.optional("k_zero_points")?,
-        },
-        v: Operand {
-            values: args.v.input("v")?,
-            scales: args.v_scales.optional("v_scales")?,
-            zero_points: args.v_zero_points.optional("v_zero_points")?,
-        },
-        out: args.out.output("out")?,
-        lse: args.lse.optional_output("lse")?,
-        attn_mask: args.attn_mask.optional("attn_mask")?,
-        is_causal: flags & CUSTOM_SDPA_CAUSAL != 0,
-        scale: flagged("scale", args.scale, flags & CUSTOM_SDPA_HAS_SCALE)?,
-        start_pos: flagged("start_pos", args.start_pos, flags & CUSTOM_SDPA_HAS_START_POS)?,
-        start_positions: args.start_positions.optional("start_positions")?,
-        kv_lens: args.kv_lens.optional("kv_lens")?,
-        q_offsets: args.q_offsets.optional("q_offsets")?,
-        page_table: args.page_table.optional("page_table")?,
-        window_left: flagged("window_left", args.window_left, flags & CUSTOM_SDPA_HAS_WINDOW_LEFT)?,
-        window_right: flagged(
-            "window_right",
-            args.window_right,
-            flags & CUSTOM_SDPA_HAS_WINDOW_RIGHT,
-        )?,
-        softcap: (args.softcap != 0.0).then_some(args.softcap),
-        sinks: args.sinks.optional("sinks")?,
-        key_scores: args.key_scores.optional("key_scores")?,
-        keep: (keep != 0).then_some(keep as usize),
-        precision: precision(args.precision)?,
-        batch_invariant: flags & CUSTOM_SDPA_BATCH_INVARIANT != 0,
-        workspace: (!workspace.is_null() || workspace_size != 0)
-            // SAFETY: the caller's promise.
-            .then(|| unsafe { Workspace::from_raw(workspace, workspace_size, device) }),
-    })
+    request.lse = args.lse.optional_output("lse")?;
+    request.is_causal = flags & CUSTOM_SDPA_CAUSAL != 0;
+    request.scale = flagged("scale", args.scale, flags & CUSTOM_SDPA_HAS_SCALE)?;
+    request.start_pos = flagged("start_pos", args.start_pos, flags & CUSTOM_SDPA_HAS_START_POS)?;
+    request.window_left =
+        flagged("window_left", args.window_left, flags & CUSTOM_SDPA_HAS_WINDOW_LEFT)?;
+    request.window_right =
+        flagged("window_right", args.window_right, flags & CUSTOM_SDPA_HAS_WINDOW_RIGHT)?;
+    request.softcap = (args.softcap != 0.0).then_some(args.softcap);
+    request.keep = (keep != 0).then_some(keep as usize);
+    request.precision = precision(args.precision)?;
+    request.batch_invariant = flags & CUSTOM_SDPA_BATCH_INVARIANT != 0;
+    request.workspace = (!workspace.is_null() || workspace_size != 0)
+        // SAFETY: the caller's promise.
+        .then(|| unsafe { Workspace::from_raw(workspace, workspace_size, device) });
+    Ok(())
 }
 
 fn append<'a>(args: custom_sdpa_append_args) -> Result<Append<'a>> {

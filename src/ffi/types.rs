@@ -91,6 +91,15 @@ impl Descriptor {
         self.is_given().then(|| self.input(name)).transpose()
     }
 
+    /// Unlike [`Self::optional`], this copies nothing for an absent one.
+    #[inline(always)]
+    pub fn set_if_given(self, name: &str, field: &mut Option<Tensor>) -> Result<()> {
+        if self.is_given() {
+            *field = Some(self.input(name)?);
+        }
+        Ok(())
+    }
+
     pub fn input<'a>(self, name: &str) -> Result<Tensor<'a>> {
         // SAFETY: see the type.
         let Some(raw) = (unsafe { self.0.as_ref() }) else {
@@ -108,11 +117,14 @@ impl Descriptor {
             )
         })?;
         let rank = raw.ndim as usize;
-        for (what, values) in [("shape", &raw.shape[..rank]), ("strides", &raw.strides[..rank])] {
-            require!(
-                values.iter().all(|&value| value >= 0),
-                "{name} has {what} {values:?}; expected nothing negative"
-            );
+        if (0..rank).any(|dim| raw.shape[dim] | raw.strides[dim] < 0) {
+            for (what, values) in [("shape", &raw.shape[..rank]), ("strides", &raw.strides[..rank])]
+            {
+                require!(
+                    values.iter().all(|&value| value >= 0),
+                    "{name} has {what} {values:?}; expected nothing negative"
+                );
+            }
         }
         let (shape, strides) =
             (raw.shape.map(|size| size as usize), raw.strides.map(|stride| stride as usize));
@@ -125,6 +137,7 @@ impl Descriptor {
         self.input(name).map(TensorMut)
     }
 
+    #[inline(always)]
     pub fn optional_output<'a>(self, name: &str) -> Result<Option<TensorMut<'a>>> {
         Ok(self.optional(name)?.map(TensorMut))
     }

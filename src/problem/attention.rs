@@ -24,6 +24,12 @@ pub struct Input {
     pub heads_per_scale: usize,
 }
 
+impl Input {
+    fn unscaled(values: View) -> Self {
+        Self { values, scales: None, zero_points: None, heads_per_scale: 1 }
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct DynamicMask {
     /// `[B,Hkv,slots]`: f32, or the output's type.
@@ -76,60 +82,43 @@ impl AttentionProblem {
         if DType::FLOATS.contains(&q.view.dtype) {
             out.dtype(&[q.view.dtype])?;
         }
-        check_shapes(q, k, v, out, device)?;
+        check_shapes(&q, &k, &v, &out, device)?;
         let batch =
             Batch::new(device, q, k, request.q_offsets.as_ref(), request.page_table.as_ref())?;
 
-        let [q_batch, q_heads, tokens, head_size] = q.view.shape;
+        let [_, q_heads, _, head_size] = q.view.shape;
         let [_, kv_heads, _, value_size] = v.view.shape;
-        let dtype = out.view.dtype;
-        let input = |values, operand, names| input(values, operand, names, dtype, kv_heads, device);
         require!(
             request.start_pos.is_none() || request.start_positions.is_none(),
             "start_pos and start_positions are both given; expected at most one"
         );
         let placed = request.start_positions.is_some() || request.kv_lens.is_some();
-        let problem = Self {
+        let mut problem = Self {
             batch,
             q_heads,
             kv_heads,
             head_size,
             value_size,
-            q: input(q, &request.q, ["q_scales", "q_zero_points"])?,
-            k: input(k, &request.k, ["k_scales", "k_zero_points"])?,
-            v: input(v, &request.v, ["v_scales", "v_zero_points"])?,
+            q: Input::unscaled(q.view),
+            k: Input::unscaled(k.view),
+            v: Input::unscaled(v.view),
             out: out.view,
-            lse: optional_view("lse", request.lse.as_ref().map(|lse| &lse.0), device, |arg| {
-                arg.dtype(&[DType::F32])?.shape(&[q_batch, q_heads, tokens])
-            })?,
-            mask: optional_view("attn_mask", request.attn_mask.as_ref(), device, |arg| {
-                arg.dtype(&[DType::F32, dtype, DType::Bool])?.broadcast_from_right([
-                    q_batch,
-                    q_heads,
-                    tokens,
-                    batch.slots,
-                ])
-            })?,
+            lse: None,
+            mask: None,
             max_kv_len: batch.slots,
-            kv_lens: batch.per_entry("kv_lens", request.kv_lens.as_ref())?,
+            kv_lens: None,
             start_pos: request.start_pos.or((!placed).then_some(0)),
-            start_positions: batch
-                .per_entry("start_positions", request.start_positions.as_ref())?,
+            start_positions: None,
             window: window(request)?,
             scale: scale(request.scale, head_size)?,
             softcap: request.softcap.map(softcap).transpose()?.flatten(),
-            sinks: optional_view("sinks", request.sinks.as_ref(), device, |arg| {
-                arg.dtype(&[DType::F32, dtype])?.shape(&[q_heads])
-            })?,
-            dynamic_mask: dynamic_mask(request, &batch, kv_heads, dtype)?,
+            sinks: None,
+            dynamic_mask: None,
             precision: request.precision,
             batch_invariant: request.batch_invariant,
-            workspace: request
-                .workspace
-                .as_ref()
-                .map(|lent| workspace(lent, device))
-                .transpose()?,
+            workspace: None,
         };
+        problem.add_optional_tensors(request)?;
         problem.check_overlap()?;
         if device == Device::Host {
             problem.check_indices()?;
@@ -155,6 +144,51 @@ impl AttentionProblem {
         let start_pos =
             start_pos.unwrap_or_else(|| kv_len - self.batch.tokens_of(entry).1.len() as i64);
         Band::new(self.window, start_pos, kv_len as usize)
+    }
+
+    /// In place, so that an absent one costs a test and no copy.
+    fn add_optional_tensors(&mut self, request: &Attention) -> Result<()> {
+        let (batch, dtype, device) = (&self.batch, self.out.dtype, self.out.device);
+        for (input, operand, names) in [
+            (&mut self.q, &request.q, ["q", "q_scales", "q_zero_points"]),
+            (&mut self.k, &request.k, ["k", "k_scales", "k_zero_points"]),
+            (&mut self.v, &request.v, ["v", "v_scales", "v_zero_points"]),
+        ] {
+            if input.values.dtype != dtype
+                || operand.scales.is_some()
+                || operand.zero_points.is_some()
+            {
+                *input = scaled_input(operand, names, dtype, self.kv_heads, device)?;
+            }
+        }
+        let [q_batch, q_heads, tokens, _] = self.out.shape;
+        if let Some(lse) = &request.lse {
+            let lse = Arg::new("lse", &lse.0, device)?.dtype(&[DType::F32])?;
+            self.lse = Some(lse.shape(&[q_batch, q_heads, tokens])?.view);
+        }
+        if let Some(mask) = &request.attn_mask {
+            let mask =
+                Arg::new("attn_mask", mask, device)?.dtype(&[DType::F32, dtype, DType::Bool])?;
+            self.mask =
+                Some(mask.broadcast_from_right([q_batch, q_heads, tokens, batch.slots])?.view);
+        }
+        if let Some(kv_lens) = &request.kv_lens {
+            self.kv_lens = batch.per_entry("kv_lens", Some(kv_lens))?;
+        }
+        if let Some(positions) = &request.start_positions {
+            self.start_positions = batch.per_entry("start_positions", Some(positions))?;
+        }
+        if let Some(sinks) = &request.sinks {
+            let sinks = Arg::new("sinks", sinks, device)?.dtype(&[DType::F32, dtype])?;
+            self.sinks = Some(sinks.shape(&[q_heads])?.view);
+        }
+        if request.key_scores.is_some() || request.keep.is_some() {
+            self.dynamic_mask = dynamic_mask(request, batch, self.kv_heads, dtype)?;
+        }
+        if let Some(lent) = &request.workspace {
+            self.workspace = Some(workspace(lent, device)?);
+        }
+        Ok(())
     }
 
     fn check_overlap(&self) -> Result<()> {
@@ -206,7 +240,7 @@ impl AttentionProblem {
     }
 }
 
-fn check_shapes(q: Arg, k: Arg, v: Arg, out: Arg, device: Device) -> Result<()> {
+fn check_shapes(q: &Arg, k: &Arg, v: &Arg, out: &Arg, device: Device) -> Result<()> {
     let [q_batch, q_heads, tokens, head_size] = q.view.shape;
     let [pages, kv_heads, page_size, _] = k.view.shape;
     let value_size = v.view.shape[3];
@@ -235,14 +269,14 @@ fn check_shapes(q: Arg, k: Arg, v: Arg, out: Arg, device: Device) -> Result<()> 
     Ok(())
 }
 
-fn input(
-    values: Arg,
+fn scaled_input(
     operand: &Operand,
-    [scales_name, zero_points_name]: [&'static str; 2],
+    [name, scales_name, zero_points_name]: [&'static str; 3],
     float: DType,
     kv_heads: usize,
     device: Device,
 ) -> Result<Input> {
+    let values = Arg::new(name, &operand.values, device)?;
     match (operand.scales, operand.zero_points) {
         (None, None) => {
             require!(

@@ -29,13 +29,14 @@ impl Arg {
             tensor.device
         );
         require!(
-            shape.iter().all(|&size| size < DIMENSION_LIMIT),
+            shape.iter().fold(0, |bits, size| bits | size) < DIMENSION_LIMIT,
             "{name} has shape {sizes:?}; expected each dimension below 2^31"
         );
         let bytes = |elements: Option<usize>| {
             elements?.checked_mul(dtype.size()).filter(|&bytes| bytes <= isize::MAX as usize)
         };
-        let elements = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size.max(1)));
+        let pair = |dim: usize| shape[dim].max(1) * shape[dim + 1].max(1);
+        let elements = pair(0).checked_mul(pair(2));
         let end = bytes(tensor.span()).and_then(|span| data.addr().checked_add(span));
         require!(
             bytes(elements).is_some() && end.is_some(),

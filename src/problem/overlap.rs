@@ -1,6 +1,7 @@
 //! The checks that a call's writes meet neither each other nor its reads.
 
 use std::cmp::Reverse;
+use std::ops::Range;
 
 use crate::error::{Result, require};
 use crate::view::View;
@@ -12,20 +13,21 @@ pub type Named<'a> = (&'static str, Option<&'a View>);
 pub fn require_apart(outputs: &[Named], inputs: &[Named]) -> Result<()> {
     for (i, (name, output)) in given(outputs).enumerate() {
         require!(
-            !collides(output, 0, false),
+            is_nested(output) || !collides(output, 0, false),
             "{name} overlaps itself: shape {:?} with strides {:?}; expected each element at its own address",
             output.shape,
             output.strides
         );
         for (other_name, other) in given(outputs).take(i) {
             require!(
-                !ranges_meet(output, other) || interleaved(output, other),
+                !ranges_meet(&output.bytes(), &other.bytes()) || interleaved(output, other),
                 "{name} overlaps {other_name}; expected the outputs in separate memory"
             );
         }
+        let written = output.bytes();
         for (input_name, input) in given(inputs) {
             require!(
-                !ranges_meet(output, input),
+                !ranges_meet(&written, &input.bytes()),
                 "{name} (bytes {:#x?}) overlaps {input_name} (bytes {:#x?}); expected an output apart from every input",
                 output.bytes(),
                 input.bytes()
@@ -39,8 +41,7 @@ fn given<'a>(tensors: &[Named<'a>]) -> impl Iterator<Item = (&'static str, &'a V
     tensors.iter().filter_map(|&(name, view)| Some((name, view.filter(|view| !view.is_empty())?)))
 }
 
-fn ranges_meet(a: &View, b: &View) -> bool {
-    let (a, b) = (a.bytes(), b.bytes());
+fn ranges_meet(a: &Range<usize>, b: &Range<usize>) -> bool {
     a.start < b.end && b.start < a.end
 }
 
@@ -48,6 +49,19 @@ fn ranges_meet(a: &View, b: &View) -> bool {
 fn interleaved(a: &View, b: &View) -> bool {
     let distance = a.data.addr().abs_diff(b.data.addr()) / a.dtype.size();
     (a.dtype, a.shape, a.strides) == (b.dtype, b.shape, b.strides) && !collides(a, distance, true)
+}
+
+/// A quick proof that no two elements collide, for [B,H,S,D] and [B,S,H,D].
+fn is_nested(view: &View) -> bool {
+    [[3, 2, 1, 0], [3, 1, 2, 0]].iter().any(|order| {
+        let mut reach = 0;
+        order.iter().all(|&dim| {
+            let (steps, stride) = (view.shape[dim] - 1, view.strides[dim]);
+            let clear = steps == 0 || stride > reach;
+            reach += steps * stride;
+            clear
+        })
+    })
 }
 
 /// Whether two elements of the view lie `distance` apart. `same_counts`: they may be one element.
@@ -98,6 +112,7 @@ mod tests {
                 (0..24).map(|i| view.at([i / 12, i / 4 % 3, i / 2 % 2, i % 2]).addr()).collect();
             let repeats = (0..24).any(|i| at[..i].contains(&at[i]));
             assert_eq!(collides(&view, 0, false), repeats, "{strides:?}");
+            assert!(!(repeats && is_nested(&view)), "{strides:?}");
             for distance in 0..8 {
                 let shared = at.iter().any(|a| at.contains(&(a + distance)));
                 assert_eq!(collides(&view, distance, true), shared, "{strides:?} {distance}");
