@@ -52,7 +52,11 @@ pub fn multiplies_as_stored(problem: &AttentionProblem) -> bool {
 /// The row's real values times `factor`, padded with zeros to whole vectors, which `to` is.
 #[inline(always)]
 pub fn real_values<V: Vector>(input: &Input, at: [usize; 3], factor: f32, to: &mut [V]) {
-    rows::widen(input.values.dtype, input.values.row(at), to);
+    let (dtype, row) = (input.values.dtype, input.values.row(at));
+    if input.scales.is_none() {
+        return rows::widen_scaled(dtype, row, factor, to);
+    }
+    rows::widen(dtype, row, to);
     dequantise(input, at, factor, to);
 }
 

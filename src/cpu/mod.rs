@@ -28,7 +28,7 @@ use crate::simd::dispatch;
 use driver::Driver;
 
 /// Multiply-adds that are worth one more thread: a few microseconds, against a fork and a join.
-const WORK_PER_THREAD: usize = 150_000;
+const WORK_PER_THREAD: usize = 128_000;
 
 fn workers_for(work: usize, threads: usize) -> usize {
     (work / WORK_PER_THREAD).clamp(1, threads)

@@ -1,8 +1,8 @@
 //! How a problem is cut into tasks.
 //!
-//! What changes a result's bits (the kernel, and where keys are split) depends on the entry alone.
-//! The thread count and the rest of the batch only decide how rows and heads are bundled, and a
-//! row is computed the same way in any bundle.
+//! What changes a result's bits (the kernel, and where keys are split) depends on the entry and
+//! the cache's layout. The thread count and the rest of the batch only decide how rows and heads
+//! are bundled, and a row is computed the same way in any bundle.
 
 use std::ops::Range;
 
@@ -166,7 +166,9 @@ impl<'a> Planner<'a> {
         if method.wide {
             return to_fill.max((32 / tasks).min(keys / 1024)).max(1);
         }
-        let to_balance = (64 / tasks).max(16).min(keys / (64 * rows.max(4)));
+        // Where heads are not to be parted, only splits can even out the work.
+        let keys_per_row = if self.heads_are_interleaved() { 64 } else { 256 };
+        let to_balance = (64 / tasks).max(16).min(keys / (keys_per_row * rows.max(4)));
         // The nearest power of two is shared evenly by most pools without parting the heads.
         let even = 1 << (to_fill.max(to_balance).max(1) * 3 / 2).ilog2();
         // This bound keeps f32 sums short, and so accurate.
@@ -186,6 +188,13 @@ impl<'a> Planner<'a> {
         rows.div_ceil(bundles).next_multiple_of(panel_rows)
     }
 
+    /// In a [B,S,H,D] cache or a page, a task with all the heads reads memory in address order.
+    fn heads_are_interleaved(&self) -> bool {
+        let AttentionProblem { batch, k, v, .. } = self.problem;
+        batch.page_table.is_some()
+            || [k, v].iter().any(|cache| cache.values.strides[1] < cache.values.strides[2])
+    }
+
     fn mask_varies_by_head(&self) -> bool {
         self.problem.mask.is_some_and(|mask| mask.shape[1] > 1)
     }
@@ -198,13 +207,8 @@ impl<'a> Planner<'a> {
     /// Heads for each task.
     fn narrow_bundle(&self, rows: usize, keys: usize, splits: usize, tasks: usize) -> usize {
         let problem = self.problem;
-        // In a [B,S,H,D] cache or a page, a task with all the heads reads memory in address order. Otherwise
-        // heads go together only while one is too short to be worth a task.
-        let interleaved = problem.batch.page_table.is_some()
-            || [problem.k, problem.v]
-                .iter()
-                .any(|cache| cache.values.strides[1] < cache.values.strides[2]);
-        if !interleaved && keys > 128 || self.mask_varies_by_head() {
+        // Heads that lie apart go together only while one is too short to be worth a task.
+        if !self.heads_are_interleaved() && keys > 128 || self.mask_varies_by_head() {
             return 1;
         }
         // A whole number of tasks for each worker, as near as the heads allow.

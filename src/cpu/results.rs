@@ -33,26 +33,35 @@ impl Weights {
     /// Takes in another part of the row. `other_values` is empty for a sink.
     #[inline(always)]
     pub fn absorb<V: Vector>(&mut self, values: &mut [V], other: Self, other_values: &[V]) {
-        if other.sum == 0.0 {
-            return;
-        }
-        if self.sum == 0.0 {
-            // Whatever a row without keys has gathered is 0 times something, perhaps NaN.
-            values.fill(V::zero());
-        }
-        let reference = self.reference.max(other.reference);
-        let ours = math::exp(V::splat(self.reference - reference));
-        let theirs = math::exp(V::splat(other.reference - reference));
-        *self = Self {
-            reference,
-            sum: self.sum * floats(&[ours])[0] + other.sum * floats(&[theirs])[0],
-        };
-        for (i, value) in values.iter_mut().enumerate() {
-            *value = other_values.get(i).unwrap_or(&V::zero()).mul_add(theirs, *value * ours);
+        if other.sum != 0.0 {
+            self.raise(values, self.reference.max(other.reference));
+            self.add(values, other, other_values);
         }
     }
 
-    /// Normalises `values`, and writes them and the log-sum-exp.
+    #[inline(always)]
+    fn raise<V: Vector>(&mut self, values: &mut [V], reference: f32) {
+        let shrink = math::exp(V::splat(self.reference - reference));
+        for value in values {
+            // Whatever a row without keys has gathered is 0 times something, perhaps NaN.
+            *value = if self.sum == 0.0 { V::zero() } else { *value * shrink };
+        }
+        *self = Self { reference, sum: self.sum * floats(&[shrink])[0] };
+    }
+
+    /// [`Self::absorb`], for a part whose reference is no higher.
+    #[inline(always)]
+    fn add<V: Vector>(&mut self, values: &mut [V], other: Self, other_values: &[V]) {
+        if other.sum != 0.0 {
+            let factor = math::exp(V::splat(other.reference - self.reference));
+            self.sum += other.sum * floats(&[factor])[0];
+            for (value, other) in values.iter_mut().zip(other_values) {
+                *value = other.mul_add(factor, *value);
+            }
+        }
+    }
+
+    /// Writes the normalised `values`, and the log-sum-exp.
     ///
     /// # Safety
     /// No other thread uses this row of `out` and `lse`.
@@ -64,13 +73,18 @@ impl Weights {
         lse: Option<&View>,
         at: [usize; 3],
     ) {
-        let (sum, reciprocal) = (self.sum, V::splat(self.sum.recip()));
-        for value in values.iter_mut() {
-            *value = if sum == 0.0 { V::zero() } else { *value * reciprocal };
+        let sum = self.sum;
+        if sum == 0.0 {
+            values.fill(V::zero());
         }
         // SAFETY: the caller's promise.
         unsafe {
-            rows::store(out.dtype, values, out.row_mut(at));
+            rows::store_scaled(
+                out.dtype,
+                values,
+                if sum == 0.0 { 1.0 } else { sum.recip() },
+                out.row_mut(at),
+            );
             if let Some(lse) = lse {
                 let logarithm =
                     if sum == 0.0 { f32::NEG_INFINITY } else { self.reference + sum.ln() };
@@ -135,12 +149,16 @@ impl<'a, V: Vector> Results<'a, V> {
             for row in (q_head % entry.group..entry.rows()).step_by(entry.group) {
                 // SAFETY: the caller's promise.
                 unsafe {
-                    let (&mut mut weights, values) =
-                        self.partial(entry, first_partial, head, row, 0);
+                    let part = |split| self.partial(entry, first_partial, head, row, split);
+                    let seen =
+                        (0..splits).map(|split| *part(split).0).filter(|part| part.sum != 0.0);
+                    let reference =
+                        seen.fold(Weights::NONE.reference, |top, part| top.max(part.reference));
+                    let (&mut mut weights, values) = part(0);
+                    weights.raise(values, reference);
                     for split in 1..splits {
-                        let (other, other_values) =
-                            self.partial(entry, first_partial, head, row, split);
-                        weights.absorb(values, *other, other_values);
+                        let (other, other_values) = part(split);
+                        weights.add(values, *other, other_values);
                     }
                     self.finish(entry.row_at(head, row), weights, values);
                 }

@@ -14,6 +14,14 @@ pub fn line(address: *const u8) {
     }
 }
 
+/// A line for every [`LINE`] of `bytes`, or part of one.
+#[inline(always)]
+pub fn lines(start: *const u8, bytes: usize) {
+    for nth in 0..bytes.div_ceil(LINE) {
+        line(start.wrapping_add(nth * LINE));
+    }
+}
+
 /// A row that will be needed later: its first address, and the one past its end.
 pub type Wish = [usize; 2];
 

@@ -1,7 +1,5 @@
 //! Moves rows of any length between their stored type and whole vectors.
 
-use bytemuck::cast_slice;
-
 use super::stored::{Stored, with_stored};
 use super::{MAX_LANES, Vector};
 use crate::dtype::{DType, E4m3};
@@ -15,44 +13,87 @@ pub fn widen<V: Vector>(dtype: DType, row: &[u8], to: &mut [V]) {
 /// Loads a row into the start of `to`, and pads its last vector with zeros.
 #[inline(always)]
 pub fn load<V: Vector, T: Stored>(row: &[u8], to: &mut [V]) {
+    load_and_map::<V, T>(
+        row,
+        to,
+        #[inline(always)]
+        |vector| vector,
+    )
+}
+
+/// [`widen`], times a finite `factor`.
+#[inline(always)]
+pub fn widen_scaled<V: Vector>(dtype: DType, row: &[u8], factor: f32, to: &mut [V]) {
+    with_stored!(dtype, T => load_and_map::<V, T>(row, to, #[inline(always)] |vector| vector * V::splat(factor)))
+}
+
+#[inline(always)]
+fn load_and_map<V: Vector, T: Stored>(row: &[u8], to: &mut [V], map: impl Fn(V) -> V) {
     let step = V::LANES * T::BYTES;
     let (whole, rest) = row.split_at(row.len() / step * step);
     let (to, last) = to.split_at_mut(whole.len() / step);
     for (vector, bytes) in to.iter_mut().zip(whole.chunks_exact(step)) {
         // SAFETY: the chunk is one vector's worth.
-        *vector = unsafe { T::load(bytes.as_ptr()) };
+        *vector = map(unsafe { T::load(bytes.as_ptr()) });
         keep_the_loop();
     }
     if !rest.is_empty() {
         let mut padded = [0; 4 * MAX_LANES];
         padded[..rest.len()].copy_from_slice(rest);
         // SAFETY: the buffer is as long as any vector.
-        last[0] = unsafe { T::load(padded.as_ptr()) };
+        last[0] = map(unsafe { T::load(padded.as_ptr()) });
     }
 }
 
-/// Fills `row`, of a float type, with the start of `from`, rounded to nearest even.
+/// Fills `row`, of a float type, with the start of `from` times `factor`, rounded to nearest even.
 #[inline(always)]
-pub fn store<V: Vector>(dtype: DType, from: &[V], row: &mut [u8]) {
-    if dtype == DType::F32 {
-        return row.copy_from_slice(&cast_slice(from)[..row.len()]);
+pub fn store_scaled<V: Vector>(dtype: DType, from: &[V], factor: f32, row: &mut [u8]) {
+    let factor = V::splat(factor);
+    // SAFETY: `store_with` passes a vector's worth of bytes.
+    unsafe {
+        match dtype {
+            DType::F16 => store_with(
+                from,
+                row,
+                2,
+                #[inline(always)]
+                |vector, to| (vector * factor).store_f16(to),
+            ),
+            DType::Bf16 => store_with(
+                from,
+                row,
+                2,
+                #[inline(always)]
+                |vector, to| (vector * factor).store_bf16(to),
+            ),
+            _ => store_with(
+                from,
+                row,
+                4,
+                #[inline(always)]
+                |vector, to| to.cast::<V>().write_unaligned(vector * factor),
+            ),
+        }
     }
-    let (whole, rest) = row.split_at_mut(row.len() / (2 * V::LANES) * (2 * V::LANES));
-    for (bytes, &vector) in whole.chunks_exact_mut(2 * V::LANES).zip(from) {
-        store_halves(dtype, vector, bytes);
+}
+
+#[inline(always)]
+fn store_with<V: Vector>(
+    from: &[V],
+    row: &mut [u8],
+    element_size: usize,
+    store: impl Fn(V, *mut u8),
+) {
+    let step = element_size * V::LANES;
+    let (whole, rest) = row.split_at_mut(row.len() / step * step);
+    for (bytes, &vector) in whole.chunks_exact_mut(step).zip(from) {
+        store(vector, bytes.as_mut_ptr());
     }
     if !rest.is_empty() {
-        let mut padded = [0; 2 * MAX_LANES];
-        store_halves(dtype, from[whole.len() / (2 * V::LANES)], &mut padded);
+        let mut padded = [0; 4 * MAX_LANES];
+        store(from[whole.len() / step], padded.as_mut_ptr());
         rest.copy_from_slice(&padded[..rest.len()]);
     }
-}
-
-#[inline(always)]
-fn store_halves<V: Vector>(dtype: DType, vector: V, to: &mut [u8]) {
-    let to = to[..2 * V::LANES].as_mut_ptr();
-    // SAFETY: the length was just checked.
-    unsafe { if dtype == DType::F16 { vector.store_f16(to) } else { vector.store_bf16(to) } }
 }
 
 /// The scale that takes a row's largest magnitude to the largest of an 8-bit type. NaN if the row

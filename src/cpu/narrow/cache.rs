@@ -15,13 +15,6 @@ use crate::simd::stored::with_stored;
 use crate::simd::{Vector, floats, floats_mut, vectorised};
 use crate::view::View;
 
-/// A step of all the heads of rows this long outgrows L1, so they are prefetched head by head.
-const LONG_ROW: usize = 512;
-/// Long rows this far apart are each a stream for the hardware prefetcher, and [`AHEAD`] of them
-/// crowd L1. Prefetching them pays only from main memory, where an entry this large is sure to be.
-const FAR_APART: usize = 2048;
-const BEYOND_CACHES: usize = 8 << 20;
-
 /// A block of keys of some heads.
 pub struct Window<'a> {
     pub entry: &'a Entry<'a>,
@@ -39,26 +32,15 @@ pub struct Cache<'a, V> {
     padded: &'a mut [V],
     /// Of a window's keys, from the start of a head.
     offsets: &'a mut [usize],
-    prefetches: bool,
 }
 
 impl<'a, V: Vector> Cache<'a, V> {
-    /// `keys` is the entry's number of keys.
-    pub fn new(
-        view: &'a View,
-        keys: usize,
-        vectors: usize,
-        lane_bytes: usize,
-        arena: &mut Arena<'a>,
-    ) -> Self {
+    pub fn new(view: &'a View, vectors: usize, lane_bytes: usize, arena: &mut Arena<'a>) -> Self {
         let padded_bytes = vectors * V::LANES * lane_bytes;
         let whole = padded_bytes == view.shape[3] * view.dtype.size();
         let padded = arena.take(if whole { 0 } else { BLOCK * vectors * lane_bytes / 4 });
         padded.fill(V::zero());
-        let stride = view.byte_stride(2);
-        let far_apart = padded_bytes >= LONG_ROW && stride >= FAR_APART;
-        let prefetches = whole && (!far_apart || keys.saturating_mul(stride) > BEYOND_CACHES);
-        Self { view, vectors, padded_bytes, padded, offsets: arena.take(BLOCK + AHEAD), prefetches }
+        Self { view, vectors, padded_bytes, padded, offsets: arena.take(BLOCK + AHEAD) }
     }
 
     /// `scores[head][row][key] = queries[head][row] · key`.
@@ -158,10 +140,6 @@ impl<'a, V: Vector> Cache<'a, V> {
             offsets: self.offsets.as_ptr(),
             count,
             vectors: self.vectors,
-            prefetches: self.prefetches,
-            by_head: heads.len() == 1
-                || view.strides[1] > view.strides[2]
-                || self.padded_bytes >= LONG_ROW,
         };
         if self.padded.is_empty() {
             return visit(0, rows);

@@ -85,15 +85,14 @@ impl<'a, V: Vector> Narrow<'a, V> {
     pub fn scratch_bytes(&self, rows: usize) -> usize {
         let most = self.problem.kv_heads.saturating_mul(rows).min(MAX_ROWS);
         // One row for each head takes the most room.
-        if rows == 0 { 0 } else { Arena::measure(|arena| self.buffers(most, 1, 0, arena)) }
+        if rows == 0 { 0 } else { Arena::measure(|arena| self.buffers(most, 1, arena)) }
     }
 
     pub fn run<'s>(&self, task: &Task, keys: Keys, results: &Results<V>, arena: &mut Arena<'s>)
     where
         'a: 's,
     {
-        let mut buffers =
-            self.buffers(task.heads.len(), task.rows.len(), task.keys.len() * task.splits, arena);
+        let mut buffers = self.buffers(task.heads.len(), task.rows.len(), arena);
         self.load_queries(task, &mut buffers);
 
         for first in (0..keys.len()).step_by(BLOCK) {
@@ -128,13 +127,7 @@ impl<'a, V: Vector> Narrow<'a, V> {
         rows + usize::from(self.format.is_integer())
     }
 
-    fn buffers<'s>(
-        &self,
-        heads: usize,
-        rows: usize,
-        keys: usize,
-        arena: &mut Arena<'s>,
-    ) -> Buffers<'s, V>
+    fn buffers<'s>(&self, heads: usize, rows: usize, arena: &mut Arena<'s>) -> Buffers<'s, V>
     where
         'a: 's,
     {
@@ -158,10 +151,9 @@ impl<'a, V: Vector> Narrow<'a, V> {
             }),
             per_key: arena.take(5 * Self::BLOCK_VECTORS),
             quantiser: Quantiser { floats: &mut [], bytes: &mut [] },
-            keys: Cache::new(&problem.k.values, keys, self.query_vectors, key_bytes, arena),
+            keys: Cache::new(&problem.k.values, self.query_vectors, key_bytes, arena),
             values: Cache::new(
                 &problem.v.values,
-                keys,
                 self.value_vectors,
                 problem.v.values.dtype.size(),
                 arena,

@@ -5,7 +5,7 @@
 
 use super::Step;
 use crate::simd::Vector;
-use crate::simd::prefetch::{self, LINE};
+use crate::simd::prefetch;
 use crate::simd::stored::Stored;
 
 /// Keys that one head takes before the next head has its turn. In a [B,S,H,D] cache each is a
@@ -13,10 +13,10 @@ use crate::simd::stored::Stored;
 const STEP: usize = 16;
 /// How many keys on the tiles prefetch.
 pub const AHEAD: usize = 16;
-/// A core reads main memory fastest from a few places at once, each in address order.
-const STREAMS: usize = 4;
+/// A step of all the heads that is larger than this would crowd L1, and is prefetched head by head.
+const LARGEST_STRETCH: usize = 16 << 10;
 /// Rows of scores are this many floats apart.
-pub const SCORE_STRIDE: usize = 64;
+pub const SCORE_STRIDE: usize = 128;
 
 /// The same rows of some heads of a cache, each a whole number of vectors long.
 #[derive(Clone, Copy)]
@@ -30,17 +30,27 @@ pub struct CacheRows {
     pub offsets: *const usize,
     pub count: usize,
     pub vectors: usize,
-    pub prefetches: bool,
-    /// Prefetch the next head's rows of the same keys. Otherwise the heads of a step together
-    /// prefetch all of the next step, in [`STREAMS`].
-    pub by_head: bool,
 }
 
-/// What the tiles prefetch: the rows that come next, laid out as [`CacheRows`] are.
+/// What the tiles prefetch: as much as they read.
 #[derive(Clone, Copy)]
-struct Next {
-    base: *const u8,
-    offsets: *const usize,
+enum Next {
+    /// From here on, in address order whatever the tiles' own is. Main memory is a third slower when
+    /// a page is read column by column.
+    Stretch(*const u8),
+    /// Rows that lie apart, laid out as [`CacheRows`] are.
+    Rows(*const u8, *const usize),
+    /// An earlier tile has asked. It is passed as a constant, so that the loop needs no test.
+    Nothing,
+}
+
+impl Next {
+    #[inline(always)]
+    fn fetch(self, start: *const u8, bytes: usize) {
+        if !matches!(self, Self::Nothing) {
+            prefetch::lines(start, bytes);
+        }
+    }
 }
 
 impl CacheRows {
@@ -49,31 +59,30 @@ impl CacheRows {
     /// # Safety
     /// The offsets are as their field says.
     #[inline(always)]
-    unsafe fn steps(self, mut visit: impl FnMut(usize, usize, Self, Next)) {
-        let mut spread = [[0; STREAMS]; STEP / STREAMS];
-        for step in 0..self.count.div_ceil(STEP) {
-            let first = step * STEP;
+    unsafe fn steps(self, row_bytes: usize, mut visit: impl FnMut(usize, usize, Self, Next)) {
+        // SAFETY: a step has this many offsets. A wrong guess only wastes some prefetches.
+        let start_if_even = |offsets: *const usize, stride: usize| unsafe {
+            let (first, last) = (*offsets, *offsets.add(STEP - 1));
+            (last.wrapping_sub(first) == (STEP - 1) * stride).then_some(first)
+        };
+        let (all_heads, step_bytes) = (self.heads * row_bytes, STEP * row_bytes);
+        let side_by_side = self.head_stride == row_bytes && STEP * all_heads <= LARGEST_STRETCH;
+        for first in (0..self.count).step_by(STEP) {
             let (offsets, count) = (self.offsets.wrapping_add(first), STEP.min(self.count - first));
-            let (later, mut later_key, mut later_head) = (offsets.wrapping_add(AHEAD), 0, 0);
+            let later = offsets.wrapping_add(AHEAD);
+            let stretch = start_if_even(later, all_heads).filter(|_| side_by_side);
             for head in 0..self.heads {
                 let base = self.base.wrapping_add(head * self.head_stride);
-                let next = if !self.by_head {
-                    for rows in &mut spread {
-                        for (stream, row) in rows.iter_mut().enumerate() {
-                            // SAFETY: this is one of the `STEP` offsets after the step's own.
-                            let key = unsafe { *later.add(stream * (STEP / STREAMS) + later_key) };
-                            *row = key + later_head * self.head_stride;
-                        }
-                        later_head += 1;
-                        if later_head == self.heads {
-                            (later_key, later_head) = (later_key + 1, 0);
-                        }
+                let (next_base, next_offsets) = match head + 1 < self.heads {
+                    true => (base.wrapping_add(self.head_stride), offsets),
+                    false => (self.base, later),
+                };
+                let next = match (stretch, start_if_even(next_offsets, row_bytes)) {
+                    (Some(start), _) => {
+                        Next::Stretch(self.base.wrapping_add(start + head * step_bytes))
                     }
-                    Next { base: self.base, offsets: spread.as_ptr().cast() }
-                } else if head + 1 < self.heads {
-                    Next { base: base.wrapping_add(self.head_stride), offsets }
-                } else {
-                    Next { base: self.base, offsets: later }
+                    (_, Some(start)) => Next::Stretch(next_base.wrapping_add(start)),
+                    _ => Next::Rows(next_base, next_offsets),
                 };
                 visit(head, first, Self { base, offsets, count, ..self }, next);
             }
@@ -112,6 +121,7 @@ pub unsafe fn dots<V: Vector, T: Stored, S: Step<V>>(job: Dots) {
     // SAFETY: the caller's promise.
     unsafe {
         job.keys.steps(
+            job.keys.vectors * V::LANES * T::BYTES,
             #[inline(always)]
             |head, first_key, keys, next| {
                 let queries =
@@ -125,7 +135,9 @@ pub unsafe fn dots<V: Vector, T: Stored, S: Step<V>>(job: Dots) {
                         (2, _) => dot_tiles::<V, T, S, 2, 4>(job, next, row),
                         (3, 32) => dot_tiles::<V, T, S, 3, 4>(job, next, row),
                         (3, _) => dot_tiles::<V, T, S, 3, 2>(job, next, row),
+                        (_, 32) if row > 0 => dot_tiles::<V, T, S, 4, 4>(job, Next::Nothing, row),
                         (_, 32) => dot_tiles::<V, T, S, 4, 4>(job, next, row),
+                        _ if row > 0 => dot_tiles::<V, T, S, 4, 2>(job, Next::Nothing, row),
                         _ => dot_tiles::<V, T, S, 4, 2>(job, next, row),
                     };
                 }
@@ -141,33 +153,44 @@ unsafe fn dot_tiles<V: Vector, T: Stored, S: Step<V>, const ROWS: usize, const K
     next: Next,
     first_row: usize,
 ) -> usize {
-    let CacheRows { base, offsets, prefetches, count, vectors, .. } = job.keys;
+    let CacheRows { base, offsets, count, vectors, .. } = job.keys;
     let vector_bytes = V::LANES * T::BYTES;
     // SAFETY: the promise of `dots`.
     unsafe {
-        let queries = job.queries.cast::<V>().add(first_row * vectors);
+        let queries =
+            std::array::from_fn(|row| job.queries.cast::<V>().add((first_row + row) * vectors));
         for tile in 0..count.div_ceil(KEYS) {
             let first_key = tile * KEYS;
-            let keys = offsets.add(first_key).cast::<[usize; KEYS]>().read();
-            let later_keys = next.offsets.add(first_key).cast::<[usize; KEYS]>().read();
+            let keys: [_; KEYS] =
+                std::array::from_fn(|key| base.add(*offsets.add(first_key + key)));
             let mut sums = [[V::zero(); KEYS]; ROWS];
-            for i in 0..vectors {
-                let column = base.add(i * vector_bytes);
-                if prefetches && first_row == 0 && (i * vector_bytes).is_multiple_of(LINE) {
-                    for key in 0..KEYS {
-                        prefetch::line(next.base.wrapping_add(i * vector_bytes + later_keys[key]));
-                    }
+            // Columns go two at a time, with a prefetch for each line or less of a key.
+            let pair_bytes = 2 * vector_bytes;
+            let (later, advance): ([_; KEYS], _) = match next {
+                Next::Stretch(start) => (
+                    std::array::from_fn(|key| {
+                        start.wrapping_add(first_key * vectors * vector_bytes + key * pair_bytes)
+                    }),
+                    KEYS * pair_bytes,
+                ),
+                Next::Nothing => (keys, 0),
+                Next::Rows(base, offsets) => (
+                    std::array::from_fn(|key| base.wrapping_add(*offsets.add(first_key + key))),
+                    pair_bytes,
+                ),
+            };
+            for pair in 0..vectors / 2 {
+                for later in later {
+                    next.fetch(later.wrapping_add(pair * advance), pair_bytes);
                 }
-                let mut loaded = [V::zero(); KEYS];
-                for key in 0..KEYS {
-                    loaded[key] = T::load(column.add(keys[key]));
+                add_column::<V, T, S, ROWS, KEYS>(&mut sums, keys, queries, 2 * pair);
+                add_column::<V, T, S, ROWS, KEYS>(&mut sums, keys, queries, 2 * pair + 1);
+            }
+            if vectors % 2 == 1 {
+                for later in later {
+                    next.fetch(later.wrapping_add(vectors / 2 * advance), vector_bytes);
                 }
-                for row in 0..ROWS {
-                    let query = *queries.add(row * vectors + i);
-                    for key in 0..KEYS {
-                        sums[row][key] = S::step(sums[row][key], loaded[key], query);
-                    }
-                }
+                add_column::<V, T, S, ROWS, KEYS>(&mut sums, keys, queries, vectors - 1);
             }
             // Four sums are reduced at once: a row's four keys, or two rows' two.
             for group in 0..(ROWS * KEYS).div_ceil(4) {
@@ -186,6 +209,27 @@ unsafe fn dot_tiles<V: Vector, T: Stored, S: Step<V>, const ROWS: usize, const K
     ROWS
 }
 
+#[inline(always)]
+unsafe fn add_column<V: Vector, T: Stored, S: Step<V>, const ROWS: usize, const KEYS: usize>(
+    sums: &mut [[V; KEYS]; ROWS],
+    keys: [*const u8; KEYS],
+    queries: [*const V; ROWS],
+    column: usize,
+) {
+    let mut loaded = [V::zero(); KEYS];
+    // SAFETY: the promise of `dots`.
+    unsafe {
+        for key in 0..KEYS {
+            loaded[key] = T::load(keys[key].add(column * V::LANES * T::BYTES));
+        }
+        for row in 0..ROWS {
+            for key in 0..KEYS {
+                sums[row][key] = S::step(sums[row][key], loaded[key], *queries[row].add(column));
+            }
+        }
+    }
+}
+
 /// # Safety
 /// All that the job describes is in bounds.
 #[inline(always)]
@@ -193,6 +237,7 @@ pub unsafe fn weighted_sums<V: Vector, T: Stored, const SHIFTED: bool>(job: Weig
     // SAFETY: the caller's promise.
     unsafe {
         job.values.steps(
+            job.values.vectors * V::LANES * T::BYTES,
             #[inline(always)]
             |head, first_key, values, next| {
                 let job = WeightedSums {
@@ -210,6 +255,7 @@ pub unsafe fn weighted_sums<V: Vector, T: Stored, const SHIFTED: bool>(job: Weig
                         1 => weighted_rows::<V, T, SHIFTED, 1>(job, next, row),
                         2 => weighted_rows::<V, T, SHIFTED, 2>(job, next, row),
                         3 => weighted_rows::<V, T, SHIFTED, 3>(job, next, row),
+                        _ if row > 0 => weighted_rows::<V, T, SHIFTED, 4>(job, Next::Nothing, row),
                         _ => weighted_rows::<V, T, SHIFTED, 4>(job, next, row),
                     };
                 }
@@ -256,22 +302,22 @@ unsafe fn weighted_tile<
     first_row: usize,
     first_column: usize,
 ) -> usize {
-    let CacheRows { base, offsets, prefetches, count, vectors, .. } = job.values;
+    let CacheRows { base, offsets, count, vectors, .. } = job.values;
     let vector_bytes = V::LANES * T::BYTES;
-    let prefetches =
-        prefetches && first_row == 0 && (first_column * vector_bytes) % LINE < WIDTH * vector_bytes;
     let mut sums = [[V::zero(); WIDTH]; ROWS];
     // SAFETY: the promise of `weighted_sums`.
     unsafe {
         let base = base.add(first_column * vector_bytes);
+        let (later, later_offsets) = match next {
+            Next::Stretch(start) => (
+                start.wrapping_add(first_column * vector_bytes * STEP),
+                const { &multiples(WIDTH * V::LANES * T::BYTES) }.as_ptr(),
+            ),
+            Next::Nothing => (base, offsets),
+            Next::Rows(base, offsets) => (base.wrapping_add(first_column * vector_bytes), offsets),
+        };
         for key in 0..count {
-            if prefetches {
-                for line in 0..(WIDTH * vector_bytes).div_ceil(LINE) {
-                    prefetch::line(next.base.wrapping_add(
-                        first_column * vector_bytes + *next.offsets.add(key) + line * LINE,
-                    ));
-                }
-            }
+            next.fetch(later.wrapping_add(*later_offsets.add(key)), WIDTH * vector_bytes);
             let mut loaded = [V::zero(); WIDTH];
             for i in 0..WIDTH {
                 loaded[i] = T::load(base.add(*offsets.add(key) + i * vector_bytes));
@@ -295,4 +341,13 @@ unsafe fn weighted_tile<
         }
     }
     WIDTH
+}
+
+const fn multiples(of: usize) -> [usize; STEP] {
+    let (mut all, mut nth) = ([0; STEP], 0);
+    while nth < STEP {
+        all[nth] = nth * of;
+        nth += 1;
+    }
+    all
 }

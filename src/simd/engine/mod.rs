@@ -52,6 +52,8 @@ impl Format {
 pub trait Step<V> {
     /// It is two instructions, with a product between them.
     const NEEDS_A_REGISTER: bool = false;
+    /// A word is one element, so a matrix can be read down its columns.
+    const TAKES_COLUMNS: bool = false;
 
     /// Adds to each lane of `sum` the dot product of that lane's word in `key` and in `query`.
     fn step(sum: V, key: V, query: V) -> V;
@@ -69,6 +71,8 @@ pub trait Step<V> {
 pub struct Fma;
 
 impl<V: Vector> Step<V> for Fma {
+    const TAKES_COLUMNS: bool = true;
+
     #[inline(always)]
     fn step(sum: V, key: V, query: V) -> V {
         key.mul_add(query, sum)
@@ -96,7 +100,7 @@ impl<V: Vector> Step<V> for DotI16 {
 pub struct Words<'a> {
     pub words: &'a [f32],
     pub row_stride: usize,
-    /// Must be 1 for a format other than f32.
+    /// This is 1 or, for f32 alone, `row_stride` is.
     pub depth_stride: usize,
 }
 
@@ -184,7 +188,7 @@ impl<V: Vector> Engine<V> {
         let Shape { strips, rows, depth, .. } = shape;
         assert!((1..=V::TILE_WIDTH).contains(&strips) && rows > 0 && depth > 0);
         assert!((rows & (self.row_multiple - 1) | depth & (self.depth_multiple - 1)) == 0);
-        assert!(a.depth_stride == 1 || self.format == Format::F32);
+        assert!(a.depth_stride == 1 || a.row_stride == 1 && self.format == Format::F32);
         assert!((rows - 1) * a.row_stride + (depth - 1) * a.depth_stride < a.words.len());
         assert!((strips - 1) * b.stride + depth <= b.vectors.len());
         assert!((strips - 1) * c.stride + rows <= c.vectors.len());

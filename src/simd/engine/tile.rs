@@ -13,8 +13,21 @@ pub const ROW_MULTIPLE: usize = 8;
 /// The product is in bounds, and the caller enables what `S` needs.
 #[inline(always)]
 pub unsafe fn multiply<V: Vector, S: Step<V>>(product: Product) {
+    // A stride that is known to be 1 goes into the loads' displacements, and takes no instructions.
+    // SAFETY: the caller's promise, and `Engine::multiply` has checked that one of the two is 1.
+    unsafe {
+        if S::TAKES_COLUMNS && product.a_step != 1 {
+            choose_tiles::<V, S>(Product { a_row: 1, ..product })
+        } else {
+            choose_tiles::<V, S>(Product { a_step: 1, ..product })
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn choose_tiles<V: Vector, S: Step<V>>(product: Product) {
     let rows = product.shape.rows;
-    // SAFETY: the caller's promise.
+    // SAFETY: the promise of `multiply`.
     unsafe {
         // A narrow tile is taller, to keep 8 sums in flight: two pipes of latency 4.
         match (product.shape.strips, V::REGISTERS) {
@@ -50,18 +63,22 @@ unsafe fn tiles<V: Vector, S: Step<V>, const STRIPS: usize, const ROWS: usize>(
         let mut sums = [[V::zero(); STRIPS]; ROWS];
         // SAFETY: the promise of `multiply`.
         unsafe {
-            for step in 0..shape.depth {
-                let mut lanes = [V::zero(); STRIPS];
-                for strip in 0..STRIPS {
-                    lanes[strip] = *b.add(strip * b_strip + step);
-                }
-                for row in 0..ROWS {
-                    let word = V::splat(*a.add((first + row) * a_row + step * a_step));
+            repeat::<4>(
+                shape.depth,
+                #[inline(always)]
+                |step| {
+                    let mut lanes = [V::zero(); STRIPS];
                     for strip in 0..STRIPS {
-                        sums[row][strip] = S::step(sums[row][strip], word, lanes[strip]);
+                        lanes[strip] = *b.add(strip * b_strip + step);
                     }
-                }
-            }
+                    for row in 0..ROWS {
+                        let word = V::splat(*a.add((first + row) * a_row + step * a_step));
+                        for strip in 0..STRIPS {
+                            sums[row][strip] = S::step(sums[row][strip], word, lanes[strip]);
+                        }
+                    }
+                },
+            );
             for strip in 0..STRIPS {
                 for row in 0..ROWS {
                     let (total, sum) = (c.add(strip * c_strip + first + row), sums[row][strip]);
@@ -69,5 +86,18 @@ unsafe fn tiles<V: Vector, S: Step<V>, const STRIPS: usize, const ROWS: usize>(
                 }
             }
         }
+    }
+}
+
+/// Calls `body` with each number below `count`, `UNROLL` to a turn of the loop.
+#[inline(always)]
+fn repeat<const UNROLL: usize>(count: usize, mut body: impl FnMut(usize)) {
+    for turn in 0..count / UNROLL {
+        for nth in 0..UNROLL {
+            body(turn * UNROLL + nth);
+        }
+    }
+    for last in count / UNROLL * UNROLL..count {
+        body(last);
     }
 }
