@@ -10,6 +10,7 @@
 #include "params.h"
 
 #define SDPA_INLINE __device__ __forceinline__
+#define SDPA_RARELY(condition) __builtin_expect(static_cast<bool>(condition), false)
 
 namespace sdpa {
 
@@ -42,6 +43,10 @@ SDPA_INLINE T read(const void* address) {
 template <class T>
 SDPA_INLINE void write(void* address, T value) {
   *static_cast<T*>(address) = value;
+}
+
+SDPA_INLINE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
 SDPA_INLINE int element_size(int32_t dtype) {
@@ -108,6 +113,22 @@ SDPA_INLINE float fast_exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
+}
+
+// Starts copying 4 or 16 bytes to shared memory. Unless `present`, it writes zeros and reads
+// nothing.
+template <int kBytes>
+SDPA_INLINE void copy_async(void* to, const void* from, bool present = true) {
+  const uint32_t address = shared_address(to);
+  const int size = present ? kBytes : 0;
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
+                 "r"(size)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(from), "r"(size)
+                 : "memory");
+  }
 }
 
 // The host lets a kernel start while the one before it on the stream is finishing. Every kernel

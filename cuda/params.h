@@ -75,4 +75,18 @@ struct Params {
   View v_zero;
 };
 
+// The dynamic mask's choice of keys.
+struct Selection {
+  // Indexed as lse is, with one head for every heads_per_cutoff. Absent: all keys are kept.
+  View cutoffs;
+  // [entry's first list + query / list_queries, KV head, -, keep]: the best keys that the list's
+  // first query sees; those that all its queries keep come first. Absent: all visible keys are
+  // walked.
+  View lists;
+  int32_t heads_per_cutoff;
+  int32_t keep;
+  int32_t list_queries;
+  int32_t lists_per_entry;  // 0 in a packed batch
+};
+
 }  // namespace sdpa

@@ -126,17 +126,21 @@ void Trial::CaptureGraph() {
   graph_->Launch();
 }
 
-// The median of a run of calls that is too short to fill the driver's queue.
+// The median of the C call alone, in runs that are too short to fill the driver's queue.
 void Trial::TimeHost() {
   using Clock = std::chrono::steady_clock;
   const custom_sdpa::Attention attention = runner_.Translate(call_);
-  std::vector<double> seconds(result_.flops < kShortCallFlops ? 101 : 11);
-  for (double& call : seconds) {
+  const custom_sdpa_attention_args args = attention.args();
+  custom_sdpa_context* const context = runner_.context().get();
+  const size_t run = result_.flops < kShortCallFlops ? 101 : 11;
+  std::vector<double> seconds(result_.flops < kShortCallFlops ? 9 * run : run);
+  for (size_t i = 0; i < seconds.size(); ++i) {
     const Clock::time_point start = Clock::now();
-    Invoke(attention);
-    call = std::chrono::duration<double>(Clock::now() - start).count();
+    const int32_t status = custom_sdpa_attention(context, &args);
+    seconds[i] = std::chrono::duration<double>(Clock::now() - start).count();
+    if (status != CUSTOM_SDPA_OK) throw std::runtime_error(custom_sdpa_last_error());
+    if ((i + 1) % run == 0) runner_.Wait();
   }
-  runner_.Wait();
   std::sort(seconds.begin(), seconds.end());
   result_.host_seconds = seconds[seconds.size() / 2];
 }

@@ -26,7 +26,7 @@ TEST_P(DynamicMask, OrderedAndSignedScores) {
   for (const auto score : orders) {
     for (const int64_t rows : {1, 300}) {
       const Call call = Build(
-          With(Case::Shaped(1, 2, 1, rows, 450, 128, Dtype::kBf16).Causal(), &Case::keep, 70));
+          With(Case::Shaped(2, 12, 3, rows, 450, 128, Dtype::kBf16).Causal(), &Case::keep, 70));
       call.key_scores.Fill(score);
       Check(call);
     }
@@ -55,6 +55,56 @@ TEST_P(DynamicMask, ScoresOfKeysThatAreAllKept) {
       Check(call);
     }
   }
+}
+
+// A large GPU takes its short tiles for one entry, and its tall ones for four.
+TEST_P(DynamicMask, ScoresOfKeysThatAreAllKeptInLargeCalls) {
+  for (const Dtype dtype : {Dtype::kF16, Dtype::kBf16}) {
+    for (const auto& [dim, rows] : {std::pair{64, 250}, {64, 380}, {128, 250}, {256, 250}}) {
+      for (const int64_t batch : {1, 4})
+        Check(With(Case::Shaped(batch, 16, 4, rows, 300, dim, dtype), &Case::keep, 300));
+    }
+  }
+}
+
+// Calls large enough for the kernels that gather keys for many rows.
+TEST_P(DynamicMask, GatheredTilesOfEverySize) {
+  Random random(FirstSeed());
+  for (const int64_t dim : {64, 80, 128, 256}) {
+    for (const int64_t keep : {1, 64, 127, 128, 129, 257, 449}) {
+      const int64_t group = random.Pick({1, 2, 3, 4, 12});
+      const int64_t rows = random.Pick({255, 256, 321});
+      Case spec =
+          Case::Shaped(2, 12, 12 / group, rows, 450, dim, random.Pick({Dtype::kF16, Dtype::kBf16}));
+      spec = With(random.Chance(0.8) ? spec.Causal() : spec, &Case::keep, keep);
+      spec.seed = random.Bits();
+      spec.lse = true;
+      spec.tied_scores = random.Chance(0.5);
+      spec.layout = Layout::FromBits(random.Between(0, 7));
+      if (random.Chance(0.5)) {
+        spec.start_pos.reset();
+        spec.kv_lens = {450, random.Between(0, 450)};
+        if (random.Chance(0.5)) spec.query_lens = {rows, random.Between(1, 300)};
+      }
+      Check(spec);
+    }
+  }
+}
+
+TEST_P(DynamicMask, QueriesThatSeeNoKeyMayHoldAnything) {
+  Case spec = With(Case::Shaped(2, 12, 3, 300, 450, 128, Dtype::kBf16), &Case::keep, 100);
+  spec.causal = true;
+  spec.kv_lens = {0, 150};
+  const Call call = Build(spec);
+  call.q.Narrowed(0, 0, 1).Poison();
+  call.q.Narrowed(0, 1, 1).Narrowed(2, 0, 150).Poison();
+  Check(call);
+}
+
+// More works than multiprocessors, each of several tiles.
+TEST_P(DynamicMask, ManyGatheredTiles) {
+  const Case spec = Case::Shaped(1, OnCuda() ? 16 : 2, 2, 2600, 2600, 128, Dtype::kBf16);
+  Check(With(spec.Causal(), &Case::keep, 500));
 }
 
 TEST_P(DynamicMask, LongSequences) {

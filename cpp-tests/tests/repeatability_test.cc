@@ -1,4 +1,6 @@
 // The same inputs give the same bits.
+#include <cstring>
+
 #include "tests/features.h"
 #include "tests/fixture.h"
 
@@ -33,19 +35,78 @@ class SameBits : public OnDevice {
     call.lse.Poison();
     return bits;
   }
+
+  // On a GPU, runs that follow at once overlap their predecessors' tails. So they go ten at a time,
+  // each with outputs of its own.
+  void ExpectEveryRunAlike(const Case& spec) {
+    const Call call = Build(spec);
+    std::vector<Call> runs(OnCuda() ? 10 : 1, call);
+    for (Call& run : runs) {
+      run.out = call.out.Clone();
+      run.lse = call.lse.Clone();
+    }
+    const Bytes first = Outputs(call, runner().Invoke(call));
+    for (int round = 0; round < (OnCuda() ? 100 : 5); ++round) {
+      std::vector<custom_sdpa::Attention> uploaded;
+      uploaded.reserve(runs.size());
+      for (const Call& run : runs) uploaded.push_back(runner().Translate(run));
+      int32_t status = CUSTOM_SDPA_OK;
+      for (const auto& attention : uploaded) status |= runner().Invoke(attention, Entry::kGeneral);
+      for (const Call& run : runs) {
+        const Bytes bits = Outputs(run, status);
+        ASSERT_EQ(std::memcmp(bits.data(), first.data(), first.size()), 0)
+            << runner().KernelName(call) << ": " << call.Describe();
+      }
+    }
+  }
 };
 
 TEST_P(SameBits, OnEveryRun) {
-  for (const Case& spec : Cases()) {
-    const Call call = Build(spec);
-    const Bytes first = Outputs(call, runner().Invoke(call));
-    for (int batch = 0; batch < 5; ++batch) {
-      // On a GPU, runs that follow at once overlap their predecessors' tails.
-      int32_t status = CUSTOM_SDPA_OK;
-      for (int i = 0; i < (OnCuda() ? 200 : 1); ++i) status |= runner().Invoke(call);
-      EXPECT_TRUE(Outputs(call, status) == first)
-          << runner().KernelName(call) << ": " << call.Describe();
+  for (const Case& spec : Cases()) ExpectEveryRunAlike(spec);
+}
+
+TEST_P(SameBits, OnEveryRunOfEachWayToMergeKeys) {
+  Case spec = With(Case::Shaped(1, 8, 2, 1, 500, 128, Dtype::kBf16), &Case::lse, true);
+  ExpectEveryRunAlike(spec);
+  ExpectEveryRunAlike(With(spec, &Case::softcap, 20.0));
+  spec.batch = 5;
+  spec.slots = 3000;
+  spec.kv_lens = {3000, 17, 0, 2222, 600};
+  ExpectEveryRunAlike(spec);
+}
+
+// With a single tile of keys in each work, a GPU refills its buffers as soon as they are released.
+class SameBitsInShortWorks : public SameBits {
+ protected:
+  const Case spec_ = With(Case::Shaped(36, 8, 8, 65, 48, 128, Dtype::kBf16), &Case::lse, true);
+};
+
+TEST_P(SameBitsInShortWorks, Plain) { ExpectEveryRunAlike(spec_); }
+TEST_P(SameBitsInShortWorks, Masked) {
+  ExpectEveryRunAlike(With(spec_, &Case::mask, Mask{Mask::kBias, Dtype::kF32, true, true}));
+}
+TEST_P(SameBitsInShortWorks, Scored) { ExpectEveryRunAlike(With(spec_, &Case::keep, 48)); }
+TEST_P(SameBitsInShortWorks, Gathered) { ExpectEveryRunAlike(With(spec_, &Case::keep, 30)); }
+
+// A context reuses its last plan for a call of the same shape.
+TEST_P(SameBits, AfterTheSameCallOnOtherMemory) {
+  const Case plain = Case::Shaped(2, 8, 2, 260, 320, 128, Dtype::kBf16).Causal();
+  for (const Case& spec :
+       {plain, With(plain, &Case::page_size, 16), With(plain, &Case::keep, 90),
+        With(plain, &Case::mask, Mask{}), With(plain, &Case::precision, Precision::kInt8),
+        With(plain, &Case::rows, 1).Causal()}) {
+    const Call first = Build(spec);
+    Call second = first;
+    for (Tensor* tensor : {&second.q, &second.k, &second.v, &second.out}) *tensor = tensor->Clone();
+    Check(first);
+    for (const Tensor& stale : {first.q, first.k, first.v}) {
+      stale.Poison();
+      static_cast<void>(stale.On(device()));
     }
+    Check(second);
+    if (spec.keep == 0) continue;
+    second.keep = 7;
+    Check(second);
   }
 }
 
@@ -115,6 +176,7 @@ TEST_P(SameBits, WhetherOrNotTheBatchNeedsSelection) {
 }
 
 INSTANTIATE_ON_EACH_DEVICE(SameBits);
+INSTANTIATE_ON(SameBitsInShortWorks, Device::kCuda);
 
 using SameBitsOnTheCpu = SameBits;
 

@@ -130,6 +130,28 @@ TEST_P(Shapes, DecodeOverSplitKeys) {
   }
 }
 
+// A GPU merges up to eight parts in a cluster, and more through global memory. A short length
+// leaves some blocks without a part, and a softcap takes the general kernel.
+TEST_P(Shapes, DecodeInAnyNumberOfParts) {
+  Random random(FirstSeed());
+  for (const int64_t keys : {70, 130, 200, 260, 330, 390, 600, 900, 2048, 2049, 5000}) {
+    for (const int64_t rows : {1, 3, 8, 9, 16, 17, 64}) {
+      Case spec = Case::Shaped(1, 2, 2, rows, keys, random.Pick({64, 128}),
+                               random.Pick({Dtype::kF16, Dtype::kBf16}))
+                      .Causal();
+      spec.lse = true;
+      spec.seed = random.Bits();
+      Check(spec);
+      Check(With(spec, &Case::softcap, 20.0));
+      spec.start_pos.reset();
+      spec.kv_lens = {random.Between(1, keys)};
+      if (random.Chance(0.5)) spec.page_size = 16;
+      if (random.Chance(0.5)) spec.window_left = random.Between(0, keys);
+      Check(spec);
+    }
+  }
+}
+
 // More tiles than a GPU has multiprocessors, so that a persistent block takes several in turn.
 TEST_P(Shapes, ManyTiles) {
   for (const Dtype dtype : kFloatTypes) {

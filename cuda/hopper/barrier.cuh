@@ -1,15 +1,11 @@
 // How the warps of a block wait for one another and for the copy engine.
 #pragma once
 
-#include "../element.cuh"
+#include "../barrier.cuh"
 
 namespace sdpa::hopper {
 
 constexpr int kWarpgroup = 128;
-
-SDPA_INLINE uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
 
 // True in one lane of a converged warp. Unlike a test of the lane's number, this lets the compiler
 // keep the lane's operands in uniform registers.
@@ -18,43 +14,6 @@ SDPA_INLINE bool elect_one() {
   asm volatile("{\n.reg .pred p;\nelect.sync _|p, -1;\nselp.b32 %0, 1, 0, p;\n}" : "=r"(elected));
   return elected;
 }
-
-// A phase ends when every party has arrived and every announced byte has landed.
-struct Barrier {
-  uint64_t state;
-
-  SDPA_INLINE void init(int parties) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
-                 "r"(parties));
-  }
-
-  // A predicate, unlike a branch, leaves the compiler sure that the warp stays together.
-  SDPA_INLINE void arrive(bool condition = true) {
-    asm volatile(
-        "{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\n@p mbarrier.arrive.shared::cta.b64 _, [%0];\n}" ::
-            "r"(shared_address(this)),
-        "r"(int{condition})
-        : "memory");
-  }
-
-  SDPA_INLINE void arrive_expecting(uint32_t bytes) {
-    asm volatile(
-        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
-        "r"(bytes)
-        : "memory");
-  }
-
-  SDPA_INLINE void wait(uint32_t parity) {
-    asm volatile(
-        "{\n"
-        ".reg .pred done;\n"
-        "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-        "@!done bra retry;\n"
-        "}" ::"r"(shared_address(this)),
-        "r"(parity)
-        : "memory");
-  }
-};
 
 // Hands `kSlots` buffers round between writers and readers. Both sides count the
 // items that have passed, and item n lives in slot n mod kSlots.
@@ -81,8 +40,16 @@ struct Ring {
 
   SDPA_INLINE void wait(uint32_t item) { filled[slot(item)].wait(lap(item)); }
 
-  // Called by a whole warp, all of whose lanes have finished with the item.
+  // Called by a whole warp, whose products have finished with the item.
   SDPA_INLINE void release(uint32_t item) { drained[slot(item)].arrive(lane_id() == 0); }
+
+  // The same for an item that lanes have loaded and the copy engine will overwrite. An arrival can
+  // overtake a load, which running products may hold up for longer than a copy takes.
+  SDPA_INLINE void release_after_loads(uint32_t item) {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    __syncwarp();
+    release(item);
+  }
 
   // For a ring that counts lanes as its readers, because each reads the slot on its own.
   SDPA_INLINE void release_by_lane(uint32_t item) { drained[slot(item)].arrive(); }
@@ -114,9 +81,8 @@ class Turns {
   int group_;
 };
 
-// Makes initialised barriers visible to the copy engine.
 SDPA_INLINE void publish_barriers() {
-  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  Barrier::publish();
   __syncthreads();
 }
 

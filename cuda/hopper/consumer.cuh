@@ -81,7 +81,7 @@ class Consumer {
     issue_scores();
     if (kWithValues) issue_values();
     turns_.pass();
-    if (Config::kScored) shared_.score_ring.wait(steps_);
+    if constexpr (Config::kScored) key_scores_.begin(own_key_scores());
     await_scores<kWithValues ? 1 : 0>();
     const bool moved = exponentiate<kFirst>();
     if (kWithValues) await_values();
@@ -101,7 +101,7 @@ class Consumer {
   template <int kLaterProducts>
   SDPA_INLINE void await_scores() {
     await_products<kLaterProducts>(scores_);
-    shared_.k_ring.release_by_lane(steps_);
+    if (!Config::kScored) shared_.k_ring.release_by_lane(steps_);
     if (!Config::kQueryInRegisters && note_.last()) shared_.q_ring.release(works_);
   }
 
@@ -110,7 +110,8 @@ class Consumer {
   template <bool kFirst>
   SDPA_INLINE bool exponentiate() {
     const Scale scale = make_logits();
-    hide_edges(scores_, Scores::hidden(), note_, call_.schedule, shared_.work(works_), row());
+    if (!Config::kListed)
+      hide_edges(scores_, Scores::hidden(), note_, call_.schedule, shared_.work(works_), row());
     const bool moved = softmax_.template follow<kFirst>(scores_, scale, rescale_);
     if (Config::kInOrder && moved) pv_.rescale(rescale_, shared_);
     softmax_.exponentiate(scores_, scale);
@@ -131,9 +132,13 @@ class Consumer {
       // A factor of 0 would make a hidden score NaN.
       return {{fmaf(rows.x, note_.scale, FLT_MIN), fmaf(rows.y, note_.scale, FLT_MIN)}};
     } else if constexpr (Config::kScored) {
-      add_key_scores(scores_, p.scale * kLog2e,
-                     shared_.key_scores[shared_.score_ring.slot(steps_)]);
-      shared_.score_ring.release_by_lane(steps_);
+      key_scores_.add_to(scores_, p.scale * kLog2e, own_key_scores());
+      if constexpr (Config::kListed) {
+        if (note_.flags & Note::kRightEdge)
+          hide_dropped(scores_, shared_.contests[shared_.k_ring.slot(steps_)], call_.schedule,
+                       row());
+      }
+      shared_.k_ring.release_by_lane(steps_);
       return {{1.0f, 1.0f}};
     } else if constexpr (!Config::kGeneral) {
       return {{p.scale * kLog2e, p.scale * kLog2e}};
@@ -146,7 +151,7 @@ class Consumer {
       if (note_.flags & Note::kMasked) {
         shared_.mask_rings[group_].wait(masks_);
         add_mask<typename Config::Key>(scores_, factor, p.mask, shared_.mask[group_]);
-        shared_.mask_rings[group_].release(masks_++);
+        shared_.mask_rings[group_].release_after_loads(masks_++);
       } else if (unfolded()) {
         scale_rows(scores_, {factor, factor});
       }
@@ -154,6 +159,10 @@ class Consumer {
       factor = unfolded() ? 1.0f : factor * kLog2e;
       return {{factor, factor}, unfolded()};
     }
+  }
+
+  SDPA_INLINE const float4* own_key_scores() const {
+    return shared_.key_scores[shared_.k_ring.slot(steps_)] + MmaLanes::quad();
   }
 
   SDPA_INLINE bool unfolded() const { return Config::kGeneral && call_.schedule.unfolded; }
@@ -173,7 +182,7 @@ class Consumer {
     shared_.q_ring.wait(works_);
     if constexpr (Config::kQueryInRegisters) {
       qk_.load_queries(shared_);
-      shared_.q_ring.release(works_);
+      shared_.q_ring.release_after_loads(works_);
     }
     return true;
   }
@@ -206,6 +215,7 @@ class Consumer {
   uint32_t masks_ = 0;  // tiles of the mask so far
 
   Note note_;
+  KeyScores key_scores_;
   Softmax softmax_;
   float rescale_[2];
   float scores_[Config::kKeys / 2];

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "consumer.cuh"
+#include "gatherer.cuh"
 #include "producer.cuh"
 
 namespace sdpa::hopper {
@@ -28,12 +29,18 @@ SDPA_INLINE void attend(const Call& call) {
     Producer<Config> producer(call, shared);
     if (producer_warp == 0) {
       producer.feed_queries_and_keys();
+    } else if constexpr (Config::kListed) {
+      if (producer_warp == 3) {
+        feed_key_scores(call, shared);
+      } else {
+        gather_rows(call, shared, producer_warp == 2);
+      }
     } else if (producer_warp == 1) {
       producer.feed_values();
     } else if constexpr (Config::kGeneral) {
       producer.feed_mask(producer_warp - 2);
     } else if constexpr (Config::kScored) {
-      if (producer_warp == 2) producer.feed_key_scores();
+      if (producer_warp == 2) feed_key_scores(call, shared);
     }
   } else {
     if constexpr (Config::kGroups > 1) grow_registers<Config::kConsumerRegisters>();

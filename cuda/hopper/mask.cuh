@@ -51,8 +51,7 @@ SDPA_INLINE void add_mask_as(float (&scores)[N], float scale, bool one_row, cons
   }
 }
 
-// scores = scores * scale + mask, for a mask of bool, f32 or T. The whole warp has finished with
-// the tile when this returns.
+// scores = scores * scale + mask, for a mask of bool, f32 or T.
 template <class T, int N, class MaskTile>
 SDPA_INLINE void add_mask(float (&scores)[N], float scale, const View& mask, const MaskTile& tile) {
   if (mask.dtype == kBool) {
@@ -62,18 +61,63 @@ SDPA_INLINE void add_mask(float (&scores)[N], float scale, const View& mask, con
   } else {
     add_mask_as<T>(scores, scale, mask.row == 0, tile);
   }
-  __syncwarp();
 }
 
-// scores = scores * scale + the score of each key, from Shared::key_scores.
-template <int N>
-SDPA_INLINE void add_key_scores(float (&scores)[N], float scale, const float4* key_scores) {
+// Adds each key's score from Shared::key_scores, where `own` is the lane's first four.
+class KeyScores {
+ public:
+  // Called while Q·K runs, so that the first sums need not wait for shared memory.
+  SDPA_INLINE void begin(const float4* own) {
 #pragma unroll
-  for (int first = 0; first < N; first += 8) {
-    const float4 own = key_scores[first / 2 + MmaLanes::quad()];
-    const float biases[8] = {own.x, own.y, own.x, own.y, own.z, own.w, own.z, own.w};
+    for (int i = 0; i < kEarly; ++i) {
+      float4& four = early_[i] = own[4 * i];
+      asm volatile("" : "+f"(four.x), "+f"(four.y), "+f"(four.z), "+f"(four.w));
+    }
+  }
+
+  // scores = scores * scale + key scores
+  template <int N>
+  SDPA_INLINE void add_to(float (&scores)[N], float scale, const float4* own) const {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) scores[first + i] = fmaf(scores[first + i], scale, biases[i]);
+    for (int first = 0; first < N; first += 8) {
+      const float4 four = first / 8 < kEarly ? early_[first / 8 % kEarly] : own[first / 2];
+      const float biases[8] = {four.x, four.y, four.x, four.y, four.z, four.w, four.z, four.w};
+#pragma unroll
+      for (int i = 0; i < 8; ++i) scores[first + i] = fmaf(scores[first + i], scale, biases[i]);
+    }
+  }
+
+ private:
+  static constexpr int kEarly = 2;
+  float4 early_[kEarly];
+};
+
+// Hides the keys that a row does not keep, or does not see yet. Few registers are free, so a loop
+// leaves a bit for each score first.
+template <int N, class Contest>
+SDPA_INLINE void hide_dropped(float (&scores)[N], const Contest& contest, const Schedule& schedule,
+                              int row) {
+  asm volatile("" : "+r"(row));  // or the tokens' addresses would be kept in registers
+  const typename Contest::Token tokens[2] = {contest.tokens[Row::token(schedule, row)],
+                                             contest.tokens[Row::token(schedule, row + 8)]};
+  uint32_t dropped[2] = {};
+#pragma unroll 1
+  for (int i = N / 2 - 4; i >= 0; i -= 4) {
+    const float4 of = contest.scores[i + MmaLanes::quad()];
+    const int4 keys = contest.keys[i + MmaLanes::quad()];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const auto drops = [&](float score, int key) -> uint32_t {
+        return tokens[half].cutoff.drops(score, key) |
+               (static_cast<unsigned>(key) >= tokens[half].key_end);
+      };
+      dropped[half] = dropped[half] << 4 | drops(of.x, keys.x) | drops(of.y, keys.y) << 1 |
+                      drops(of.z, keys.z) << 2 | drops(of.w, keys.w) << 3;
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if (dropped[half_of(i)] >> (i / 4 * 2 + i % 2) & 1) scores[i] = -INFINITY;
   }
 }
 

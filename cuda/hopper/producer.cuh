@@ -1,11 +1,28 @@
-// The warps that keep shared memory full. One draws the works and copies Q and K. V, the key
-// scores and each warpgroup's mask have their own warp, so that no ring waits for another's slot.
+// The warps that keep shared memory full. One draws the works and copies Q and K. V and each
+// warpgroup's mask have their own warp, so that no ring waits for another's slot.
 #pragma once
 
 #include "scheduler.cuh"
 #include "shared.cuh"
 
 namespace sdpa::hopper {
+
+// Calls visit(work, route, tile) for every tile of every work that is announced.
+template <class Config, class Visit>
+SDPA_INLINE void follow(Shared<Config>& shared, Visit visit) {
+  await_earlier_kernels();
+  for (uint32_t count = 0;; ++count) {
+    shared.work_ring.wait(count);
+    const Work work = shared.work(count);
+    if (work.tiles == 0) return;
+    const auto& route = shared.route(count);
+#pragma unroll 1
+    for (int tile = route.after(-1); tile < work.tiles; tile = route.after(tile)) {
+      visit(work, route, tile);
+    }
+    shared.work_ring.release_by_lane(count);
+  }
+}
 
 template <class Config>
 class Producer {
@@ -33,30 +50,14 @@ class Producer {
   }
 
   SDPA_INLINE void feed_values() {
-    follow([&](const Work& work, const Route&, int tile) {
+    follow(shared_, [&](const Work& work, const Route&, int tile) {
       copy_tile<true>(work, {work.first_key<kKeys>(tile)});
     });
   }
 
   SDPA_INLINE void feed_mask(int group) {
-    follow([&](const Work& work, const Route& route, int tile) {
+    follow(shared_, [&](const Work& work, const Route& route, int tile) {
       if (masks(route, tile)) copy_mask(work, group, work.first_key<kKeys>(tile));
-    });
-  }
-
-  SDPA_INLINE void feed_key_scores() {
-    follow([&](const Work& work, const Route&, int tile) {
-      const int key = work.first_key<kKeys>(tile) + lane_id() / 4 * 16 + 2 * MmaLanes::quad();
-      const bool loads = lane_id() < kKeys / 4;
-      float4 own = {};
-      if (loads) {
-        own = {key_score(work, key), key_score(work, key + 1), key_score(work, key + 8),
-               key_score(work, key + 9)};
-      }
-      Barrier& written = shared_.score_ring.reserve(tiles_);
-      if (loads) shared_.key_scores[shared_.score_ring.slot(tiles_)][lane_id()] = own;
-      written.arrive();
-      ++tiles_;
     });
   }
 
@@ -67,10 +68,19 @@ class Producer {
   template <bool kValues>
   static constexpr int kBytes = kValues ? Config::kValueBytes : Config::kKeyBytes;
 
-  SDPA_INLINE void feed_work(const Work& work, uint32_t count) {
+  SDPA_INLINE void feed_work(Work work, uint32_t count) {
     Barrier& announced = shared_.work_ring.reserve(count);
     Route& route = shared_.route(count);
-    route.plan(call_.schedule, work);
+    route.plan(call_, work);
+    const auto announce = [&] {
+      if (!elect_one()) return;
+      shared_.work(count) = work;
+      announced.arrive();
+    };
+    if constexpr (Config::kListed) {
+      announce();
+      return copy_queries(work, count);
+    }
     // Q's slot stays busy for longer than K's if the products read it.
     const bool queries_first = Config::kQueryInRegisters || count == 0;
     if (queries_first) copy_queries(work, count);
@@ -82,27 +92,7 @@ class Producer {
       if (!first) continue;
       if (!queries_first) copy_queries(work, count);
       // Only now, so that V does not get ahead of what the first product waits for.
-      if (elect_one()) {
-        shared_.work(count) = work;
-        announced.arrive();
-      }
-    }
-  }
-
-  // Visits every tile of every work that is announced.
-  template <class Visit>
-  SDPA_INLINE void follow(Visit visit) {
-    await_earlier_kernels();
-    for (uint32_t count = 0;; ++count) {
-      shared_.work_ring.wait(count);
-      const Work work = shared_.work(count);
-      if (work.tiles == 0) return;
-      const Route& route = shared_.route(count);
-#pragma unroll 1
-      for (int tile = route.after(-1); tile < work.tiles; tile = route.after(tile)) {
-        visit(work, route, tile);
-      }
-      shared_.work_ring.release_by_lane(count);
+      announce();
     }
   }
 
@@ -111,10 +101,8 @@ class Producer {
   }
 
   SDPA_INLINE Note describe(const Work& work, int tile, bool last, bool masked) const {
-    Note note = {work.first_key<kKeys>(tile)};
-    note.flags = (last ? Note::kLast : 0) | (masked ? Note::kMasked : 0) |
-                 (note.first_key < work.open.begin ? Note::kLeftEdge : 0) |
-                 (note.first_key + kKeys > work.open.end ? Note::kRightEdge : 0);
+    Note note = Note::of<kKeys>(work, tile, last);
+    if (masked) note.flags |= Note::kMasked;
     if (Config::kFp8Values && tile % kTilesPerDeposit == kTilesPerDeposit - 1 && !last)
       note.flags |= Note::kDeposit;
     if (Config::kQuantized && note.first_key >= 0) {
@@ -122,16 +110,6 @@ class Producer {
       note.scale = read<float>(at(scales, work.entry.batch, work.kv_head, note.first_key / kKeys));
     }
     return note;
-  }
-
-  // Times log2 e, which must not make a finite score infinite. The tile at key 0 overhangs.
-  SDPA_INLINE float key_score(const Work& work, int key) const {
-    const View& scores = call_.params.key_scores;
-    const char* address = at(scores, work.entry.batch, work.kv_head, max(key, 0));
-    const float score = scores.dtype == kF32
-                            ? read<float>(address)
-                            : static_cast<float>(read<typename Config::Key>(address));
-    return __fmul_rz(score, kLog2e);
   }
 
   // Blocks with a mask for each row hold one head. Any other mask is one row.

@@ -22,7 +22,6 @@ class QueryTimesKeys {
                    : "r"(shared_address(shared.q.chunk(row, 2 * step + lane_id() / 16)))
                    : "memory");
     }
-    __syncwarp();
   }
 
   SDPA_INLINE void issue(Scores& sums, const Shared<Config>& shared, int group,

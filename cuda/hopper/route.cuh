@@ -2,14 +2,46 @@
 #pragma once
 
 #include "../portable/params.h"
+#include "../route.cuh"
 #include "work.cuh"
 
 namespace sdpa::hopper {
 
 struct EveryTile {
-  SDPA_INLINE void plan(const Schedule&, const Work&) {}
+  SDPA_INLINE void plan(const Call&, Work&) {}
   SDPA_INLINE int after(int tile) const { return tile + 1; }
   SDPA_INLINE bool altered(int) const { return false; }
+  // Negative if there is none: the tile at key 0 overhangs.
+  SDPA_INLINE int key(const Work&, int step) const { return step; }
+};
+
+// Every tile of the keys that the dynamic mask has listed, and of those that follow the list.
+template <int kKeys>
+class ListedTiles : public EveryTile {
+ public:
+  // From here on the work's tiles count the route's steps, not keys. Called by a whole warp.
+  SDPA_INLINE void plan(const Call& call, Work& work) {
+    const struct {
+      const Entry& entry;
+      int kv_head, first_query, last_query;
+    } rows = {work.entry, work.kv_head, work.first_query, work.last_query(call.schedule)};
+    const Route route(call.selection, rows);
+    work.key_end = route.steps.end;
+    work.tiles = ceil_div(max(route.steps.end, 1), kKeys);
+    // A score of -inf hides the padding only from a finite query, and an empty entry's may not be.
+    work.open = route.steps.end > 0 ? route.whole : Interval{0, -1};
+    if (lane_id() == 0) route_ = route;
+    __syncwarp();
+  }
+
+  // -1 if there is none: before the first step, or in a list that bad offsets have left unfilled.
+  SDPA_INLINE int key(const Work& work, int step) const {
+    const int key = step < 0 ? -1 : route_.key(step);
+    return static_cast<unsigned>(key) < static_cast<unsigned>(work.entry.keys) ? key : -1;
+  }
+
+ private:
+  Route route_;
 };
 
 // Follows the mask's summary for the first kTiles tiles, and takes all the later ones.
@@ -17,7 +49,8 @@ template <int kKeys>
 class ShownTiles {
  public:
   // Called by a whole warp, whose lanes each look at a tile.
-  SDPA_INLINE void plan(const Schedule& schedule, const Work& work) {
+  SDPA_INLINE void plan(const Call& call, Work& work) {
+    const Schedule& schedule = call.schedule;
     bool any_shown = false;
 #pragma unroll 1
     for (int word = kTiles / 32 - 1; word >= 0; --word) {

@@ -9,6 +9,7 @@ namespace sdpa::hopper {
 enum Family {
   kPlainFamily,
   kScoredFamily,   // adds the dynamic mask's key scores
+  kListedFamily,   // adds to those its selection, and gathers the keys that are kept
   kGeneralFamily,  // adds soft caps, masks, pages and a scale of 0 or less
 };
 
@@ -22,7 +23,8 @@ struct Config {
   static constexpr int kValueDim = kValueColumns;
   static constexpr int kRows = kBlockRows;
   static constexpr int kKeys = kTileKeys;
-  static constexpr bool kScored = kFamily == kScoredFamily;
+  static constexpr bool kListed = kFamily == kListedFamily;
+  static constexpr bool kScored = kFamily == kScoredFamily || kListed;
   static constexpr bool kGeneral = kFamily == kGeneralFamily;
   static constexpr bool kQuantized = kKeyBytes == 1;
   static constexpr bool kFp8Values = kValueBytes == 1;
@@ -31,7 +33,8 @@ struct Config {
   using KeyTile = Tile<kKeys, kKeyColumns * kKeyBytes>;
   using ValueTile = Tile<kKeys, kValueDim * kValueBytes>;
   using MaskTile = Tile<kGeneral ? 64 : 8, kGeneral ? kKeys * sizeof(float) : kSlabBytes>;
-  using Route = std::conditional_t<kGeneral, ShownTiles<kKeys>, EveryTile>;
+  using Route = std::conditional_t<kGeneral, ShownTiles<kKeys>,
+                                   std::conditional_t<kListed, ListedTiles<kKeys>, EveryTile>>;
 
   static constexpr int kGroups = kRows / 64;
   static constexpr int kThreads = (kGroups + 1) * kWarpgroup;
@@ -66,7 +69,27 @@ struct alignas(16) Note {
   uint32_t missing;  // bit i: keys 8i to 8i + 7 are on no page
   float scale;       // of a quantised tile
 
+  template <int kKeys>
+  static SDPA_INLINE Note of(const Work& work, int tile, bool last) {
+    const int first = work.first_key<kKeys>(tile);
+    return {first, (last ? kLast : 0) | (first < work.open.begin ? kLeftEdge : 0) |
+                       (first + kKeys > work.open.end ? kRightEdge : 0)};
+  }
+
   SDPA_INLINE bool last() const { return flags & kLast; }
+};
+
+// Decides who keeps the keys of a listed tile that not every row does.
+template <int kKeys, int kTokens>
+struct Contest {
+  struct alignas(16) Token {
+    Cutoff cutoff;
+    unsigned key_end;  // so that a key of -1 is past it
+  };
+
+  float4 scores[kKeys / 4];  // exact, in the order of Shared::key_scores
+  int4 keys[kKeys / 4];
+  Token tokens[kTokens];
 };
 
 template <class Config>
@@ -86,25 +109,29 @@ struct Shared {
   Work works[kWorkSlots];
   typename Config::Route routes[kWorkSlots];
   Note notes[Config::kStages];
-  // Times log2 e. Each lane of a row finds its four of every 16 keys side by side.
+  // Times log2 e. Each lane of a row finds its four of every 16 keys side by side. They share
+  // K's ring: one of their own costs the consumers 5%.
   float4 key_scores[Config::kScored ? Config::kStages : 1][Config::kScored ? Config::kKeys / 4 : 1];
+  Contest<Config::kListed ? Config::kKeys : 4, Config::kListed ? Config::kRows : 1>
+      contests[Config::kListed ? Config::kStages : 1];
 
   Ring<kWorkSlots> work_ring;
   Ring<1> q_ring;
   Ring<Config::kStages> k_ring;
   Ring<Config::kStages> v_ring;
   Ring<1> mask_rings[Config::kGeneral ? Config::kGroups : 1];
-  Ring<Config::kStages> score_ring;
 
   SDPA_INLINE void init() {
     constexpr int kConsumerWarps = Config::kGroups * 4;
-    // The warps that copy V, the key scores and the mask read the works too.
-    constexpr int kFollowers = 1 + Config::kScored + (Config::kGeneral ? Config::kGroups : 0);
+    // The producer's other warps read the works too.
+    constexpr int kFollowers =
+        1 + Config::kScored + Config::kListed + (Config::kGeneral ? Config::kGroups : 0);
+    // Every lane that gathers rows or writes key scores arrives for itself.
+    constexpr int kCopiers = Config::kListed ? 32 : 1;
     work_ring.init(32 * (kConsumerWarps + kFollowers));
     q_ring.init(kConsumerWarps);
-    k_ring.init(32 * kConsumerWarps);
-    v_ring.init(kConsumerWarps);
-    if constexpr (Config::kScored) score_ring.init(32 * kConsumerWarps, 32);
+    k_ring.init(32 * kConsumerWarps, kCopiers + (Config::kScored ? 32 : 0));
+    v_ring.init(kConsumerWarps, kCopiers);
     if constexpr (Config::kGeneral) {
       for (auto& ring : mask_rings) ring.init(4);
     }

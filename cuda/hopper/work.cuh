@@ -19,6 +19,7 @@ struct Call {
   Params params;
   Schedule schedule;
   Quantized quantized;
+  Selection selection;
 };
 
 // A block of query rows against all the keys that they see. Row r is token r / pack of the block,
@@ -51,8 +52,13 @@ struct Row {
   int head;
   bool exists;
 
+  // Counted from the block's first.
+  static SDPA_INLINE int token(const Schedule& schedule, int row) {
+    return row * schedule.pack_inverse >> 16;
+  }
+
   SDPA_INLINE Row(const Schedule& schedule, const Work& work, int row) {
-    const int token = row * schedule.pack_inverse >> 16;
+    const int token = Row::token(schedule, row);
     query = work.first_query + token;
     head = work.first_head + row - token * schedule.pack;
     exists = token < schedule.block_tokens && query < work.entry.queries;

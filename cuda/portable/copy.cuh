@@ -33,19 +33,10 @@ SDPA_INLINE void copy_unaligned_row(Tile to, int row, const char* from, int byte
 template <int kRowBytes>
 constexpr int kLanesPerRow = (kRowBytes < kBytesAtOnce ? kRowBytes : kBytesAtOnce) / 16;
 
-// Starts copying kRows rows of `tensor`, padded with zeros from `bytes` to kRowBytes. Lane i passes
+// Starts copying kRows rows, padded with zeros from `bytes` to kRowBytes. Lane i passes
 // the address of row i, which is all zeros unless bit i of `present` is set.
 template <int kRows, int kRowBytes>
-SDPA_INLINE void copy_rows(Tile to, const View& tensor, const char* address, unsigned present,
-                           int bytes) {
-  if (SDPA_RARELY(!tensor.vectorizable)) {
-#pragma unroll 1
-    for (int row = 0; row < kRows; ++row) {
-      copy_unaligned_row(to, row, from_lane(address, row), present >> row & 1 ? bytes : 0,
-                         kRowBytes);
-    }
-    return;
-  }
+SDPA_INLINE void copy_aligned_rows(Tile to, const char* address, unsigned present, int bytes) {
   constexpr int kLanes = kLanesPerRow<kRowBytes>;
   const int byte = lane_id() % kLanes * 16;
 #pragma unroll
@@ -57,6 +48,21 @@ SDPA_INLINE void copy_rows(Tile to, const View& tensor, const char* address, uns
     for (int i = 0; i < kRowBytes; i += kBytesAtOnce)
       copy_async<16>(to.from(first / 8 * 8).at(first % 8 + lane_id() / kLanes, byte, i), from + i,
                      i < limit);
+  }
+}
+
+// The same for rows of any alignment.
+template <int kRows, int kRowBytes>
+SDPA_INLINE void copy_rows(Tile to, const View& tensor, const char* address, unsigned present,
+                           int bytes) {
+  if (SDPA_RARELY(!tensor.vectorizable)) {
+#pragma unroll 1
+    for (int row = 0; row < kRows; ++row) {
+      copy_unaligned_row(to, row, from_lane(address, row), present >> row & 1 ? bytes : 0,
+                         kRowBytes);
+    }
+  } else {
+    copy_aligned_rows<kRows, kRowBytes>(to, address, present, bytes);
   }
 }
 

@@ -4,8 +4,6 @@
 #include "../element.cuh"
 #include "params.h"
 
-#define SDPA_RARELY(condition) __builtin_expect(static_cast<bool>(condition), false)
-
 namespace sdpa {
 
 SDPA_INLINE int operator/(int number, const Divisor& by) {
@@ -17,26 +15,6 @@ SDPA_INLINE int operator%(int number, const Divisor& by) { return number - numbe
 // Tells the compiler that all lanes have the same `x`, so that it can keep what follows from it in
 // uniform registers, and knows that branches on it do not diverge.
 SDPA_INLINE int uniform(int x) { return __shfl_sync(kAllLanes, x, 0); }
-
-SDPA_INLINE uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
-
-// Starts copying 4 or 16 bytes to shared memory. Unless `present`, it writes zeros and reads
-// nothing.
-template <int kBytes>
-SDPA_INLINE void copy_async(void* to, const void* from, bool present = true) {
-  const uint32_t address = shared_address(to);
-  const int size = present ? kBytes : 0;
-  if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
-                 "r"(size)
-                 : "memory");
-  } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(from), "r"(size)
-                 : "memory");
-  }
-}
 
 // Starts copying 16 bytes that the L2 cache should give up first. ptxas 13.0 makes an illegal
 // instruction of this if it can split a uniform part off `to`: derive that from per_lane().
@@ -110,27 +88,6 @@ SDPA_INLINE int inclusive_sum(int x) {
     if (lane_id() >= distance) x += before;
   }
   return x;
-}
-
-// Clusters need sm_90. Blocks that have exited are not waited for.
-template <bool kPublishesWrites>
-SDPA_INLINE void synchronise_cluster() {
-#if __CUDA_ARCH__ >= 900
-  if constexpr (kPublishesWrites) {
-    asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
-  } else {
-    asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
-  }
-  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
-#endif
-}
-
-// The same place in the shared memory of another block of the cluster.
-SDPA_INLINE const float* in_block(const float* pointer, int rank) {
-#if __CUDA_ARCH__ >= 900
-  asm("mapa.u64 %0, %0, %1;" : "+l"(pointer) : "r"(rank));
-#endif
-  return pointer;
 }
 
 // Counts an arrival, and resets the counter at the last. That one sees what the others wrote.

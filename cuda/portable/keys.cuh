@@ -1,7 +1,8 @@
 // The way of K and V into shared memory.
 #pragma once
 
-#include "route.cuh"
+#include "cursor.cuh"
+#include "lookup.cuh"
 #include "widen.cuh"
 
 namespace sdpa {
@@ -13,14 +14,6 @@ struct alignas(16) KeyNote {
   float zero;
 };
 static_assert(sizeof(KeyNote) == kKeyNoteBytes);
-
-// A dense cache has one page for each entry. The halves of an int64 stay apart, so that nothing
-// waits for them before the fetch.
-struct Lookup {
-  int key;  // -1 past the route's end
-  int page;
-  int page_high;
-};
 
 // A warp fetches kCount keys of each tile, lane i the i-th. Keys that the route does not reach, or
 // whose page does not exist, are not read: they become hidden zeros.
@@ -44,23 +37,13 @@ class KeyFetcher {
   // Starts reading the list and the page table. It goes ahead of the previous tile's copies, or it
   // would queue behind them.
   SDPA_INLINE Lookup look_up(int first_step) const {
-    Lookup found = {-1, rows_.entry.batch, 0};
-    if (lane_id() >= min(kCount, route_.steps.end - first_step)) return found;
-    found.key = route_.key(first_step + lane_id());
-    if (p_.page_size > 0 && is_valid(found.key)) {
-      const View& table = p_.page_table;
-      const int* page = reinterpret_cast<const int*>(at(table, rows_.entry.batch) +
-                                                     found.key / t_.page_size * table.column);
-      found.page = page[0];
-      if (table.dtype == kInt64) found.page_high = page[1];
-    }
-    return found;
+    const bool reached = lane_id() < min(kCount, route_.steps.end - first_step);
+    return {p_, t_, rows_.entry, reached ? route_.key(first_step + lane_id()) : -1};
   }
 
   SDPA_INLINE void fetch(Lookup found, Tile k, Tile v) const {
-    const bool exists = is_valid(found.key) & (found.page_high == 0) &
-                        (static_cast<unsigned>(found.page) < static_cast<unsigned>(p_.pool_pages));
-    const Slot slot = {found.page, found.key % t_.page_size};
+    const bool exists = found.exists(p_);
+    const Slot slot = found.slot(t_);
     const char* k_row = k_head_ + offset(p_.k, slot);
     const char* v_row = v_head_ + offset(p_.v, slot);
     const unsigned present = __ballot_sync(kAllLanes, exists);
@@ -99,19 +82,8 @@ class KeyFetcher {
   static constexpr bool kOnce = kCount == S::kKeys;
   static constexpr unsigned kAllKeys = kAllLanes >> (32 - kCount);
 
-  // Offsets that make no sense can leave an entry with a list that nothing has filled.
-  SDPA_INLINE bool is_valid(unsigned key) const {
-    return key < static_cast<unsigned>(rows_.entry.keys);
-  }
-
   static SDPA_INLINE int stored_size(const View& view) {
     return S::kBytes ? 1 : element_size(view.dtype);
-  }
-
-  // Unsigned products take half the instructions.
-  static SDPA_INLINE uint64_t offset(const View& view, Slot slot) {
-    return static_cast<uint32_t>(slot.block) * static_cast<uint64_t>(view.batch) +
-           static_cast<uint32_t>(slot.row) * static_cast<uint64_t>(view.row);
   }
 
   SDPA_INLINE void fetch_score(KeyNote& note, int key) const {

@@ -12,8 +12,7 @@ struct alignas(16) QueryNote {
   float scale;
   float zero;
   const char* mask;
-  char* out;
-  Row row;
+  char stagger[16];
 };
 static_assert(sizeof(QueryNote) == kQueryNoteBytes);
 
@@ -33,8 +32,7 @@ SDPA_INLINE void note_queries(const Params& p, const Tiling& t, const RowTile& r
   if (lane_id() >= S::kRows) return;
   const Row row = rows.row(t, first + lane_id());
 
-  QueryNote note = {rows.entry.visible(row.query), {}, p.scale, 0.0f, rows.in(p.mask, row),
-                    rows.in(p.out, row),           row};
+  QueryNote note = {rows.entry.visible(row.query), {}, p.scale, 0.0f, rows.in(p.mask, row)};
   if (p.q_scale.data) {
     const Row scaled = {row.query, row.head / p.heads_per_q_scale};
     note.scale *= read<float>(rows.in(p.q_scale, scaled));

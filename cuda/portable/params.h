@@ -13,6 +13,7 @@ constexpr int32_t kGranule = 16;      // keys are split among blocks in multiple
 constexpr int32_t kStateFloats = 4;   // what follows a row of partial output
 constexpr int32_t kMaskCell = 64;     // queries and keys that one byte of a mask summary covers
 constexpr int32_t kPrefillWarps = 4;
+constexpr int32_t kPlainDecodeWarps = 4;  // two blocks fit, so that one runs while the next starts
 constexpr int32_t kSelectThreads = 512;
 constexpr int32_t kMaxListQueries = 512;
 
@@ -27,20 +28,6 @@ struct Divisor {
 // What a cell of the mask's summary holds.
 constexpr uint32_t kCellShows = 1;   // some key is visible
 constexpr uint32_t kCellAlters = 2;  // some score is changed or hidden
-
-// The dynamic mask's choice of keys.
-struct Selection {
-  // Indexed as lse is, with one head for every heads_per_cutoff. Absent: all keys are kept.
-  View cutoffs;
-  // [entry's first list + query / list_queries, KV head, -, keep]: the best keys that the list's
-  // first query sees; those that all its queries keep come first. Absent: all visible keys are
-  // walked.
-  View lists;
-  int32_t heads_per_cutoff;
-  int32_t keep;
-  int32_t list_queries;
-  int32_t lists_per_entry;  // 0 in a packed batch
-};
 
 struct Tiling {
   int32_t tile_rows;  // a row is one query of one head of a group
@@ -61,9 +48,9 @@ struct Split {
   int32_t workers;
   Divisor team;             // a worker's blocks
   Divisor parts_per_entry;  // 0: the workers take equal shares of the whole batch
-  int32_t min_granules;     // no part is smaller, unless its entry is
+  Divisor min_granules;     // no part is smaller, unless its entry is
   int32_t entry_granules;   // what starting an entry costs, in granules of keys
-  int32_t in_cluster;       // an entry's parts are a cluster, and merge through shared memory
+  int32_t inbox;            // its offset in shared memory, if an entry's parts are a cluster; or 0
   int32_t partial_rows;
   uint32_t* arrivals;  // zero between launches
   float* partials;

@@ -1,7 +1,8 @@
 // The results of parts of a row's keys, and their merging.
 #pragma once
 
-#include "logits.cuh"
+#include "byte_products.cuh"
+#include "rows.cuh"
 
 namespace sdpa {
 
@@ -18,11 +19,11 @@ struct Partial {
   template <int kAtOnce, class RowOf, class Load>
   static SDPA_INLINE Partial merge(int parts, int column, RowOf row_of, Load load) {
     Partial total;
+    int first = 0;
 #pragma unroll 1
-    for (int first = 0; first < parts; first += kAtOnce) {
+    do {
       float2 states[kAtOnce];
       float4 outs[kAtOnce];
-      RowState top;
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         const float* row = row_of(first + i);
@@ -31,18 +32,19 @@ struct Partial {
             exists ? load(reinterpret_cast<const float2*>(row + kColumns)) : float2{-INFINITY, 0};
         outs[i] = exists ? load(reinterpret_cast<const float4*>(row + column)) : float4{};
       }
+      const Partial earlier = total;
+      total = {};
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) top.max = fmaxf(top.max, states[i].x);
-      const float4 earlier = total.out;
-      total.out = {};
-      total.add(earlier, total.state.merge(top).x);
+      for (int i = 0; i < kAtOnce; ++i) total.state.max = fmaxf(total.state.max, states[i].x);
+      if (first > 0) total.add(earlier.out, total.state.merge(earlier.state).y);
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         const float factor = weight(states[i].x, pivot(total.state.max));
         total.state.sum += factor * states[i].y;
         total.add(outs[i], factor);
       }
-    }
+      first += kAtOnce;
+    } while (first < parts);
     return total;
   }
 
@@ -56,18 +58,42 @@ struct Partial {
     if (column == 0) write(row + kColumns, float2{state.max, state.sum});
   }
 
+  // `to` is the row of the output.
   template <class T>
-  SDPA_INLINE void store(const Params& p, const RowTile& rows, const QueryNote& note,
+  SDPA_INLINE void store(const Params& p, const RowTile& rows, Row row, char* to,
                          int column) const {
-    const float factor = finish_row(p, rows, note.row, state, column == 0);
-    if (p.out.vectorizable) {
-      store_pair<T, true>(note.out, column, p.value_dim, out.x * factor, out.y * factor);
-      store_pair<T, true>(note.out, column + 2, p.value_dim, out.z * factor, out.w * factor);
+    const float factor = finish_row(p, rows, row, state, column == 0);
+    if (SDPA_RARELY(!p.out.vectorizable)) {
+      store_pair<T, false>(to, column, p.value_dim, out.x * factor, out.y * factor);
+      store_pair<T, false>(to, column + 2, p.value_dim, out.z * factor, out.w * factor);
     } else {
-      store_pair<T, false>(note.out, column, p.value_dim, out.x * factor, out.y * factor);
-      store_pair<T, false>(note.out, column + 2, p.value_dim, out.z * factor, out.w * factor);
+      store_pair<T, true>(to, column, p.value_dim, out.x * factor, out.y * factor);
+      store_pair<T, true>(to, column + 2, p.value_dim, out.z * factor, out.w * factor);
     }
   }
 };
+
+// Writes the first `rows` of a warp's fragment as partial rows. `unit` is that of sums of 8-bit V.
+template <class S, class Lanes>
+SDPA_INLINE void save_fragment(float* to, int pitch, int rows, const Softmax<false, Lanes>& softmax,
+                               const float (&out)[S::kColumns / 2], float unit = 1.0f) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    if (8 * half >= rows) return;
+    const RowState state = softmax.state(half);
+    if (Lanes::row() + 8 * half >= rows) continue;
+    float* row = to + (Lanes::row() + 8 * half) * pitch;
+    if (Lanes::quad() == 0) write(row + S::kColumns, float2{state.max, state.sum});
+#pragma unroll
+    for (int i = 2 * half; i < S::kColumns / 2; i += S::kBytes ? 8 : 4) {
+      if constexpr (S::kBytes) {
+        write(row + byte_value_column(i),
+              float4{out[i] * unit, out[i + 4] * unit, out[i + 1] * unit, out[i + 5] * unit});
+      } else {
+        write(row + Products<typename S::Type>::column(i), float2{out[i], out[i + 1]});
+      }
+    }
+  }
+}
 
 }  // namespace sdpa

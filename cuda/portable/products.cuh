@@ -50,6 +50,20 @@ struct Products {
     }
   }
 
+  // The same for one fragment, whose Q is in registers.
+  template <int N, int kSteps>
+  static SDPA_INLINE void add_scores(float (&scores)[N], const uint4 (&q)[kSteps], Tile k) {
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+#pragma unroll
+      for (int i = 0; i < N; i += 8) {
+        const uint4 b = load_matrices(columns_first(k.from(2 * i), 32 * step));
+        mma<T>(&scores[i], q[step], b.x, b.y);
+        mma<T>(&scores[i + 4], q[step], b.z, b.w);
+      }
+    }
+  }
+
   // out += P * V
   template <int M, int N, int kOut>
   static SDPA_INLINE void add_values(float (&out)[M][kOut], const float (&p)[M][N], Tile v) {

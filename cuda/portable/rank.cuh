@@ -1,7 +1,8 @@
 // A block finds the best of some keys by their dynamic-mask scores, without sorting them.
 #pragma once
 
-#include "route.cuh"
+#include "../route.cuh"
+#include "instructions.cuh"
 
 namespace sdpa {
 

@@ -323,14 +323,15 @@ extern "C" __global__ void __launch_bounds__(kQuantizeThreads)
   write(at(z.survey, job.batch, job.head, part) + 4 * threadIdx.x, result);
 }
 
-// The grid holds the tiles of K, then those of V, then those of Q.
+// The grid holds the tiles of K, then those of V unless it is borrowed, then those of Q.
 extern "C" __global__ void __launch_bounds__(kQuantizeThreads, 2)
     quantize(const __grid_constant__ Params p, const __grid_constant__ Quantized z) {
   const unsigned key_blocks = p.batch * p.kv_heads * z.key_tiles;
+  const unsigned cache_blocks = z.borrows_v ? key_blocks : 2 * key_blocks;
   await_earlier_kernels();
   admit_next_kernel();
-  if (blockIdx.x >= 2 * key_blocks) {
-    const Job job(blockIdx.x - 2 * key_blocks, p.kv_heads * p.group, z.query_tiles);
+  if (blockIdx.x >= cache_blocks) {
+    const Job job(blockIdx.x - cache_blocks, p.kv_heads * p.group, z.query_tiles);
     return quantize_queries(p, z, job.batch, job.head, job.item);
   }
   const Job job(blockIdx.x % key_blocks, p.kv_heads, z.key_tiles);

@@ -23,6 +23,7 @@ struct Quantized {
   int32_t query_tiles;
   int32_t keeps_qk;  // Q and K come in the mode's type and with scales that it can use
   int32_t keeps_v;
+  int32_t borrows_v;  // no copy is made, and the kernel reads the caller's V
 };
 
 }  // namespace sdpa

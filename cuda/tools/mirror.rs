@@ -15,7 +15,7 @@ pub fn translate(header: &str) -> Result<String> {
                 format!("pub const {name}: {ty} = {value};\n")
             }
             ["struct", name, "{"] => format!(
-                "#[repr(C)]\n#[derive(Clone, Copy, Debug, Default)]\npub struct {name} {{\n"
+                "#[repr(C)]\n#[derive(Clone, Copy, Debug, Default, PartialEq)]\npub struct {name} {{\n"
             ),
             [.., ty, name] if ty.ends_with('*') => format!("    pub {name}: u64,\n"),
             [ty, name] => format!("    pub {name}: {},\n", rust_type(ty)),

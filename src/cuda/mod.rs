@@ -24,12 +24,14 @@ use crate::backend::Backend;
 use crate::error::{Result, error};
 use crate::problem::{AppendProblem, AttentionProblem, KeyScoresProblem, MergeProblem};
 use launch::Queue;
-use plan::Plan;
+use params::Params;
+use plan::{Plan, Planner};
 use scratch::{Pool, Scratch};
 
 pub struct Cuda {
     queue: Queue,
     pool: Pool,
+    planner: Planner,
     use_hopper: bool,
     context: driver::Context,
 }
@@ -41,23 +43,37 @@ impl Cuda {
     pub fn new(ordinal: Option<usize>) -> Result<Self> {
         let use_hopper = hopper_allowed()?;
         let context = driver::Context::new(ordinal)?;
-        Ok(Self { queue: Queue::new(context.device), pool: Pool::default(), use_hopper, context })
+        let (pool, planner) = Default::default();
+        Ok(Self { queue: Queue::new(context.device), pool, planner, use_hopper, context })
     }
 
     pub fn set_stream(&mut self, stream: *mut c_void) {
         self.queue.stream = stream.cast();
     }
 
-    fn plan(&self, problem: &AttentionProblem) -> Result<Plan> {
-        Plan::new(problem, &self.context.device, self.use_hopper)
+    fn plan(&mut self, problem: &AttentionProblem) -> Result<&mut Plan> {
+        self.planner.plan(problem, &mut Params::new(problem), &self.context.device, self.use_hopper)
     }
 
-    /// Loads the plan's kernels and finds its scratch. The context must be current.
-    fn provide(&mut self, problem: &AttentionProblem, plan: &Plan) -> Result<Scratch> {
-        plan.kernels().try_for_each(|kernel| self.queue.prepare(kernel))?;
-        match &problem.workspace {
-            Some(workspace) => Scratch::lent(workspace, plan.needs),
-            None => self.pool.get(self.queue.stream, plan.needs),
+    /// Does all that can fail ahead of a launch, and then the launch if `launches`.
+    fn run(&mut self, problem: &AttentionProblem, launches: bool) -> Result<()> {
+        let _entered = self.context.enter()?;
+        let (params, queue) = (&mut Params::new(problem), &self.queue);
+        let plan = self.planner.plan(problem, params, &self.context.device, self.use_hopper)?;
+        plan.kernels().try_for_each(|kernel| queue.prepare(kernel))?;
+        let scratch = match &problem.workspace {
+            Some(workspace) => Scratch::lent(workspace, plan.needs)?,
+            None => self.pool.get(queue.stream, plan.needs)?,
+        };
+        if !launches {
+            return Ok(());
+        }
+        // SAFETY: the scratch is for this plan, and the problem's tensors outlive the queued work.
+        unsafe {
+            if problem.workspace.is_some() {
+                scratch.clear(plan.needs, queue.stream)?;
+            }
+            plan.launch(params, queue, scratch)
         }
     }
 }
@@ -72,21 +88,11 @@ impl Backend for Cuda {
     }
 
     fn prepare(&mut self, problem: &AttentionProblem) -> Result<()> {
-        let _entered = self.context.enter()?;
-        self.provide(problem, &self.plan(problem)?).map(drop)
+        self.run(problem, false)
     }
 
     fn attention(&mut self, problem: &AttentionProblem) -> Result<()> {
-        let plan = self.plan(problem)?;
-        let _entered = self.context.enter()?;
-        let scratch = self.provide(problem, &plan)?;
-        // SAFETY: the scratch is for this plan, and the problem's tensors outlive the queued work.
-        unsafe {
-            if problem.workspace.is_some() {
-                scratch.clear(plan.needs, self.queue.stream)?;
-            }
-            plan.launch(&self.queue, scratch)
-        }
+        self.run(problem, true)
     }
 
     fn append(&mut self, problem: &AppendProblem) -> Result<()> {

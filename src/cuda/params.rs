@@ -10,8 +10,10 @@ mod mirrored {
 pub use mirrored::*;
 
 impl View {
+    #[inline(never)]
     pub fn new(view: &Checked) -> Self {
-        let [batch, head, row, column] = [0, 1, 2, 3].map(|dim| view.byte_stride(dim) as i64);
+        let stride = |dim| view.byte_stride(dim) as i64;
+        let (batch, head, row, column) = (stride(0), stride(1), stride(2), stride(3));
         let data = view.data.addr() as u64;
         let row_bytes = view.shape[3] * view.dtype.size();
         let aligned = (data as i64 | batch | head | row | row_bytes as i64) % 16 == 0;
@@ -58,9 +60,7 @@ impl Params {
     /// Validation keeps every dimension below 2^31.
     pub fn new(problem: &AttentionProblem) -> Self {
         let AttentionProblem { batch, q, k, v, .. } = problem;
-
-        let sinks = View::optional(problem.sinks.as_ref());
-        Self {
+        let mut params = Self {
             q: View::new(&q.values),
             k: View::new(&k.values),
             v: View::new(&v.values),
@@ -85,21 +85,46 @@ impl Params {
             right: problem.window.right.unwrap_or(UNBOUNDED),
             scale: problem.scale,
             softcap: problem.softcap.unwrap_or(0.0),
-            kv_lens: View::optional(problem.kv_lens.as_ref()),
-            start_positions: View::optional(problem.start_positions.as_ref()),
-            q_offsets: View::optional(batch.q_offsets.as_ref()),
-            page_table: View::table(batch.page_table.as_ref()),
-            lse: View::optional(problem.lse.as_ref()),
-            sinks: View { batch: 0, head: sinks.batch, ..sinks },
-            mask: View::optional(problem.mask.as_ref()),
-            key_scores: View::optional(problem.dynamic_mask.as_ref().map(|mask| &mask.scores)),
-            q_scale: View::optional(q.scales.as_ref()),
-            q_zero: View::optional(q.zero_points.as_ref()),
-            k_scale: View::optional(k.scales.as_ref()),
-            k_zero: View::optional(k.zero_points.as_ref()),
-            v_scale: View::optional(v.scales.as_ref()),
-            v_zero: View::optional(v.zero_points.as_ref()),
+            ..Self::default()
+        };
+        let set = |field: &mut View, view: &Option<Checked>| {
+            if let Some(view) = view {
+                *field = View::new(view);
+            }
+        };
+        set(&mut params.kv_lens, &problem.kv_lens);
+        set(&mut params.start_positions, &problem.start_positions);
+        set(&mut params.q_offsets, &batch.q_offsets);
+        set(&mut params.lse, &problem.lse);
+        set(&mut params.mask, &problem.mask);
+        set(&mut params.q_scale, &q.scales);
+        set(&mut params.q_zero, &q.zero_points);
+        set(&mut params.k_scale, &k.scales);
+        set(&mut params.k_zero, &k.zero_points);
+        set(&mut params.v_scale, &v.scales);
+        set(&mut params.v_zero, &v.zero_points);
+        if batch.page_table.is_some() {
+            params.page_table = View::table(batch.page_table.as_ref());
         }
+        if let Some(sinks) = problem.sinks.as_ref().map(View::new) {
+            params.sinks = View { batch: 0, head: sinks.batch, ..sinks };
+        }
+        if let Some(mask) = &problem.dynamic_mask {
+            params.key_scores = View::new(&mask.scores);
+        }
+        params
+    }
+
+    /// Limits a launch to the entries with up to this many queries.
+    pub fn with_up_to(&mut self, queries: i32) -> &Self {
+        (self.min_queries, self.max_queries) = (0, queries);
+        self
+    }
+
+    /// Limits a launch to the entries with more queries than this.
+    pub fn with_more_than(&mut self, queries: i32) -> &Self {
+        (self.min_queries, self.max_queries) = (queries + 1, i32::MAX);
+        self
     }
 
     /// The most rows that an entry can have for one KV head in this launch.
@@ -141,5 +166,12 @@ impl Params {
         } else {
             rows.div_ceil(tile)
         }
+    }
+
+    /// Whether Q, K and V all have the output's 16-bit type and can be fetched in vectors.
+    pub fn inputs_copy_as_16_bit(&self) -> bool {
+        let Self { q, k, v, out, .. } = self;
+        matches!(out.dtype, F16 | BF16)
+            && [q, k, v].iter().all(|view| view.dtype == out.dtype && view.vectorizable != 0)
     }
 }

@@ -20,8 +20,13 @@ pub struct Quantizer {
 }
 
 impl Quantizer {
-    /// `None` if the grid would be too large.
-    pub fn plan(params: &Params, precision: Precision, needs: &mut Needs) -> Option<Self> {
+    /// `None` if the grid would be too large. `may_borrow_v`: the kernel can read V where it is.
+    pub fn plan(
+        params: &Params,
+        precision: Precision,
+        may_borrow_v: bool,
+        needs: &mut Needs,
+    ) -> Option<Self> {
         let key_type = if precision == Precision::Fp8 { FP8 } else { INT8 };
         let value_type = if precision == Precision::Int8 { BF16 } else { FP8 };
         // Rounding again what is already rounded would only add error.
@@ -30,6 +35,7 @@ impl Quantizer {
             && !params.k_zero.is_present()
             && params.k_scale.row == 0;
         let keeps_v = params.v.dtype == FP8 && params.v_scale.row == 0;
+        let borrows_v = may_borrow_v && params.v.dtype == BF16 && value_type == BF16;
 
         let (batch, kv_heads) = (params.batch as usize, params.kv_heads as usize);
         let (query_batches, heads) = (params.query_batches(), kv_heads * params.group as usize);
@@ -37,7 +43,8 @@ impl Quantizer {
             ((params.keys as usize).div_ceil(TILE), params.tiles(1, TILE));
         let parts = key_tiles.min(MAX_SURVEY_PARTS as usize);
         let shape = |blocks| Shape::new(blocks, QUANTIZE_THREADS as usize, 0).ok();
-        let key_blocks = (batch * kv_heads).checked_mul(2 * key_tiles)?;
+        let key_blocks =
+            (batch * kv_heads).checked_mul(if borrows_v { key_tiles } else { 2 * key_tiles })?;
         let quantize = shape(key_blocks.checked_add(query_batches * heads * query_tiles)?)?;
         let mut survey = shape(batch * kv_heads * parts)?;
         let surveys_v = value_type == FP8 && !keeps_v;
@@ -52,7 +59,7 @@ impl Quantizer {
         let copies = Quantized {
             q: copy(of_queries, key_type),
             k: copy(of_keys(key_tiles * TILE), key_type),
-            v: copy(of_keys(key_tiles * TILE), value_type),
+            v: copy(of_keys(if borrows_v { 0 } else { key_tiles * TILE }), value_type),
             q_notes: needs.reserve_rows(of_queries, 2 * size_of::<f32>()),
             k_scales: needs.reserve_rows(of_keys(key_tiles), size_of::<f32>()),
             v_scales: needs.reserve_rows(of_keys(1), TILE * size_of::<f32>()),
@@ -62,6 +69,7 @@ impl Quantizer {
             query_tiles: query_tiles as i32,
             keeps_qk: keeps_qk.into(),
             keeps_v: keeps_v.into(),
+            borrows_v: borrows_v.into(),
         };
         Some(Self { copies, survey: (!keeps_qk || surveys_v).then_some(survey), quantize })
     }

@@ -21,14 +21,13 @@ pub struct Layout {
 }
 
 impl Layout {
+    #[inline]
     pub fn new(view: &View, [batches, heads, rows, columns]: [i32; 4]) -> Self {
-        let mut strides = [view.row, view.head, view.batch];
-        for (stride, size) in strides.iter_mut().zip([rows, heads, batches]) {
-            if size == 1 {
-                *stride = SLAB_BYTES as i64; // never used, but checked
-            }
-        }
-        let sizes = [columns, rows, heads, batches].map(|size| size as u64);
+        // The stride of a dimension of size 1 is never used, but checked.
+        let stride = |size, stride| if size == 1 { SLAB_BYTES as i64 } else { stride };
+        let strides =
+            [stride(rows, view.row), stride(heads, view.head), stride(batches, view.batch)];
+        let sizes = [columns as u64, rows as u64, heads as u64, batches as u64];
         Self { data: view.data, element_size: view.element_size(), sizes, strides }
     }
 
@@ -45,26 +44,23 @@ impl Layout {
     }
 
     /// `extent` is the box's size in the second and third dimensions.
-    pub fn map(&self, extent: [usize; 2]) -> Result<CUtensorMap> {
+    pub fn encode(&self, extent: [usize; 2], map: &mut CUtensorMap) -> Result<()> {
         use sys::CUtensorMapDataType::*;
         let dtype = if self.element_size == 1 {
             CU_TENSOR_MAP_DATA_TYPE_UINT8
         } else {
             CU_TENSOR_MAP_DATA_TYPE_UINT16
         };
-        let size =
-            [SLAB_BYTES / self.element_size, extent[0], extent[1], 1].map(|size| size as u32);
-        let strides = self.strides.map(|stride| stride as u64);
-        let mut map = CUtensorMap { opaque: [0; 16] };
+        let size = [(SLAB_BYTES / self.element_size) as u32, extent[0] as u32, extent[1] as u32, 1];
         // SAFETY: the arrays have the lengths that four dimensions need, and the data is not read.
         unsafe {
             call!(cuTensorMapEncodeTiled(
-                &mut map,
+                map,
                 dtype,
                 4,
                 self.data as *mut _,
                 self.sizes.as_ptr(),
-                strides.as_ptr(),
+                self.strides.as_ptr().cast(),
                 size.as_ptr(),
                 [1; 4].as_ptr(),
                 sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
@@ -72,7 +68,12 @@ impl Layout {
                 sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                 sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE
             ))
-        }?;
-        Ok(map)
+        }
     }
+}
+
+/// `view` has the layout that the map was encoded for.
+pub fn point_at(view: &View, map: &mut CUtensorMap) -> Result<()> {
+    // SAFETY: the map is an encoded one, and the data is not read.
+    unsafe { call!(cuTensorMapReplaceAddress(map, view.data as *mut _)) }
 }

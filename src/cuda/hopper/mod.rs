@@ -8,7 +8,7 @@ use cudarc::driver::sys::CUtensorMap;
 
 use super::driver::Device;
 use super::launch::{Kernel, Queue, Shape, arg};
-use super::params::{BF16, F16, INT8, Params, View};
+use super::params::{INT8, Params, Selection, View};
 use super::quantize::{BYTE_TILE, Quantized, Quantizer};
 use super::scratch::{Needs, Scratch};
 use crate::error::Result;
@@ -37,21 +37,26 @@ struct Call {
     params: Params,
     schedule: Schedule,
     quantized: Quantized,
+    selection: Selection,
 }
 
 pub struct Plan {
     kernel: Kernel,
     shape: Shape,
-    schedule: Schedule,
     tile_keys: usize,
     quantizer: Option<Quantizer>,
+    /// Kept between launches, which then only point its maps at other memory.
+    call: Call,
+    has_maps: bool,
 }
 
 impl Plan {
-    /// `None` leaves the call to the portable kernels.
+    /// `None` leaves the call to the portable kernels. `listed`: the dynamic mask drops keys, and
+    /// has listed those to gather.
     pub fn new(
         problem: &AttentionProblem,
         params: &Params,
+        listed: bool,
         device: &Device,
         needs: &mut Needs,
     ) -> Option<Self> {
@@ -61,7 +66,9 @@ impl Plan {
         let tiles = match eight_bit {
             Some(tiles) => (!featured && !scored).then_some(tiles)?,
             None if !can_copy(params) => return None,
-            None if scored => (!featured && can_fold(params.scale)).then_some(tiles::SCORED)?,
+            None if scored && (featured || !can_fold(params.scale)) => return None,
+            None if listed => tiles::LISTED,
+            None if scored => tiles::SCORED,
             None if mask.is_present() && !can_copy_mask(params) => return None,
             None if featured || !can_fold(params.scale) => tiles::GENERAL,
             None => tiles::PLAIN,
@@ -70,8 +77,13 @@ impl Plan {
             return None;
         }
         // A block's mask is one row, or consecutive rows of one head.
-        let may_pack = mask.row == 0 && mask.head == 0;
-        let choice = Choice::new(tiles, params, may_pack, device, problem.batch_invariant)?;
+        let packable = match mask.row == 0 && mask.head == 0 {
+            false => 1,
+            // Nor may a block straddle two lists, so its tokens are a power of two.
+            true if listed => 1 << params.group.trailing_zeros(),
+            true => params.group as usize,
+        };
+        let choice = Choice::new(tiles, params, packable, device, problem.batch_invariant)?;
         let mut schedule = Schedule::new(params, choice, device)?;
         let works = schedule.works as usize;
         let threads = (choice.tile.rows / GROUP_ROWS + 1) * 128;
@@ -80,12 +92,18 @@ impl Plan {
 
         let mut quantizer = None;
         if eight_bit.is_some() {
-            quantizer = Some(Quantizer::plan(params, problem.precision, needs)?);
+            // Whole tiles are read, and the copy engine pads only past the end of the cache.
+            let may_borrow_v = !params.kv_lens.is_present()
+                && params.v.vectorizable != 0
+                && layouts(params)[2].can_map();
+            quantizer = Some(Quantizer::plan(params, problem.precision, may_borrow_v, needs)?);
             schedule.key_alignment = BYTE_TILE;
         }
         needs.counters = needs.counters.max(usize::from(works > device.sm_count));
         let (kernel, tile_keys) = (choice.kernel(params), choice.tile.keys);
-        Some(Self { kernel, shape, schedule, tile_keys, quantizer })
+        // SAFETY: it holds only numbers.
+        let call = Call { schedule, ..unsafe { std::mem::zeroed() } };
+        Some(Self { kernel, shape, tile_keys, quantizer, call, has_maps: false })
     }
 
     /// The attention kernel comes first.
@@ -95,39 +113,61 @@ impl Plan {
 
     /// # Safety
     /// This plan was made for the parameters, and the scratch meets its needs. `mask_cells` is
-    /// absent, or the summary of their mask.
+    /// absent, or the summary of their mask, and `selection` is that of their keys.
     pub unsafe fn launch(
-        &self,
+        &mut self,
         params: &Params,
         mask_cells: View,
+        selection: Selection,
         queue: &Queue,
         scratch: Scratch,
     ) -> Result<()> {
-        let copies = self.quantizer.as_ref().map(|quantizer| quantizer.copies(scratch));
-        let [q, k, v] = copies.map_or_else(|| layouts(params), |copies| copies.layouts(params));
-        let Schedule { pack, block_tokens, piece_keys, .. } = self.schedule;
-        let keys = if piece_keys == 0 { self.tile_keys } else { piece_keys as usize };
-        let q_map = q.with_heads_inside_rows().map([pack as usize, block_tokens as usize])?;
-        let v_map = v.map([keys, 1])?;
-        let v_row_map = if piece_keys == 0 { v_map } else { v.map([1, 1])? };
-        let mask_map = if params.mask.is_present() {
-            mask_layout(params).map([if params.mask.row == 0 { 1 } else { GROUP_ROWS }, 1])?
-        } else {
-            v_map
-        };
-        let call = Call {
-            maps: [q_map, k.map([keys, 1])?, v_map, v_row_map, mask_map],
-            params: *params,
-            schedule: Schedule { tickets: scratch.counters, mask_cells, ..self.schedule },
-            quantized: copies.unwrap_or_default(),
-        };
+        let call = &mut self.call;
+        (call.params, call.selection) = (*params, selection);
+        (call.schedule.tickets, call.schedule.mask_cells) = (scratch.counters, mask_cells);
+        match &self.quantizer {
+            Some(quantizer) => {
+                call.quantized = quantizer.copies(scratch);
+                call.make_maps(call.quantized.layouts(params), self.tile_keys)?;
+            }
+            None if self.has_maps => call.move_maps()?,
+            None => call.make_maps(layouts(params), self.tile_keys)?,
+        }
+        self.has_maps = true;
         // SAFETY: the caller's promise.
         unsafe {
             if let Some(quantizer) = &self.quantizer {
                 quantizer.launch(params, &call.quantized, queue)?;
             }
-            queue.launch(self.kernel, self.shape, &[arg(&call)])
+            queue.launch(self.kernel, self.shape, &[arg(call)])
         }
+    }
+}
+
+impl Call {
+    fn make_maps(&mut self, [q, k, v]: [Layout; 3], tile_keys: usize) -> Result<()> {
+        let Schedule { pack, block_tokens, piece_keys, .. } = self.schedule;
+        let keys = if piece_keys == 0 { tile_keys } else { piece_keys as usize };
+        let [q_map, k_map, v_map, v_row_map, mask_map] = &mut self.maps;
+        q.with_heads_inside_rows().encode([pack as usize, block_tokens as usize], q_map)?;
+        k.encode([keys, 1], k_map)?;
+        v.encode([keys, 1], v_map)?;
+        if piece_keys != 0 {
+            v.encode([1, 1], v_row_map)?;
+        }
+        if self.params.mask.is_present() {
+            let rows = if self.params.mask.row == 0 { 1 } else { GROUP_ROWS };
+            mask_layout(&self.params).encode([rows, 1], mask_map)?;
+        }
+        Ok(())
+    }
+
+    /// A plan is for one mask, which stays where it is.
+    fn move_maps(&mut self) -> Result<()> {
+        let Params { q, k, v, .. } = &self.params;
+        let used = if self.schedule.piece_keys == 0 { 3 } else { 4 };
+        let mut maps = self.maps[..used].iter_mut().zip([q, k, v, v]);
+        maps.try_for_each(|(map, view)| maps::point_at(view, map))
     }
 }
 
@@ -201,9 +241,7 @@ fn can_fold(factor: f32) -> bool {
 
 /// Whether the copy engine can fetch Q, K and V as they are.
 fn can_copy(params: &Params) -> bool {
-    let Params { q, k, v, out, .. } = params;
-    matches!(out.dtype, F16 | BF16)
-        && [q, k, v].iter().all(|view| view.dtype == out.dtype && view.vectorizable != 0)
+    params.inputs_copy_as_16_bit()
         && params.page_size % MIN_PIECE == 0
         && layouts(params).iter().all(Layout::can_map)
 }
@@ -227,7 +265,7 @@ impl Quantized {
         [
             Layout::new(&self.q, of_queries),
             Layout::new(&self.k, of_keys),
-            Layout::new(&self.v, of_keys),
+            if self.borrows_v != 0 { layouts(p)[2] } else { Layout::new(&self.v, of_keys) },
         ]
     }
 }

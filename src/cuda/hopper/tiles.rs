@@ -67,6 +67,16 @@ pub const PLAIN: &[Tile] = tiles!("plain", HopperPlainF16, HopperPlainBf16:
 );
 
 pub const SCORED: &[Tile] = tiles!("scored", HopperScoredF16, HopperScoredBf16:
+    (64, 64, 64 x 128, 1650),
+    (64, 64, 128 x 128, 2100),
+    (64, 64, 192 x 128, 2700),
+    (128, 128, 64 x 128, 1950),
+    (128, 128, 128 x 128, 2500),
+    (256, 256, 64 x 64, 1700),
+    (256, 256, 128 x 64, 2200),
+);
+
+pub const LISTED: &[Tile] = tiles!("listed", HopperListedF16, HopperListedBf16:
     (64, 64, 128 x 128, 2100),
     (128, 128, 128 x 128, 2500),
     (256, 256, 128 x 64, 2200),
@@ -112,21 +122,24 @@ pub struct Choice {
 
 impl Choice {
     /// The quickest of `tiles` that holds the heads. For batch-invariant results it is the quickest
-    /// on an endless problem, which depends on no length.
+    /// on an endless problem, which depends on no length. The heads in a block divide `packable`.
     pub fn new(
         tiles: &'static [Tile],
         params: &Params,
-        may_pack: bool,
+        packable: usize,
         device: &Device,
         invariant: bool,
     ) -> Option<Self> {
-        let group = if may_pack { params.group as usize } else { 1 };
         let heads = params.query_batches() * params.kv_heads as usize * params.group as usize;
         let load = Load::new(params, device);
+        // They are in order of width, and one that is half padding is never the quickest.
+        let tiles = &tiles[tiles.iter().position(|tile| tile.holds(params))?..];
+        let tiles = &tiles[..tiles.partition_point(|tile| tile.value_dim < 2 * tiles[0].value_dim)];
         let mut best: Option<(usize, Self)> = None;
-        for pack in (1..=group.min(MAX_PACK)).rev().filter(|&pack| group.is_multiple_of(pack)) {
+        for pack in (1..=packable.min(MAX_PACK)).rev().filter(|&pack| packable.is_multiple_of(pack))
+        {
             let units = heads / pack;
-            for tile in tiles.iter().filter(|tile| tile.holds(params)) {
+            for tile in tiles {
                 let choice = Self { tile, pack, units };
                 let cycles = if invariant {
                     (tile.step_cycles << 20) / (tile.rows * tile.keys)

@@ -12,11 +12,11 @@ use std::ffi::CStr;
 
 use super::driver::Device;
 use super::launch::{Kernel, Module};
-use super::params::{Params, View};
+use super::params::{Params, Selection, View};
 
 #[allow(dead_code, reason = "the host needs only some of the constants")]
 mod mirrored {
-    use super::View;
+    use super::{Selection, View};
     include!(concat!(env!("OUT_DIR"), "/portable_params.rs"));
 }
 use mirrored::*;
@@ -84,6 +84,10 @@ impl Variant {
     /// Shared memory for rows of Q.
     fn query_bytes(&self, rows: usize, params: &Params) -> usize {
         rows * (self.dim * params.out.element_size() + QUERY_NOTE_BYTES as usize)
+    }
+
+    fn partial_bytes(&self, rows: usize) -> usize {
+        rows * (self.columns() + STATE_FLOATS as usize) * size_of::<f32>()
     }
 
     /// Shared memory for all stages of K and V.

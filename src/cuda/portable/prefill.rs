@@ -37,7 +37,7 @@ impl Prefill {
         let (block, quantizer) = match (precision, int8(params)) {
             (Precision::Exact, _) => (plain(params).or_else(|| general(params, device)), None),
             (Precision::Int8, Some(block)) => {
-                let quantizer = Quantizer::plan(params, precision, needs);
+                let quantizer = Quantizer::plan(params, precision, false, needs);
                 (quantizer.is_some().then_some(block), quantizer)
             }
             _ => (None, None),
@@ -88,10 +88,7 @@ impl Prefill {
 }
 
 fn plain(params: &Params) -> Option<Block> {
-    let Params { q, k, v, out, scale, .. } = params;
-    let as_they_are =
-        [q, k, v].iter().all(|view| view.dtype == out.dtype && view.vectorizable != 0);
-    if out.dtype == F32 || !as_they_are || !(1e-30..1e30).contains(scale) {
+    if !params.inputs_copy_as_16_bit() || !(1e-30..1e30).contains(&params.scale) {
         return None;
     }
     let variants = variants_16_bit!(params, PortablePlainF16, "plain_f16", PortablePlainBf16, "plain_bf16":

@@ -1,9 +1,9 @@
 //! The small kernels that tell the attention kernels which keys to leave out: the dynamic mask's
 //! selection, and the summary of a mask.
 
-use super::{MASK_CELL, MAX_LIST_QUERIES, SELECT_THREADS, Selection, Tiling};
+use super::{MASK_CELL, MAX_LIST_QUERIES, SELECT_THREADS, Tiling};
 use crate::cuda::launch::{Kernel, Module, Queue, Shape, arg};
-use crate::cuda::params::{Params, View};
+use crate::cuda::params::{Params, Selection, View};
 use crate::cuda::scratch::{Needs, Scratch};
 use crate::error::Result;
 
@@ -52,7 +52,7 @@ impl Prepass {
 
         // A run adds its length to the keys of each of its tiles, and costs a list.
         let run = if nested {
-            (keep / 8)
+            (keep / 32)
                 .next_multiple_of(MIN_LIST_QUERIES)
                 .clamp(MIN_LIST_QUERIES, MAX_LIST_QUERIES as usize)
         } else {
@@ -102,6 +102,16 @@ impl Prepass {
 
     pub fn selects(&self) -> bool {
         self.select.is_some()
+    }
+
+    /// Selection also lists the keys that are worth gathering.
+    pub fn lists(&self) -> bool {
+        self.select.as_ref().is_some_and(|select| select.selection.list_queries > 0)
+    }
+
+    /// Empty unless keys are selected.
+    pub fn selection(&self, scratch: Scratch) -> Selection {
+        self.select.as_ref().map_or_else(Selection::default, |select| select.placed(scratch))
     }
 
     /// The most keys that a row tile walks.

@@ -1,0 +1,120 @@
+// The producer warps of the dynamic mask. The copy engine cannot gather, so lanes do.
+#pragma once
+
+#include "../fragment.cuh"
+#include "producer.cuh"
+
+namespace sdpa::hopper {
+
+// One warp's life: it copies the listed rows of K, or of V. Eight lanes take a slab of a row. What
+// does not exist becomes zeros.
+template <class Config>
+SDPA_INLINE void gather_rows(const Call& call, Shared<Config>& shared, bool values) {
+  using Rows = typename Config::KeyTile;
+  static_assert(std::is_same_v<Rows, typename Config::ValueTile>);
+  const Params& p = call.params;
+  const View& tensor = values ? p.v : p.k;
+  auto& ring = values ? shared.v_ring : shared.k_ring;
+  const int byte = lane_id() % 8 * 16;
+  const int bytes_left = (values ? p.value_dim : p.key_dim) * Config::kKeyBytes - byte;
+
+  uint32_t tiles = 0;
+  // A tile is handed over only once the next one's keys are on their way.
+  const auto hand_over = [&] {
+    asm volatile("cp.async.wait_all;\nfence.proxy.async.shared::cta;" ::: "memory");
+    ring.filled[ring.slot(tiles - 1)].arrive(tiles > 0);
+  };
+  follow(shared, [&](const Work& work, const auto& route, int tile) {
+    int keys[Config::kKeys / 32];
+#pragma unroll
+    for (int i = 0; i < Config::kKeys / 32; ++i)
+      keys[i] = route.key(work, work.first_key<Config::kKeys>(tile) + 32 * i + lane_id());
+    const char* head = at(tensor, work.entry.batch, work.kv_head) + byte;
+    Rows& rows = (values ? shared.v : shared.k)[ring.slot(tiles)];
+    hand_over();
+    ring.reserve(tiles++);
+    // The swizzle repeats every eight rows, so a lane's places are two, plus constants.
+    const int own = lane_id() / 8;
+    uint8_t* const places[2] = {&rows.slabs[0][own][byte ^ own * 16],
+                                &rows.slabs[0][own + 4][byte ^ (own + 4) * 16]};
+#pragma unroll 1
+    for (int first = 0; first < Config::kKeys; first += 32) {
+#pragma unroll
+      for (int row = 0; row < 32; row += 4) {
+        const int key = __shfl_sync(kAllLanes, keys[0], row + own);
+        const char* from = head + static_cast<uint32_t>(key) * static_cast<uint64_t>(tensor.row);
+        uint8_t* to = places[row / 4 % 2] + (first + row / 8 * 8) * kSlabBytes;
+#pragma unroll
+        for (int slab = 0; slab < Rows::kSlabs; ++slab) {
+          copy_async<16>(to + slab * sizeof(rows.slabs[0]), from + slab * kSlabBytes,
+                         key >= 0 && slab * kSlabBytes < bytes_left);
+        }
+      }
+#pragma unroll
+      for (int i = 1; i < Config::kKeys / 32; ++i) keys[i - 1] = keys[i];
+    }
+  });
+  hand_over();
+}
+
+// Fills in each token's side of a contest. Called by a whole warp.
+template <class Contest>
+SDPA_INLINE void enter_tokens(const Call& call, const Work& work, Contest& contest) {
+#pragma unroll 1
+  for (int token = lane_id(); token < call.schedule.block_tokens; token += 32) {
+    const int query = min(work.first_query + token, work.entry.queries - 1);
+    const char* cutoff =
+        at(call.selection.cutoffs, work.entry.q_batch, work.kv_head, work.entry.first_row + query);
+    contest.tokens[token] = {read<Cutoff>(cutoff),
+                             static_cast<unsigned>(work.entry.visible(query).end)};
+  }
+}
+
+// One warp's life: it writes the scores of each tile's keys, and the note of a gathered tile.
+template <class Config>
+SDPA_INLINE void feed_key_scores(const Call& call, Shared<Config>& shared) {
+  constexpr int kKeys = Config::kKeys;
+  const View& all = call.params.key_scores;
+  const bool has_keys = lane_id() < kKeys / 4;
+
+  uint32_t tiles = 0;
+  follow(shared, [&](const Work& work, const auto& route, int tile) {
+    const int first = work.first_key<kKeys>(tile) + lane_id() / 4 * 16 + 2 * MmaLanes::quad();
+    int keys[4];
+    float scores[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      keys[i] = has_keys ? route.key(work, first + i / 2 * 8 + i % 2) : -1;
+    // A short work would otherwise wait for its second tile's scores.
+    if (!Config::kListed && keys[0] >= kKeys) {
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(
+          at(all, work.entry.batch, work.kv_head, keys[0] - kKeys)));
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const char* score = at(all, work.entry.batch, work.kv_head, keys[i]);
+      scores[i] = keys[i] < 0         ? -INFINITY
+                  : all.dtype == kF32 ? read<float>(score)
+                                      : static_cast<float>(read<typename Config::Key>(score));
+    }
+
+    const uint32_t slot = shared.k_ring.slot(tiles);
+    Barrier& written = shared.k_ring.reserve(tiles++);
+    // The factor must not make a finite score infinite.
+    const auto scaled = [&](int i) { return __fmul_rz(scores[i], kLog2e); };
+    if (has_keys) shared.key_scores[slot][lane_id()] = {scaled(0), scaled(1), scaled(2), scaled(3)};
+    if constexpr (Config::kListed) {
+      const Note note = Note::of<kKeys>(work, tile, tile + 1 == work.tiles);
+      if (lane_id() == 0) shared.notes[slot] = note;
+      if (note.flags & Note::kRightEdge) {
+        auto& contest = shared.contests[slot];
+        if (has_keys) contest.scores[lane_id()] = {scores[0], scores[1], scores[2], scores[3]};
+        if (has_keys) contest.keys[lane_id()] = {keys[0], keys[1], keys[2], keys[3]};
+        enter_tokens(call, work, contest);
+      }
+    }
+    written.arrive();
+  });
+}
+
+}  // namespace sdpa::hopper

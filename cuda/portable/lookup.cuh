@@ -1,0 +1,40 @@
+// Where a cache keeps a key.
+#pragma once
+
+#include "rows.cuh"
+
+namespace sdpa {
+
+// Making one starts to read the page table, and nothing waits for that until it is used: the halves
+// of an int64 stay apart. A dense cache has one page for each entry.
+struct Lookup {
+  int key;  // -1 if the entry has no such key
+  int page;
+  int page_high = 0;
+
+  SDPA_INLINE Lookup(const Params& p, const Tiling& t, const Entry& entry, int wanted)
+      : key(static_cast<unsigned>(wanted) < static_cast<unsigned>(entry.keys) ? wanted : -1),
+        page(entry.batch) {
+    if (p.page_size == 0 || key < 0) return;
+    const View& table = p.page_table;
+    const int* halves =
+        reinterpret_cast<const int*>(at(table, entry.batch) + key / t.page_size * table.column);
+    page = halves[0];
+    if (table.dtype == kInt64) page_high = halves[1];
+  }
+
+  SDPA_INLINE bool exists(const Params& p) const {
+    return (key >= 0) & (page_high == 0) &
+           (static_cast<unsigned>(page) < static_cast<unsigned>(p.pool_pages));
+  }
+
+  SDPA_INLINE Slot slot(const Tiling& t) const { return {page, key % t.page_size}; }
+};
+
+// From the start of a head. Unsigned products take half the instructions.
+SDPA_INLINE uint64_t offset(const View& view, Slot slot) {
+  return static_cast<uint32_t>(slot.block) * static_cast<uint64_t>(view.batch) +
+         static_cast<uint32_t>(slot.row) * static_cast<uint64_t>(view.row);
+}
+
+}  // namespace sdpa

@@ -1,0 +1,146 @@
+// Turns the partial rows of a decode call into its output, always in the same order: first those of
+// a block's warps, and then, if the entry is split, those of its blocks.
+#pragma once
+
+#include "inbox.cuh"
+#include "partial.cuh"
+#include "split.cuh"
+
+namespace sdpa {
+
+// Partial rows in shared memory: `parts` of each, one for every warp that had some of its keys.
+struct WarpRows {
+  float* data;
+  int row_pitch;
+  int part_pitch;
+  int parts;
+
+  SDPA_INLINE float* at(int row, int part) const {
+    return data + row * row_pitch + part * part_pitch;
+  }
+};
+
+template <class T, int kColumns>
+class Merger {
+ public:
+  // The whole block makes one together.
+  SDPA_INLINE Merger(const Params& p, const Tiling& t, const Split& split, Seat seat, char* shared)
+      : p_(p),
+        t_(t),
+        split_(split),
+        seat_(seat),
+        inbox_(*reinterpret_cast<Inbox*>(shared + split.inbox)) {
+    if constexpr (kHasClusters) {
+      if (split.inbox != 0) inbox_.open();
+    }
+  }
+
+  // The whole block calls this together, once it has left its parts.
+  SDPA_INLINE void run(const RowTile& rows, const Share& share, int first_column,
+                       WarpRows warps) const {
+    const Job job = {rows, share, first_column, warps, seat_.worker - share.first_worker};
+    __syncthreads();
+    if (share.parts == 1) {
+      finish(job, 0, 1, [&](int row, int column) { return of_warps(job, row, column); });
+    } else if (!kHasClusters || split_.inbox == 0) {
+      through_global_memory(job);
+    } else if constexpr (kHasClusters) {
+      through_inboxes(job);
+    }
+  }
+
+ private:
+  using Part = Partial<kColumns>;
+  static constexpr int kPitch = Part::kPitch;
+
+  struct Job {
+    const RowTile& rows;
+    const Share& share;
+    int first_column;
+    WarpRows warps;
+    int own_part;
+  };
+
+  // Shares out four columns at a time of every `step`-th row from `first` on.
+  template <class Visit>
+  static SDPA_INLINE void for_each_piece(const Job& job, int first, int step, Visit visit) {
+    constexpr unsigned kPieces = kColumns / 4;
+#pragma unroll 1
+    for (unsigned i = threadIdx.x;; i += blockDim.x) {
+      const int row = first + static_cast<int>(i / kPieces) * step;
+      if (row >= job.rows.count) return;
+      visit(row, static_cast<int>(i % kPieces * 4));
+    }
+  }
+
+  template <class Merge>
+  SDPA_INLINE void finish(const Job& job, int first, int step, Merge merge) const {
+    for_each_piece(job, first, step, [&](int index, int column) {
+      const Row row = job.rows.row(t_, index);
+      char* to = job.rows.in(p_.out, row);
+      merge(index, column).template store<T>(p_, job.rows, row, to, job.first_column + column);
+    });
+  }
+
+  static SDPA_INLINE Part of_shared(const float* first, int pitch, int parts, int column) {
+    const auto row_of = [&](int part) { return first + part * pitch; };
+    return Part::template merge<8>(parts, column, row_of, [](auto* from) { return *from; });
+  }
+
+  static SDPA_INLINE Part of_warps(const Job& job, int row, int column) {
+    return of_shared(job.warps.at(row, 0), job.warps.part_pitch, job.warps.parts, column);
+  }
+
+  // The first blocks, a power of two of them, each finish some of the rows.
+  SDPA_INLINE void through_inboxes(const Job& job) const {
+    const int parts = job.share.parts;
+    const int log_owners = 31 - __clz(parts);
+    const int owners = 1 << log_owners;
+    const auto parts_of = [&](int row) {
+      return inbox_.floats() + (row >> log_owners) * parts * kPitch;
+    };
+    inbox_.await_opening();
+    for_each_piece(job, 0, 1, [&](int row, int column) {
+      const Part part = of_warps(job, row, column);
+      float* to = parts_of(row) + job.own_part * kPitch;
+      inbox_.send(row & (owners - 1), to + column, part.out);
+      if (column == 0)
+        inbox_.send(row & (owners - 1), to + kColumns, {part.state.max, part.state.sum});
+    });
+    if (job.own_part >= min(owners, job.rows.count)) return;
+    const int owned = (job.rows.count - job.own_part + owners - 1) >> log_owners;
+    inbox_.receive(owned * parts * kPitch * int{sizeof(float)});
+    finish(job, job.own_part, owners,
+           [&](int row, int column) { return of_shared(parts_of(row), kPitch, parts, column); });
+  }
+
+  // The block that arrives last finishes all the rows.
+  SDPA_INLINE void through_global_memory(const Job& job) const {
+    // A worker can end one entry and begin another, so it has two places.
+    const auto row_at = [&](int row, int part) {
+      const int64_t first = (int64_t{seat_.member} * split_.partial_rows + row) * split_.workers +
+                            job.share.first_worker;
+      return split_.partials + 2 * first * kPitch + (part == 0 ? 1 : 2 * part) * kPitch;
+    };
+    for_each_piece(job, 0, 1, [&](int row, int column) {
+      of_warps(job, row, column).save(row_at(row, job.own_part), column);
+    });
+    __syncthreads();
+    uint32_t* arrivals =
+        split_.arrivals + job.share.first_worker * split_.team.value + seat_.member;
+    if (!__syncthreads_or(threadIdx.x == 0 && arrives_last(arrivals, job.share.parts))) return;
+    finish(job, 0, 1, [&](int row, int column) {
+      return Part::template merge<16>(
+          job.share.parts, column, [&](int part) { return row_at(row, part); },
+          [](auto* from) { return __ldcg(from); });
+    });
+  }
+
+  const Params& p_;
+  const Tiling& t_;
+  const Split& split_;
+  Seat seat_;
+  Inbox& inbox_;
+};
+
+}  // namespace sdpa
