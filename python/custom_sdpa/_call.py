@@ -73,13 +73,14 @@ class Call:
         framework = FRAMEWORKS.get(type(array))
         if framework is None:
             return self.input(name, as_array(name, array), rows)
-        data, dtype, device, shape, strides = framework.layout(array)
+        dtype, device, shape, strides = framework.layout(array)
         if dtype is None or device is None or device != self._device:
             raise self._refusal(name, array, dtype is None)
         rank = len(shape)
         if strides is None or (rows and rank and strides[-1] != 1 and shape[-1] > 1):
             return self.input(name, framework.compact(array))
         self._kept_alive.append(array)
+        data = framework.address(array)
         if rank == 4:
             return _pack(data, dtype, device != ON_HOST, 4, *shape, *strides)
         if rank > 4:
@@ -93,7 +94,7 @@ class Call:
         framework = FRAMEWORKS[type(array)]
         if not framework.is_writable(array):
             raise ValueError(f"{name} is read-only; expected an array that can be written")
-        if framework.layout(array)[4] is None:
+        if framework.layout(array)[3] is None:
             raise ValueError(f"{name} is misaligned, reversed or negated; expected a plain view")
         return self.input(name, array)
 

@@ -8,8 +8,8 @@ Array = Any
 
 ON_HOST = -1  # any other device is a CUDA ordinal
 
-Layout = tuple[int, int | None, int | None, Sequence[int], Sequence[int] | None]
-"""Address, type code, device, shape, and strides in elements.
+Layout = tuple[int | None, int | None, Sequence[int], Sequence[int] | None]
+"""Type code, device, shape, and strides in elements.
 
 The type or the device is None where the library has no such thing, and the strides are None where
 it can't address the array without a copy.
@@ -20,7 +20,12 @@ Allocation = tuple[Array, int, int | None]
 
 
 class Framework(Protocol):
+    def address(self, array: Array, /) -> int: ...
+
     def layout(self, array: Array) -> Layout: ...
+
+    def fingerprint(self, q: Array, k: Array, v: Array) -> object:
+        """Quicker to get than their layouts, and equal only where those are, on the host."""
 
     def device(self, array: Array) -> int | None: ...
 

@@ -15,12 +15,24 @@ def _type_code(dtype: np.dtype[Any]) -> int | None:
     return DTYPES.get(dtype.name) if dtype.isnative else None
 
 
+def address(array: Array) -> int:
+    return int(array.ctypes.data)
+
+
 def layout(array: Array) -> Layout:
     size = array.itemsize or 1
     strides = [stride // size for stride in array.strides]
     addressable = array.flags.aligned and (not strides or min(strides) >= 0)
     code = _type_code(array.dtype)
-    return array.ctypes.data, code, ON_HOST, array.shape, strides if addressable else None
+    return code, ON_HOST, array.shape, strides if addressable else None
+
+
+def fingerprint(q: Array, k: Array, v: Array) -> object:
+    return (
+        q.shape, q.strides, q.dtype, q.flags.aligned,
+        k.shape, k.strides, k.dtype, k.flags.aligned,
+        v.shape, v.strides, v.dtype, v.flags.aligned,
+    )  # fmt: skip
 
 
 def device(array: Array) -> int | None:

@@ -1,5 +1,7 @@
 """The `Framework` for PyTorch. It is imported only once a caller has passed a tensor."""
 
+import ctypes
+import mmap
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,13 +12,25 @@ from ._abi import DTYPES
 from ._framework import ON_HOST, Allocation, Array, Layout
 
 _TYPE_CODES = {getattr(torch, name): code for name, code in DTYPES.items()}
+_HUGE_PAGE = 2 << 20
+
+
+address = torch.Tensor.data_ptr
 
 
 def layout(array: Array) -> Layout:
     where = ON_HOST if array.is_cpu else device(array)
     # The memory of a lazily negated view holds the values before negation.
     strides = None if array.is_neg() else array.stride()
-    return array.data_ptr(), _TYPE_CODES.get(array.dtype), where, array.shape, strides
+    return _TYPE_CODES.get(array.dtype), where, array.shape, strides
+
+
+def fingerprint(q: Array, k: Array, v: Array) -> object:
+    return (
+        q.shape, q.stride(), q.dtype, q.is_cpu, q.is_neg(),
+        k.shape, k.stride(), k.dtype, k.is_cpu, k.is_neg(),
+        v.shape, v.stride(), v.dtype, v.is_cpu, v.is_neg(),
+    )  # fmt: skip
 
 
 def device(array: Array) -> int | None:
@@ -34,7 +48,18 @@ def is_writable(array: Array) -> bool:
 
 def empty(like: Array, shape: Sequence[int], float32: bool) -> Allocation:
     array = like.new_empty(shape, dtype=torch.float32) if float32 else like.new_empty(*shape)
-    return array, array.data_ptr(), _TYPE_CODES.get(array.dtype)
+    data = array.data_ptr()
+    if array.nbytes >= 2 * _HUGE_PAGE and array.is_cpu:
+        _ask_for_huge_pages(data, array.nbytes)
+    return array, data, _TYPE_CODES.get(array.dtype)
+
+
+def _ask_for_huge_pages(data: int, size: int) -> None:
+    """As NumPy does. Faulting a result in by small pages can take a tenth of a prefill's time."""
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -data % _HUGE_PAGE
+        start, length = ctypes.c_void_p(data + skipped), (size - skipped) // _HUGE_PAGE * _HUGE_PAGE
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
 
 
 def beside(like: Array, values: Any, floating: bool) -> Array:
