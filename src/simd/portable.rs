@@ -6,7 +6,6 @@ use bytemuck::{Pod, Zeroable, cast};
 use half::{bf16, f16};
 
 use super::{Vector, operators};
-use crate::dtype::E4m3;
 
 type Lanes = [f32; 4];
 
@@ -33,6 +32,23 @@ impl Portable {
         let elements = unsafe { from.cast::<[T; 4]>().read_unaligned() };
         Self(from_fn(|i| widen(elements[i])))
     }
+}
+
+/// Without branches, so that four lanes become a few vector instructions.
+#[inline(always)]
+fn widen_f16(bits: u32) -> f32 {
+    const REBIAS: u32 = (127 - 15) << 23;
+    let magnitude = (bits & 0x7fff) as i32;
+    let normal = ((magnitude as u32) << 13) + if magnitude < 0x7c00 { REBIAS } else { 2 * REBIAS };
+    let subnormal = (magnitude as f32 / 16_777_216.0).to_bits();
+    f32::from_bits((bits & 0x8000) << 16 | if magnitude < 0x400 { subnormal } else { normal })
+}
+
+#[inline(always)]
+fn widen_e4m3(bits: u32) -> f32 {
+    // The same fields in an f16, whose exponent bias is 8 higher.
+    let magnitude = if bits & 0x7f == 0x7f { 0x7e00 } else { (bits & 0x7f) << 7 };
+    widen_f16((bits & 0x80) << 8 | magnitude) * 256.0
 }
 
 #[allow(clippy::undocumented_unsafe_blocks, reason = "each passes its caller's promise on")]
@@ -113,7 +129,13 @@ impl Vector for Portable {
 
     #[inline(always)]
     unsafe fn load_f16(from: *const u8) -> Self {
-        unsafe { Self::load(from, f16::to_f32_const) }
+        unsafe {
+            Self::load(
+                from,
+                #[inline(always)]
+                |bits: u16| widen_f16(bits.into()),
+            )
+        }
     }
 
     #[inline(always)]
@@ -128,7 +150,13 @@ impl Vector for Portable {
 
     #[inline(always)]
     unsafe fn load_e4m3(from: *const u8) -> Self {
-        unsafe { Self::load(from, E4m3::to_f32) }
+        unsafe {
+            Self::load(
+                from,
+                #[inline(always)]
+                |bits: u8| widen_e4m3(bits.into()),
+            )
+        }
     }
 
     #[inline(always)]

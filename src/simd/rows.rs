@@ -134,22 +134,34 @@ mod tests {
     use crate::isa::Isa;
     use crate::simd::{dispatch, floats};
 
-    #[test]
-    fn every_e4m3_widens_exactly() {
-        let bytes: Vec<u8> = (0..=255).collect();
+    fn expect_exact(dtype: DType, bytes: &[u8], exact: impl Fn(usize) -> f32) {
         for isa in Isa::present() {
             let widened = dispatch!(isa, V => {
-                let mut vectors = vec![V::zero(); 256 / V::LANES];
-                widen(DType::E4m3, &bytes, &mut vectors);
+                let mut vectors = vec![V::zero(); bytes.len() / dtype.size() / V::LANES];
+                widen(dtype, bytes, &mut vectors);
                 floats(&vectors).to_vec()
             });
-            for (&byte, value) in bytes.iter().zip(widened) {
-                let exact = E4m3(byte).to_f32();
+            for (code, value) in widened.into_iter().enumerate() {
                 assert!(
-                    value == exact || value.is_nan() && exact.is_nan(),
-                    "{isa:?}: {byte:#x} gave {value}"
+                    value.to_bits() == exact(code).to_bits()
+                        || value.is_nan() && exact(code).is_nan(),
+                    "{isa:?}: {code:#x} gave {value}"
                 );
             }
         }
+    }
+
+    #[test]
+    fn every_e4m3_widens_exactly() {
+        let codes: Vec<u8> = (0..=u8::MAX).collect();
+        expect_exact(DType::E4m3, &codes, |code| E4m3(code as u8).to_f32());
+    }
+
+    #[test]
+    fn every_f16_widens_exactly() {
+        let codes: Vec<u16> = (0..=u16::MAX).collect();
+        expect_exact(DType::F16, bytemuck::cast_slice(&codes), |code| {
+            half::f16::from_bits(code as u16).to_f32()
+        });
     }
 }
