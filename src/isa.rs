@@ -122,3 +122,21 @@ impl Isa {
         self != Self::NeonDotprod || std::arch::is_aarch64_feature_detected!("dotprod")
     }
 }
+
+/// Whether this is a Zen 4, where decode reads main memory up to half as fast again when it
+/// prefetches into L2 and not into L1. Neither Intel's cores nor Zen 3 have been measured so.
+pub fn streams_faster_into_l2() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    {
+        use std::arch::x86_64::__cpuid;
+        static IS_ZEN_4: OnceLock<bool> = OnceLock::new();
+        *IS_ZEN_4.get_or_init(|| {
+            let (vendor, signature) = (__cpuid(0).ebx.to_le_bytes(), __cpuid(1).eax);
+            let family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
+            // Zen 3 is of the same family.
+            vendor == *b"Auth" && family == 0x19 && Isa::Avx512.is_present()
+        })
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}

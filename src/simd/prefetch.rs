@@ -2,23 +2,48 @@
 
 pub const LINE: usize = 64;
 
-/// Asks for L1 even where L2 would do: on Zen 5 the L2 hint leaves most of the wait in place.
-#[inline(always)]
-pub fn line(address: *const u8) {
-    // SAFETY: see the module.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
-        #[cfg(target_arch = "aarch64")]
-        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
-    }
+/// The cache that a line is brought into.
+#[derive(Clone, Copy)]
+pub enum Level {
+    /// The rule, even where L2 would do: on Zen 5 the L2 hint leaves most of the wait in place.
+    L1,
+    /// See [`crate::isa::streams_faster_into_l2`].
+    L2,
 }
 
-/// A line for every [`LINE`] of `bytes`, or part of one.
-#[inline(always)]
-pub fn lines(start: *const u8, bytes: usize) {
-    for nth in 0..bytes.div_ceil(LINE) {
-        line(start.wrapping_add(nth * LINE));
+impl Level {
+    #[inline(always)]
+    fn line(self, address: *const u8) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: see the module.
+        unsafe {
+            use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+            match self {
+                Self::L1 => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
+                Self::L2 => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
+            }
+        }
+        #[cfg(target_arch = "aarch64")]
+        // SAFETY: see the module.
+        unsafe {
+            use std::arch::asm;
+            match self {
+                Self::L1 => {
+                    asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
+                }
+                Self::L2 => {
+                    asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
+                }
+            }
+        }
+    }
+
+    /// A line for every [`LINE`] of `bytes`, or part of one.
+    #[inline(always)]
+    pub fn lines(self, start: *const u8, bytes: usize) {
+        for nth in 0..bytes.div_ceil(LINE) {
+            self.line(start.wrapping_add(nth * LINE));
+        }
     }
 }
 
@@ -46,7 +71,7 @@ impl<'a> Trickle<'a> {
         for &[start, end] in self.wishes.by_ref().take(self.per_step) {
             let mut address = start & !(LINE - 1);
             while address < end {
-                line(std::ptr::without_provenance(address));
+                Level::L1.line(std::ptr::without_provenance(address));
                 address += LINE;
             }
         }

@@ -3,11 +3,13 @@
 use half::{bf16, f16};
 
 use super::Vector;
+use super::prefetch::Level;
 use crate::dtype::E4m3;
 
 pub trait Stored {
     /// The bytes that fill one lane.
     const BYTES: usize;
+    const PREFETCH: Level = Level::L1;
 
     /// # Safety
     /// `V::LANES * BYTES` bytes are readable.
@@ -16,6 +18,20 @@ pub trait Stored {
 
 /// Two int8 a lane, widened to i16.
 pub struct I8Pairs;
+
+/// `T`, prefetched only as far as L2. As a type, the choice costs the inner loops nothing.
+pub struct ViaL2<T>(T);
+
+impl<T: Stored> Stored for ViaL2<T> {
+    const BYTES: usize = T::BYTES;
+    const PREFETCH: Level = Level::L2;
+
+    #[inline(always)]
+    unsafe fn load<V: Vector>(from: *const u8) -> V {
+        // SAFETY: the caller's promise.
+        unsafe { T::load(from) }
+    }
+}
 
 macro_rules! stored {
     ($($type:ty: $bytes:literal, $load:path;)+) => {$(

@@ -9,11 +9,25 @@ use crate::arena::Arena;
 use crate::cpu::entry::Entry;
 use crate::cpu::keys::Keys;
 use crate::dtype::DType;
+use crate::isa;
 use crate::simd::engine::Fma;
 use crate::simd::engine::dots::{self, AHEAD, CacheRows, Dots, WeightedSums};
-use crate::simd::stored::with_stored;
+use crate::simd::stored::{ViaL2, with_stored};
 use crate::simd::{Vector, floats, floats_mut, vectorised};
 use crate::view::View;
+
+/// [`with_stored!`], with the prefetches that suit this processor. Those that prefer L2 all have
+/// AVX-512, and an 8-bit cache is bound by arithmetic, so no other kernel is built twice.
+macro_rules! with_reader {
+    ($vector:ty, $dtype:expr, $stored:ident => $body:expr) => {
+        if const { <$vector>::LANES == 16 } && $dtype.size() > 1 && isa::streams_faster_into_l2() {
+            with_stored!($dtype, $stored, $body;
+                F32 ViaL2<f32>, F16 ViaL2<half::f16>, Bf16 ViaL2<half::bf16>)
+        } else {
+            with_stored!($dtype, $stored => $body)
+        }
+    };
+}
 
 /// A block of keys of some heads.
 pub struct Window<'a> {
@@ -57,7 +71,7 @@ impl<'a, V: Vector> Cache<'a, V> {
         assert!(queries.len() >= heads * query_len && scores.len() >= heads * rows * BLOCK);
         // SAFETY: passes its caller's promise on.
         let float_dots: unsafe fn(&Dots) = unsafe {
-            with_stored!(self.view.dtype, T => |job| vectorised!(V, { dots::dots::<V, T, Fma>(*job) }))
+            with_reader!(V, self.view.dtype, T => |job| vectorised!(V, { dots::dots::<V, T, Fma>(*job) }))
         };
         self.walk(window, |head, keys| {
             let (queries, scores) = (
@@ -88,7 +102,7 @@ impl<'a, V: Vector> Cache<'a, V> {
         let kernel: unsafe fn(&WeightedSums<V>) = unsafe {
             match zero_points.is_empty() {
                 true => {
-                    with_stored!(self.view.dtype, T => |job| vectorised!(V, { dots::weighted_sums::<V, T, false>(*job) }))
+                    with_reader!(V, self.view.dtype, T => |job| vectorised!(V, { dots::weighted_sums::<V, T, false>(*job) }))
                 }
                 false => |job| vectorised!(V, { dots::weighted_sums::<V, i8, true>(*job) }),
             }
@@ -125,8 +139,9 @@ impl<'a, V: Vector> Cache<'a, V> {
                 if let Some(padded_bytes) = padded_bytes {
                     (offset, stride) = (first * padded_bytes, padded_bytes);
                 }
-                for (i, slot) in offsets[first..first + run.len].iter_mut().enumerate() {
-                    *slot = offset + i * stride;
+                for slot in &mut offsets[first..first + run.len] {
+                    *slot = offset;
+                    offset = offset.wrapping_add(stride);
                 }
                 first += run.len;
             }

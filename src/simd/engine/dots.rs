@@ -5,7 +5,6 @@
 
 use super::Step;
 use crate::simd::Vector;
-use crate::simd::prefetch;
 use crate::simd::stored::Stored;
 
 /// Keys that one head takes before the next head has its turn. In a [B,S,H,D] cache each is a
@@ -46,9 +45,9 @@ enum Next {
 
 impl Next {
     #[inline(always)]
-    fn fetch(self, start: *const u8, bytes: usize) {
+    fn fetch<T: Stored>(self, start: *const u8, bytes: usize) {
         if !matches!(self, Self::Nothing) {
-            prefetch::lines(start, bytes);
+            T::PREFETCH.lines(start, bytes);
         }
     }
 }
@@ -181,14 +180,14 @@ unsafe fn dot_tiles<V: Vector, T: Stored, S: Step<V>, const ROWS: usize, const K
             };
             for pair in 0..vectors / 2 {
                 for later in later {
-                    next.fetch(later.wrapping_add(pair * advance), pair_bytes);
+                    next.fetch::<T>(later.wrapping_add(pair * advance), pair_bytes);
                 }
                 add_column::<V, T, S, ROWS, KEYS>(&mut sums, keys, queries, 2 * pair);
                 add_column::<V, T, S, ROWS, KEYS>(&mut sums, keys, queries, 2 * pair + 1);
             }
             if vectors % 2 == 1 {
                 for later in later {
-                    next.fetch(later.wrapping_add(vectors / 2 * advance), vector_bytes);
+                    next.fetch::<T>(later.wrapping_add(vectors / 2 * advance), vector_bytes);
                 }
                 add_column::<V, T, S, ROWS, KEYS>(&mut sums, keys, queries, vectors - 1);
             }
@@ -317,7 +316,7 @@ unsafe fn weighted_tile<
             Next::Rows(base, offsets) => (base.wrapping_add(first_column * vector_bytes), offsets),
         };
         for key in 0..count {
-            next.fetch(later.wrapping_add(*later_offsets.add(key)), WIDTH * vector_bytes);
+            next.fetch::<T>(later.wrapping_add(*later_offsets.add(key)), WIDTH * vector_bytes);
             let mut loaded = [V::zero(); WIDTH];
             for i in 0..WIDTH {
                 loaded[i] = T::load(base.add(*offsets.add(key) + i * vector_bytes));
