@@ -270,11 +270,17 @@ unsafe fn weighted_rows<V: Vector, T: Stored, const SHIFTED: bool, const ROWS: u
     next: Next,
     first_row: usize,
 ) -> usize {
+    // Twelve sums, three loads and a broadcast fill AVX2's registers. It pays for 16-bit values:
+    // f32 is read faster in whole lines, and e4m3 and the tiles of later rows would spill.
+    let in_threes = const { V::LANES == 8 && T::BYTES == 2 && ROWS >= 3 } && first_row == 0;
     let mut column = 0;
     while column < job.values.vectors {
         // SAFETY: the promise of `weighted_sums`.
         column += unsafe {
             match job.values.vectors - column {
+                3 | 5.. if in_threes => {
+                    weighted_tile::<V, T, SHIFTED, ROWS, 3>(job, next, first_row, column)
+                }
                 // Four sums for each row, and the four vectors that are loaded.
                 4.. if 4 * ROWS + 4 <= V::REGISTERS => {
                     weighted_tile::<V, T, SHIFTED, ROWS, 4>(job, next, first_row, column)
