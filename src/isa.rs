@@ -124,7 +124,7 @@ impl Isa {
 }
 
 /// Whether this is a Zen 4, where decode reads main memory up to half as fast again when it
-/// prefetches into L2 and not into L1. Neither Intel's cores nor Zen 3 have been measured so.
+/// prefetches into L2 and not into L1. On Zen 5 and Ice Lake that gains nothing.
 pub fn streams_faster_into_l2() -> bool {
     #[cfg(target_arch = "x86_64")]
     {

@@ -217,6 +217,13 @@ fn head_sizes_at_every_tile_edge() {
 }
 
 #[test]
+fn tokens_that_fill_whole_ways_of_l1() {
+    let case =
+        |keys| Case { keys, kv_heads: 8, group: 2, head_size: 256, value_size: 256, ..PLAIN };
+    check_all(typed(around(&[8, 24, 128]).map(case)));
+}
+
+#[test]
 fn split_keys() {
     let case =
         |(tokens, keys)| Case { tokens, keys, head_size: 8, value_size: 8, sinks: true, ..PLAIN };

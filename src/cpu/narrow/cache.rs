@@ -11,7 +11,7 @@ use crate::cpu::keys::Keys;
 use crate::dtype::DType;
 use crate::isa;
 use crate::simd::engine::Fma;
-use crate::simd::engine::dots::{self, AHEAD, CacheRows, Dots, WeightedSums};
+use crate::simd::engine::dots::{self, AHEAD, CacheRows, Dots, STEP, WeightedSums};
 use crate::simd::stored::{ViaL2, with_stored};
 use crate::simd::{Vector, floats, floats_mut, vectorised};
 use crate::view::View;
@@ -28,6 +28,9 @@ macro_rules! with_reader {
         }
     };
 }
+
+/// Rows that are a multiple of this apart share the same sets of L1.
+const L1_WAY_BYTES: usize = 4 << 10;
 
 /// A block of keys of some heads.
 pub struct Window<'a> {
@@ -46,6 +49,7 @@ pub struct Cache<'a, V> {
     padded: &'a mut [V],
     /// Of a window's keys, from the start of a head.
     offsets: &'a mut [usize],
+    step: usize,
 }
 
 impl<'a, V: Vector> Cache<'a, V> {
@@ -54,7 +58,13 @@ impl<'a, V: Vector> Cache<'a, V> {
         let whole = padded_bytes == view.shape[3] * view.dtype.size();
         let padded = arena.take(if whole { 0 } else { BLOCK * vectors * lane_bytes / 4 });
         padded.fill(V::zero());
-        Self { view, vectors, padded_bytes, padded, offsets: arena.take(BLOCK + AHEAD) }
+        // A whole step of such rows overflows L1's 8 or 12 ways. The sums' order follows the step,
+        // so it is not taken from the tokens' stride, which may depend on the batch.
+        let (heads, side_by_side) = (view.shape[1], whole && view.byte_stride(1) == padded_bytes);
+        let aliased =
+            side_by_side && heads > 1 && (heads * padded_bytes).is_multiple_of(L1_WAY_BYTES);
+        let step = if aliased { STEP / 2 } else { STEP };
+        Self { view, vectors, padded_bytes, padded, offsets: arena.take(BLOCK + AHEAD), step }
     }
 
     /// `scores[head][row][key] = queries[head][row] · key`.
@@ -155,6 +165,7 @@ impl<'a, V: Vector> Cache<'a, V> {
             offsets: self.offsets.as_ptr(),
             count,
             vectors: self.vectors,
+            step: self.step,
         };
         if self.padded.is_empty() {
             return visit(0, rows);

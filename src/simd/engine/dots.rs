@@ -7,11 +7,11 @@ use super::Step;
 use crate::simd::Vector;
 use crate::simd::stored::Stored;
 
-/// Keys that one head takes before the next head has its turn. In a [B,S,H,D] cache each is a
-/// stream for the hardware prefetcher, which follows only so many.
-const STEP: usize = 16;
-/// How many keys on the tiles prefetch.
-pub const AHEAD: usize = 16;
+/// The most keys that one head takes before the next head has its turn. In a [B,S,H,D] cache each
+/// is a stream for the hardware prefetcher, which follows only so many.
+pub const STEP: usize = 16;
+/// The tiles prefetch a step ahead.
+pub const AHEAD: usize = STEP;
 /// A step of all the heads that is larger than this would crowd L1, and is prefetched head by head.
 const LARGEST_STRETCH: usize = 16 << 10;
 /// Rows of scores are this many floats apart.
@@ -29,6 +29,8 @@ pub struct CacheRows {
     pub offsets: *const usize,
     pub count: usize,
     pub vectors: usize,
+    /// [`STEP`] keys, or half as many.
+    pub step: usize,
 }
 
 /// What the tiles prefetch: as much as they read.
@@ -59,16 +61,17 @@ impl CacheRows {
     /// The offsets are as their field says.
     #[inline(always)]
     unsafe fn steps(self, row_bytes: usize, mut visit: impl FnMut(usize, usize, Self, Next)) {
-        // SAFETY: a step has this many offsets. A wrong guess only wastes some prefetches.
+        // SAFETY: `AHEAD` offsets follow each step. A wrong guess only wastes some prefetches.
         let start_if_even = |offsets: *const usize, stride: usize| unsafe {
             let (first, last) = (*offsets, *offsets.add(STEP - 1));
             (last.wrapping_sub(first) == (STEP - 1) * stride).then_some(first)
         };
         let (all_heads, step_bytes) = (self.heads * row_bytes, STEP * row_bytes);
         let side_by_side = self.head_stride == row_bytes && STEP * all_heads <= LARGEST_STRETCH;
-        for first in (0..self.count).step_by(STEP) {
-            let (offsets, count) = (self.offsets.wrapping_add(first), STEP.min(self.count - first));
-            let later = offsets.wrapping_add(AHEAD);
+        for first in (0..self.count).step_by(self.step) {
+            let (offsets, count) =
+                (self.offsets.wrapping_add(first), self.step.min(self.count - first));
+            let later = offsets.wrapping_add(self.step);
             let stretch = start_if_even(later, all_heads).filter(|_| side_by_side);
             for head in 0..self.heads {
                 let base = self.base.wrapping_add(head * self.head_stride);
