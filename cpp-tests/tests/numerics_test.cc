@@ -9,7 +9,7 @@ class Numerics : public OnDevice {
   // Each type, in decode over split keys and in prefill, through each entry point.
   static void ForEachKernel(const std::function<void(const Case&, Entry)>& test) {
     for (const Dtype dtype : kFloatTypes) {
-      for (const auto& [rows, slots] : {std::pair(1, 2100), {140, 400}}) {
+      for (const auto& [rows, slots] : {std::pair(1, 2100), {7, 700}, {140, 400}}) {
         for (const Entry entry : Entries(dtype)) {
           if (entry != Entry::kShaped)
             test(Case::Shaped(1, 4, 2, rows, slots, 64, dtype).Causal(), entry);

@@ -14,7 +14,8 @@ std::vector<int64_t> Around(std::initializer_list<int64_t> sizes) {
 class Shapes : public OnDevice {
  protected:
   void CheckTileEdges(Dtype dtype) {
-    const std::vector<int64_t> row_edges = Around({2, 5, 8, 12, 16, 24, 32, 48, 64, 128, 192, 256});
+    const std::vector<int64_t> row_edges =
+        Around({2, 5, 8, 11, 16, 24, 32, 48, 60, 64, 128, 192, 256});
     const std::vector<int64_t> key_edges =
         Around({2, 8, 16, 32, 64, 80, 96, 112, 128, 160, 176, 192, 256, 512});
     Random random(FirstSeed());

@@ -76,14 +76,16 @@ impl Vector for Avx2 {
     }
 
     #[inline(always)]
-    fn sums([a, b, c, d]: [Self; 4]) -> [f32; 4] {
+    fn sums(vectors: [Self; 4]) -> [f32; 4] {
+        unsafe { sums_of_quads(Self::quad_sums(vectors).0) }
+    }
+
+    #[inline(always)]
+    fn quad_sums([a, b, c, d]: [Self; 4]) -> Self {
         unsafe {
             let ab = _mm256_add_ps(_mm256_unpacklo_ps(a.0, b.0), _mm256_unpackhi_ps(a.0, b.0));
             let cd = _mm256_add_ps(_mm256_unpacklo_ps(c.0, d.0), _mm256_unpackhi_ps(c.0, d.0));
-            sums_of_quads(_mm256_add_ps(
-                _mm256_shuffle_ps::<0x44>(ab, cd),
-                _mm256_shuffle_ps::<0xee>(ab, cd),
-            ))
+            Self(_mm256_shuffle_ps::<0x44>(ab, cd)) + Self(_mm256_shuffle_ps::<0xee>(ab, cd))
         }
     }
 

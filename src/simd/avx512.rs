@@ -75,16 +75,22 @@ impl Vector for Avx512 {
     }
 
     #[inline(always)]
-    fn sums([a, b, c, d]: [Self; 4]) -> [f32; 4] {
+    fn sums(vectors: [Self; 4]) -> [f32; 4] {
+        let Self(quads) = Self::quad_sums(vectors);
         unsafe {
-            let ab = _mm512_add_ps(_mm512_unpacklo_ps(a.0, b.0), _mm512_unpackhi_ps(a.0, b.0));
-            let cd = _mm512_add_ps(_mm512_unpacklo_ps(c.0, d.0), _mm512_unpackhi_ps(c.0, d.0));
-            let quads =
-                _mm512_add_ps(_mm512_shuffle_ps::<0x44>(ab, cd), _mm512_shuffle_ps::<0xee>(ab, cd));
             sums_of_quads(_mm256_add_ps(
                 _mm512_castps512_ps256(quads),
                 _mm512_extractf32x8_ps::<1>(quads),
             ))
+        }
+    }
+
+    #[inline(always)]
+    fn quad_sums([a, b, c, d]: [Self; 4]) -> Self {
+        unsafe {
+            let ab = _mm512_add_ps(_mm512_unpacklo_ps(a.0, b.0), _mm512_unpackhi_ps(a.0, b.0));
+            let cd = _mm512_add_ps(_mm512_unpacklo_ps(c.0, d.0), _mm512_unpackhi_ps(c.0, d.0));
+            Self(_mm512_shuffle_ps::<0x44>(ab, cd)) + Self(_mm512_shuffle_ps::<0xee>(ab, cd))
         }
     }
 

@@ -54,6 +54,8 @@ pub trait Vector:
     fn max_lane(self) -> f32;
     /// The sum of each vector's lanes.
     fn sums(vectors: [Self; 4]) -> [f32; 4];
+    /// A *quad* is four neighbouring lanes. Lane `i` of each quad is that quad's sum in `vectors[i]`.
+    fn quad_sums(vectors: [Self; 4]) -> Self;
     /// Alternates the lanes of two vectors: first their low halves, then their high halves.
     fn zip(self, other: Self) -> (Self, Self);
     /// `2^floor(self) * on_unit(self - floor(self))`, for `self` below 128. Keeps NaN, and gives 0
@@ -79,6 +81,13 @@ pub trait Vector:
     #[inline(always)]
     fn zero() -> Self {
         Self::zeroed()
+    }
+
+    #[inline(always)]
+    fn splat_quad(quad: [f32; 4]) -> Self {
+        bytemuck::pod_read_unaligned(bytemuck::cast_slice(
+            &[quad; MAX_LANES / 4][..Self::LANES / 4],
+        ))
     }
 
     /// 0, 1, 2, …

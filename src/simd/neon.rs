@@ -81,8 +81,13 @@ impl Vector for Neon {
     }
 
     #[inline(always)]
-    fn sums([a, b, c, d]: [Self; 4]) -> [f32; 4] {
-        bytemuck::cast(Self(unsafe { vpaddq_f32(vpaddq_f32(a.0, b.0), vpaddq_f32(c.0, d.0)) }))
+    fn sums(vectors: [Self; 4]) -> [f32; 4] {
+        bytemuck::cast(Self::quad_sums(vectors))
+    }
+
+    #[inline(always)]
+    fn quad_sums([a, b, c, d]: [Self; 4]) -> Self {
+        Self(unsafe { vpaddq_f32(vpaddq_f32(a.0, b.0), vpaddq_f32(c.0, d.0)) })
     }
 
     #[inline(always)]

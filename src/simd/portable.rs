@@ -97,6 +97,11 @@ impl Vector for Portable {
     }
 
     #[inline(always)]
+    fn quad_sums(vectors: [Self; 4]) -> Self {
+        Self(Self::sums(vectors))
+    }
+
+    #[inline(always)]
     fn zip(self, other: Self) -> (Self, Self) {
         let (a, b) = (self.0, other.0);
         (Self([a[0], b[0], a[1], b[1]]), Self([a[2], b[2], a[3], b[3]]))

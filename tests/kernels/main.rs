@@ -190,14 +190,14 @@ fn typed(cases: impl Iterator<Item = Case>) -> impl Iterator<Item = Case> {
 
 #[test]
 fn rows_at_every_tile_edge() {
-    let tokens = around(&[2, 5, 8, 16, 24, 28, 44, 48, 64, 96, 512]);
+    let tokens = around(&[2, 5, 8, 11, 14, 17, 20, 24, 28, 36, 48, 60, 64, 96, 512]);
     check_all(typed(tokens.map(|tokens| Case { tokens, head_size: 16, value_size: 16, ..PLAIN })));
 }
 
 #[test]
 fn keys_at_every_tile_edge() {
     let cases = |keys| {
-        [(1, 4), (25, 2)].map(|(tokens, group)| Case {
+        [(1, 4), (7, 2), (31, 2)].map(|(tokens, group)| Case {
             tokens,
             group,
             keys,
@@ -211,23 +211,29 @@ fn keys_at_every_tile_edge() {
 #[test]
 fn head_sizes_at_every_tile_edge() {
     let cases = |size| {
-        [3, 50].map(|tokens| Case { tokens, keys: 20, head_size: size, value_size: size, ..PLAIN })
+        [3, 13, 62].map(|tokens| Case {
+            tokens,
+            keys: 20,
+            head_size: size,
+            value_size: size,
+            ..PLAIN
+        })
     };
-    check_all(typed(around(&[2, 8, 16, 32, 48, 64, 128]).chain([4096]).flat_map(cases)));
+    check_all(typed(around(&[2, 8, 16, 32, 48, 64, 128]).chain([96, 4096]).flat_map(cases)));
 }
 
 #[test]
 fn tokens_that_fill_whole_ways_of_l1() {
-    let case =
-        |keys| Case { keys, kv_heads: 8, group: 2, head_size: 256, value_size: 256, ..PLAIN };
-    check_all(typed(around(&[8, 24, 128]).map(case)));
+    let wide_tokens = Case { kv_heads: 8, head_size: 256, value_size: 256, ..PLAIN };
+    let cases = around(&[8, 24, 128]).map(|keys| (keys, 2)).chain([(9, 10), (25, 13)]);
+    check_all(typed(cases.map(|(keys, group)| Case { keys, group, ..wide_tokens })));
 }
 
 #[test]
 fn split_keys() {
     let case =
         |(tokens, keys)| Case { tokens, keys, head_size: 8, value_size: 8, sinks: true, ..PLAIN };
-    check_all(typed([(1, 511), (1, 513), (2, 9000), (50, 2049)].into_iter().map(case)));
+    check_all(typed([(1, 511), (1, 513), (2, 9000), (21, 1100), (62, 2049)].into_iter().map(case)));
 }
 
 #[test]

@@ -11,7 +11,9 @@ use crate::cpu::keys::Keys;
 use crate::dtype::DType;
 use crate::isa;
 use crate::simd::engine::Fma;
-use crate::simd::engine::dots::{self, AHEAD, CacheRows, Dots, STEP, WeightedSums};
+use crate::simd::engine::cache_rows::{AHEAD, CacheRows, STEP};
+use crate::simd::engine::dots::{self, Dots, WeightedSums};
+use crate::simd::engine::many_rows::{self, Reader};
 use crate::simd::stored::{ViaL2, with_stored};
 use crate::simd::{Vector, floats, floats_mut, vectorised};
 use crate::view::View;
@@ -50,6 +52,8 @@ pub struct Cache<'a, V> {
     /// Of a window's keys, from the start of a head.
     offsets: &'a mut [usize],
     step: usize,
+    /// For a [`Reader`].
+    stage: &'a mut [V],
 }
 
 impl<'a, V: Vector> Cache<'a, V> {
@@ -64,7 +68,25 @@ impl<'a, V: Vector> Cache<'a, V> {
         let aliased =
             side_by_side && heads > 1 && (heads * padded_bytes).is_multiple_of(L1_WAY_BYTES);
         let step = if aliased { STEP / 2 } else { STEP };
-        Self { view, vectors, padded_bytes, padded, offsets: arena.take(BLOCK + AHEAD), step }
+        let (offsets, stage) = (arena.take(BLOCK + AHEAD), arena.take(STEP * vectors));
+        Self { view, vectors, padded_bytes, padded, offsets, step, stage }
+    }
+
+    fn reader(&mut self, shifted: bool) -> Reader<V> {
+        let dtype = self.view.dtype;
+        // SAFETY: each passes its caller's promise on.
+        let widen: unsafe fn(&CacheRows, *const f32, *mut V) = unsafe {
+            match shifted {
+                false => with_stored!(dtype, T => |rows, zeros, to| {
+                    vectorised!(V, { many_rows::widen::<V, T, false>(*rows, zeros, to) })
+                }),
+                true => |rows, zeros, to| {
+                    vectorised!(V, { many_rows::widen::<V, i8, true>(*rows, zeros, to) })
+                },
+            }
+        };
+        let (widen, stage) = ((dtype != DType::F32).then_some(widen), self.stage.as_mut_ptr());
+        Reader { element_bytes: dtype.size(), widen, stage }
     }
 
     /// `scores[head][row][key] = queries[head][row] · key`.
@@ -83,13 +105,21 @@ impl<'a, V: Vector> Cache<'a, V> {
         let float_dots: unsafe fn(&Dots) = unsafe {
             with_reader!(V, self.view.dtype, T => |job| vectorised!(V, { dots::dots::<V, T, Fma>(*job) }))
         };
+        let reader =
+            (many_rows::pays::<V>(rows) && int8_dots.is_none()).then(|| self.reader(false));
         self.walk(window, |head, keys| {
             let (queries, scores) = (
                 queries[head * query_len..].as_ptr().cast(),
                 scores[head * rows * BLOCK..].as_mut_ptr(),
             );
+            let job = Dots { keys, queries, rows, scores };
             // SAFETY: the buffers were checked above, and `walk` vouches for the keys.
-            unsafe { int8_dots.unwrap_or(float_dots)(&Dots { keys, queries, rows, scores }) }
+            unsafe {
+                match reader {
+                    Some(reader) => vectorised!(V, { many_rows::dots(job, reader) }),
+                    None => int8_dots.unwrap_or(float_dots)(&job),
+                }
+            }
         });
     }
 
@@ -117,6 +147,7 @@ impl<'a, V: Vector> Cache<'a, V> {
                 false => |job| vectorised!(V, { dots::weighted_sums::<V, i8, true>(*job) }),
             }
         };
+        let reader = many_rows::pays::<V>(rows).then(|| self.reader(!zero_points.is_empty()));
         self.walk(window, |head, values| {
             let job = WeightedSums {
                 values,
@@ -127,7 +158,12 @@ impl<'a, V: Vector> Cache<'a, V> {
                 outputs: outputs[head * output_len..].as_mut_ptr(),
             };
             // SAFETY: the buffers were checked above, and `walk` vouches for the values.
-            unsafe { kernel(&job) }
+            unsafe {
+                match reader {
+                    Some(reader) => vectorised!(V, { many_rows::weighted_sums(job, reader) }),
+                    None => kernel(&job),
+                }
+            }
         });
     }
 

@@ -18,14 +18,17 @@ use super::results::{Results, SLACK, Weights};
 use crate::arena::Arena;
 
 use crate::problem::AttentionProblem;
-use crate::simd::engine::dots::{AHEAD, Dots, SCORE_STRIDE};
+use crate::simd::engine::cache_rows::AHEAD;
+use crate::simd::engine::dots::{Dots, SCORE_STRIDE};
+use crate::simd::engine::many_rows::{self, band_rows};
 use crate::simd::engine::{Engines, Format};
 use crate::simd::{Vector, floats, floats_mut, math, vectorised};
 
 use cache::{Cache, Window};
 
-/// A task's heads times its rows: their queries and outputs then fit in L1 at a head size of 128.
-pub const MAX_ROWS: usize = 48;
+/// A task's heads times its rows: their queries, or their outputs, then fit in L1 at a head size of
+/// 128. The wide kernel takes over from here at the latest.
+pub const MAX_ROWS: usize = 60;
 /// Keys for one softmax step.
 const BLOCK: usize = SCORE_STRIDE;
 
@@ -44,6 +47,7 @@ pub struct Narrow<'a, V> {
 /// Each is laid out by head, and then by row.
 struct Buffers<'a, V> {
     /// Integer queries have one more row for each head, of ones, whose scores are the keys' sums.
+    /// Many rows of floats are filled up to whole bands.
     queries: &'a mut [V],
     /// A block's worth for each query.
     scores: &'a mut [V],
@@ -56,6 +60,8 @@ struct Buffers<'a, V> {
     value_zeros: &'a mut [V],
     /// A block's worth each of key scales, key zero points, biases, value scales and the mask.
     per_key: &'a mut [V],
+    /// Room for a band of queries, while they are interleaved.
+    band: &'a mut [V],
     quantiser: Quantiser<'a, V>,
     keys: Cache<'a, V>,
     values: Cache<'a, V>,
@@ -84,8 +90,8 @@ impl<'a, V: Vector> Narrow<'a, V> {
     /// For an entry of this many rows.
     pub fn scratch_bytes(&self, rows: usize) -> usize {
         let most = self.problem.kv_heads.saturating_mul(rows).min(MAX_ROWS);
-        // One row for each head takes the most room.
-        if rows == 0 { 0 } else { Arena::measure(|arena| self.buffers(most, 1, arena)) }
+        // One row for each head takes the most room, and filling up bands adds under a quarter.
+        if rows == 0 { 0 } else { Arena::measure(|arena| self.buffers(most + most / 4, 1, arena)) }
     }
 
     pub fn run<'s>(&self, task: &Task, keys: Keys, results: &Results<V>, arena: &mut Arena<'s>)
@@ -124,7 +130,11 @@ impl<'a, V: Vector> Narrow<'a, V> {
 
     /// The rows of `queries` and `scores` for each head.
     fn query_rows(&self, rows: usize) -> usize {
-        rows + usize::from(self.format.is_integer())
+        match self.format.is_integer() {
+            true => rows + 1,
+            false if many_rows::pays::<V>(rows) => rows.next_multiple_of(band_rows::<V>()),
+            false => rows,
+        }
     }
 
     fn buffers<'s>(&self, heads: usize, rows: usize, arena: &mut Arena<'s>) -> Buffers<'s, V>
@@ -150,6 +160,7 @@ impl<'a, V: Vector> Narrow<'a, V> {
                 0
             }),
             per_key: arena.take(5 * Self::BLOCK_VECTORS),
+            band: arena.take(band_rows::<V>() * self.query_vectors),
             quantiser: Quantiser { floats: &mut [], bytes: &mut [] },
             keys: Cache::new(&problem.k.values, self.query_vectors, key_bytes, arena),
             values: Cache::new(
@@ -163,12 +174,13 @@ impl<'a, V: Vector> Narrow<'a, V> {
 
     fn load_queries(&self, task: &Task, buffers: &mut Buffers<V>) {
         vectorised!(V, {
-            let problem = self.problem;
-            let mut queries = buffers.queries.chunks_mut(self.query_vectors);
-            let mut affines = buffers.affines.iter_mut();
-            for head in task.heads.clone() {
+            let (problem, rows, vectors) = (self.problem, task.rows.len(), self.query_vectors);
+            let queries = buffers.queries.chunks_mut(self.query_rows(rows) * vectors);
+            let affines = buffers.affines.chunks_mut(rows);
+            for ((head, queries), affines) in task.heads.clone().zip(queries).zip(affines) {
+                let places = task.entry.rows_at(head, task.rows.clone());
                 for (((_, at), query), affine) in
-                    task.entry.rows_at(head, task.rows.clone()).zip(&mut queries).zip(&mut affines)
+                    places.zip(queries.chunks_mut(vectors)).zip(affines)
                 {
                     *affine = encode::query(
                         self.format,
@@ -182,11 +194,19 @@ impl<'a, V: Vector> Narrow<'a, V> {
                         affine.sum = floats(query).iter().sum();
                     }
                 }
+                let spare = &mut queries[rows * vectors..];
                 match self.format {
-                    Format::I16 => queries.next().map(|ones| cast_slice_mut(ones).fill(1i16)),
-                    Format::I8 { .. } => queries.next().map(|ones| cast_slice_mut(ones).fill(1u8)),
-                    _ => None,
-                };
+                    Format::I16 => cast_slice_mut(spare).fill(1i16),
+                    Format::I8 { .. } => cast_slice_mut(spare).fill(1u8),
+                    _ if many_rows::pays::<V>(rows) => {
+                        spare.fill(V::zero());
+                        for band in queries.chunks_exact_mut(buffers.band.len()) {
+                            buffers.band.copy_from_slice(band);
+                            many_rows::interleave(buffers.band, band);
+                        }
+                    }
+                    _ => {}
+                }
             }
             buffers.references.fill(Weights::NONE.reference);
             buffers.sums.fill(V::zero());

@@ -4,93 +4,12 @@
 #![allow(clippy::needless_range_loop, reason = "the indices are the maths")]
 
 use super::Step;
+use super::cache_rows::{CacheRows, Next, STEP};
 use crate::simd::Vector;
 use crate::simd::stored::Stored;
 
-/// The most keys that one head takes before the next head has its turn. In a [B,S,H,D] cache each
-/// is a stream for the hardware prefetcher, which follows only so many.
-pub const STEP: usize = 16;
-/// The tiles prefetch a step ahead.
-pub const AHEAD: usize = STEP;
-/// A step of all the heads that is larger than this would crowd L1, and is prefetched head by head.
-const LARGEST_STRETCH: usize = 16 << 10;
 /// Rows of scores are this many floats apart.
 pub const SCORE_STRIDE: usize = 128;
-
-/// The same rows of some heads of a cache, each a whole number of vectors long.
-#[derive(Clone, Copy)]
-pub struct CacheRows {
-    pub base: *const u8,
-    pub heads: usize,
-    /// In bytes, as the offsets are.
-    pub head_stride: usize,
-    /// The distances of `count` rows from the start of a head, and of `AHEAD` more. `count` is
-    /// rounded up to a tile, so they must all be readable.
-    pub offsets: *const usize,
-    pub count: usize,
-    pub vectors: usize,
-    /// [`STEP`] keys, or half as many.
-    pub step: usize,
-}
-
-/// What the tiles prefetch: as much as they read.
-#[derive(Clone, Copy)]
-enum Next {
-    /// From here on, in address order whatever the tiles' own is. Main memory is a third slower when
-    /// a page is read column by column.
-    Stretch(*const u8),
-    /// Rows that lie apart, laid out as [`CacheRows`] are.
-    Rows(*const u8, *const usize),
-    /// An earlier tile has asked. It is passed as a constant, so that the loop needs no test.
-    Nothing,
-}
-
-impl Next {
-    #[inline(always)]
-    fn fetch<T: Stored>(self, start: *const u8, bytes: usize) {
-        if !matches!(self, Self::Nothing) {
-            T::PREFETCH.lines(start, bytes);
-        }
-    }
-}
-
-impl CacheRows {
-    /// Calls `visit(head, first key, rows, next)` for each step of each head, in address order.
-    ///
-    /// # Safety
-    /// The offsets are as their field says.
-    #[inline(always)]
-    unsafe fn steps(self, row_bytes: usize, mut visit: impl FnMut(usize, usize, Self, Next)) {
-        // SAFETY: `AHEAD` offsets follow each step. A wrong guess only wastes some prefetches.
-        let start_if_even = |offsets: *const usize, stride: usize| unsafe {
-            let (first, last) = (*offsets, *offsets.add(STEP - 1));
-            (last.wrapping_sub(first) == (STEP - 1) * stride).then_some(first)
-        };
-        let (all_heads, step_bytes) = (self.heads * row_bytes, STEP * row_bytes);
-        let side_by_side = self.head_stride == row_bytes && STEP * all_heads <= LARGEST_STRETCH;
-        for first in (0..self.count).step_by(self.step) {
-            let (offsets, count) =
-                (self.offsets.wrapping_add(first), self.step.min(self.count - first));
-            let later = offsets.wrapping_add(self.step);
-            let stretch = start_if_even(later, all_heads).filter(|_| side_by_side);
-            for head in 0..self.heads {
-                let base = self.base.wrapping_add(head * self.head_stride);
-                let (next_base, next_offsets) = match head + 1 < self.heads {
-                    true => (base.wrapping_add(self.head_stride), offsets),
-                    false => (self.base, later),
-                };
-                let next = match (stretch, start_if_even(next_offsets, row_bytes)) {
-                    (Some(start), _) => {
-                        Next::Stretch(self.base.wrapping_add(start + head * step_bytes))
-                    }
-                    (_, Some(start)) => Next::Stretch(next_base.wrapping_add(start)),
-                    _ => Next::Rows(next_base, next_offsets),
-                };
-                visit(head, first, Self { base, offsets, count, ..self }, next);
-            }
-        }
-    }
-}
 
 /// `scores[row][key] = queries[row] · keys[key]`, for each head in turn.
 #[derive(Clone, Copy)]
@@ -114,6 +33,19 @@ pub struct WeightedSums<V> {
     pub rows: usize,
     /// `rows` rows of `values.vectors` vectors.
     pub outputs: *mut V,
+}
+
+impl<V> WeightedSums<V> {
+    #[inline(always)]
+    pub(super) fn of_step(self, head: usize, first_key: usize, values: CacheRows) -> Self {
+        Self {
+            values,
+            zero_points: self.zero_points.wrapping_add(head * SCORE_STRIDE + first_key),
+            weights: self.weights.wrapping_add(head * self.weight_rows * SCORE_STRIDE + first_key),
+            outputs: self.outputs.wrapping_add(head * self.rows * values.vectors),
+            ..self
+        }
+    }
 }
 
 /// # Safety
@@ -242,16 +174,7 @@ pub unsafe fn weighted_sums<V: Vector, T: Stored, const SHIFTED: bool>(job: Weig
             job.values.vectors * V::LANES * T::BYTES,
             #[inline(always)]
             |head, first_key, values, next| {
-                let job = WeightedSums {
-                    values,
-                    zero_points: job.zero_points.wrapping_add(head * SCORE_STRIDE + first_key),
-                    weights: job
-                        .weights
-                        .wrapping_add(head * job.weight_rows * SCORE_STRIDE + first_key),
-                    outputs: job.outputs.wrapping_add(head * job.rows * values.vectors),
-                    ..job
-                };
-                let mut row = 0;
+                let (job, mut row) = (job.of_step(head, first_key, values), 0);
                 while row < job.rows {
                     row += match job.rows - row {
                         1 => weighted_rows::<V, T, SHIFTED, 1>(job, next, row),
@@ -298,7 +221,7 @@ unsafe fn weighted_rows<V: Vector, T: Stored, const SHIFTED: bool, const ROWS: u
 
 /// Returns `WIDTH`.
 #[inline(always)]
-unsafe fn weighted_tile<
+pub(super) unsafe fn weighted_tile<
     V: Vector,
     T: Stored,
     const SHIFTED: bool,

@@ -7,7 +7,9 @@
 mod amx;
 #[cfg(target_arch = "aarch64")]
 mod arm;
+pub mod cache_rows;
 pub mod dots;
+pub mod many_rows;
 mod tile;
 #[cfg(target_arch = "x86_64")]
 mod x86;
@@ -159,7 +161,7 @@ impl<V: Vector> Engine<V> {
             row_multiple: tile::ROW_MULTIPLE,
             depth_multiple: 1,
             pays_from: match (format, V::LANES) {
-                (Format::F32, 16) => 44,
+                (Format::F32, 16) => 60,
                 (Format::F32, _) => 24,
                 _ => 28,
             },
