@@ -131,8 +131,11 @@ impl Vector for Avx2 {
 
     #[inline(always)]
     unsafe fn load_bf16(from: *const u8) -> Self {
+        // The broadcast is part of the load, which leaves one operation where widening takes two.
+        let lanes: [u32; 8] = std::array::from_fn(|i| 0x0100_ffff + 0x0202_0000 * i as u32);
         Self::from_bits(unsafe {
-            _mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast())))
+            let twice = _mm256_broadcastsi128_si256(_mm_loadu_si128(from.cast()));
+            _mm256_shuffle_epi8(twice, bytemuck::cast(lanes))
         })
     }
 

@@ -9,6 +9,8 @@ use crate::dtype::E4m3;
 pub trait Stored {
     /// The bytes that fill one lane.
     const BYTES: usize;
+    /// The registers that AVX2 keeps for the widening's constants.
+    const CONSTANTS: usize;
     const PREFETCH: Level = Level::L1;
 
     /// # Safety
@@ -24,6 +26,7 @@ pub struct ViaL2<T>(T);
 
 impl<T: Stored> Stored for ViaL2<T> {
     const BYTES: usize = T::BYTES;
+    const CONSTANTS: usize = T::CONSTANTS;
     const PREFETCH: Level = Level::L2;
 
     #[inline(always)]
@@ -34,9 +37,10 @@ impl<T: Stored> Stored for ViaL2<T> {
 }
 
 macro_rules! stored {
-    ($($type:ty: $bytes:literal, $load:path;)+) => {$(
+    ($($type:ty: $bytes:literal, $constants:literal, $load:path;)+) => {$(
         impl Stored for $type {
             const BYTES: usize = $bytes;
+            const CONSTANTS: usize = $constants;
 
             #[inline(always)]
             unsafe fn load<V: Vector>(from: *const u8) -> V {
@@ -54,12 +58,12 @@ unsafe fn load_words<V: Vector>(from: *const u8) -> V {
 }
 
 stored! {
-    f32: 4, load_words;
-    f16: 2, V::load_f16;
-    bf16: 2, V::load_bf16;
-    i8: 1, V::load_i8;
-    E4m3: 1, V::load_e4m3;
-    I8Pairs: 2, V::load_i8_pairs;
+    f32: 4, 0, load_words;
+    f16: 2, 0, V::load_f16;
+    bf16: 2, 1, V::load_bf16;
+    i8: 1, 0, V::load_i8;
+    E4m3: 1, 3, V::load_e4m3;
+    I8Pairs: 2, 0, V::load_i8_pairs;
 }
 
 /// Evaluates `$body` with `$stored` as the type that a float or 8-bit `$dtype` names.

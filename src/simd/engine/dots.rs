@@ -197,8 +197,9 @@ unsafe fn weighted_rows<V: Vector, T: Stored, const SHIFTED: bool, const ROWS: u
     first_row: usize,
 ) -> usize {
     // Twelve sums, three loads and a broadcast fill AVX2's registers. It pays for 16-bit values:
-    // f32 is read faster in whole lines, and e4m3 and the tiles of later rows would spill.
-    let in_threes = const { V::LANES == 8 && T::BYTES == 2 && ROWS >= 3 } && first_row == 0;
+    // f32 is read faster in whole lines, and the tiles of later rows would spill.
+    let fits = 3 * ROWS + 4 + T::CONSTANTS <= V::REGISTERS;
+    let in_threes = V::LANES == 8 && T::BYTES == 2 && ROWS >= 3 && fits && first_row == 0;
     let mut column = 0;
     while column < job.values.vectors {
         // SAFETY: the promise of `weighted_sums`.
