@@ -1,11 +1,13 @@
-"""Builds the native library with cargo, and puts it in the wheel."""
+"""Builds the native library and the short cut to it, and puts them in the wheel."""
 
 from __future__ import annotations
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 from typing import Any
@@ -47,19 +49,38 @@ def build_library(root: Path) -> Path:
     return Path(artifacts[-1]["filenames"][0])
 
 
+def build_short_cut(root: Path, target: Path) -> str | None:
+    """Returns why it could not be built, which is mostly for want of Python's headers."""
+    command = [*shlex.split(os.environ.get("CC", "cc")), "-O2", "-shared", "-fPIC"]
+    if sys.platform == "darwin":
+        command += ["-undefined", "dynamic_lookup"]
+    command += ["-Iinclude", f"-I{sysconfig.get_path('include')}", "python/custom_sdpa/_plain.c"]
+    try:
+        subprocess.run([*command, "-o", target], cwd=root, check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        return str(error)
+    return None
+
+
 class NativeLibraryHook(BuildHookInterface):  # type: ignore[misc]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         root = Path(self.root)
         library = build_library(root)
+        binaries = [library, library.with_name("_plain.abi3.so")]
+        if failure := build_short_cut(root, binaries[1]):
+            self.app.display_warning(f"Short calls will be slower without _plain.c: {failure}")
+            binaries.pop()
         if version == "editable":
-            shutil.copy(library, root / "python" / "custom_sdpa")
+            for binary in binaries:
+                shutil.copy(binary, root / "python" / "custom_sdpa")
             return
-        # ctypes ties the wheel to a platform, but to no version of Python.
+        # The wheel is tied to a platform, but to no version of Python.
         platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
-        build_data.update(pure_python=False, tag=f"py3-none-{platform}")
+        python = "py3-none" if failure else "cp310-abi3"
+        build_data.update(pure_python=False, tag=f"{python}-{platform}")
         adapter = "custom_sdpa/executorch/adapter"
         build_data["force_include"] |= {
-            str(library): f"custom_sdpa/{library.name}",
+            **{str(binary): f"custom_sdpa/{binary.name}" for binary in binaries},
             "executorch/adapter": adapter,
             "include/custom_sdpa.h": f"{adapter}/include/custom_sdpa.h",
         }

@@ -6,8 +6,18 @@ TORCH_ENV := torch-env
 
 FROM_CHECKOUT = PYTHONPATH=$(CURDIR)/python CUSTOM_SDPA_LIBRARY=$(abspath $(LIBRARY))
 TORCH_PYTHON = $(FROM_CHECKOUT) $(TORCH_VENV)/bin/python
+SHORT_CUT := python/custom_sdpa/_plain.abi3.so
+PYTHON_HEADERS = -isystem $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')
 
-.PHONY: numpy-env torch-env test-python test-torch test-wheel lint-python compare
+$(SHORT_CUT): python/custom_sdpa/_plain.c include/custom_sdpa.h
+	@scripts/require python-headers
+	$(CC) $(C_COMMON) $(PYTHON_HEADERS) -O2 -shared -fPIC $< -o $@
+tidy/python/custom_sdpa/_plain.c: private C_COMMON += $(PYTHON_HEADERS)
+tidy/python/custom_sdpa/_plain.c: $(SHORT_CUT)
+
+.PHONY: short-cut numpy-env torch-env test-python test-torch test-wheel lint-python compare
+
+short-cut: $(SHORT_CUT) ## Compile the Python package's short cut, for use from the checkout
 
 numpy-env:
 	@scripts/pip-install $(NUMPY_VENV) numpy ml_dtypes pytest
@@ -16,18 +26,18 @@ torch-env:
 	@scripts/pip-install $(TORCH_VENV) executorch==1.6.0 torch 'transformers>=5.27,<6' \
 	  onnx onnxruntime matplotlib ml_dtypes pytest mypy==2.5.0
 
-test-python: library numpy-env ## The Python package on NumPy arrays
+test-python: library short-cut numpy-env ## The Python package on NumPy arrays
 	$(FROM_CHECKOUT) $(NUMPY_VENV)/bin/python -m pytest -q python/tests/with_numpy
 
-test-torch: library torch-env ## The Python package with PyTorch and transformers
+test-torch: library short-cut torch-env ## The Python package with PyTorch and transformers
 	$(TORCH_PYTHON) -m pytest -q python/tests/with_torch
 
 test-wheel: numpy-env ## pip install into an empty environment, and use it outside the checkout
 	$(NUMPY_VENV)/bin/python -m pytest -q python/tests/installed
 
-lint-python: torch-env tidy/benches/compare/ceilings.c ## mypy, and clang-tidy on the ceilings
+lint-python: torch-env tidy/benches/compare/ceilings.c tidy/python/custom_sdpa/_plain.c ## mypy, and clang-tidy
 	$(TORCH_VENV)/bin/python -m mypy
 
 COMPARE ?=
-compare: library torch-env ## Time us beside the peers; options in COMPARE="--suite cache ..."
+compare: library short-cut torch-env ## Time us beside the peers; options in COMPARE="--suite cache ..."
 	$(TORCH_PYTHON) -m benches.compare --out build/compare $(COMPARE)

@@ -5,11 +5,10 @@ import inspect
 from typing import Any, Literal
 
 from . import _abi
-from ._arrays import as_array
+from ._arrays import FRAMEWORKS, as_array
 from ._call import Call, int64
 from ._framework import Array
 from ._library import lib
-from ._plain import try_plain_attention
 from ._shapes import flatten_batch, to_four_dimensions
 
 Precision = Literal["exact", "int8", "int8+fp8", "fp8"]
@@ -83,13 +82,16 @@ def scaled_dot_product_attention(
         A row that sees no key is zeros.
     """
     if (
-        attn_mask is window is kv_lens is softcap is sinks is key_scores is keep is out is None
+        attn_mask is window is kv_lens is softcap is sinks is key_scores is keep is None
         and q_offsets is page_table is q_scales is k_scales is v_scales is None
         and q_zero_points is k_zero_points is v_zero_points is None
         and precision == "exact"
         and not (dropout_p != 0 or return_lse or batch_invariant)
+        and (framework := FRAMEWORKS.get(type(query))) is not None
     ):
-        result = try_plain_attention(query, key, value, is_causal, scale, enable_gqa, start_pos)
+        result = framework.try_plain_attention(
+            query, key, value, out, is_causal, scale, enable_gqa, start_pos
+        )
         if result is not None:
             return result
     call, args, result, lse = _translate(locals())

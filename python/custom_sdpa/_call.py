@@ -3,44 +3,18 @@
 import ctypes
 import math
 import operator
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from . import _abi
+from . import _abi, _cuda
 from ._arrays import FRAMEWORKS, as_array
 from ._framework import ON_HOST, Array
-from ._library import check, lib
+from ._library import check
 
 _pack = _abi.TENSOR.pack
 _SCALARS = (int, float, np.generic)
-
-
-class _CudaContext:
-    """There is one for each stream, so that streams never share scratch.
-
-    It is never destroyed, since a captured graph may use that scratch at any later time.
-    """
-
-    def __init__(self, device: int, stream: int) -> None:
-        self.lock = threading.Lock()
-        self.handle = ctypes.c_void_p()
-        size = ctypes.sizeof(_abi.ContextOptions)
-        options = _abi.ContextOptions(size, _abi.CUDA, cuda_device=device, stream=stream)
-        check(lib.custom_sdpa_context_create(ctypes.byref(options), ctypes.byref(self.handle)))
-
-
-_cuda_contexts: dict[tuple[int, int], _CudaContext] = {}
-_cuda_contexts_lock = threading.Lock()
-
-
-def _cuda_context(device: int, stream: int) -> _CudaContext:
-    with _cuda_contexts_lock:
-        if (device, stream) not in _cuda_contexts:
-            _cuda_contexts[device, stream] = _CudaContext(device, stream)
-        return _cuda_contexts[device, stream]
 
 
 def int64(name: str, value: Any) -> int:
@@ -155,9 +129,7 @@ class Call:
         if device is None or device == ON_HOST:
             check(function(None, *arguments))
         else:
-            context = _cuda_context(device, self.framework.stream(device))
-            with context.lock:
-                check(function(context.handle, *arguments))
+            check(_cuda.run(device, self.framework.stream(device), function, *arguments))
 
     def _refusal(self, name: str, array: Array, for_its_type: bool) -> Exception:
         if for_its_type:

@@ -1,6 +1,6 @@
 """What this package needs from an array library. `_numpy` and `_torch` provide it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 Array = Any
@@ -18,14 +18,16 @@ it can't address the array without a copy.
 Allocation = tuple[Array, int, int | None]
 """An array, its address and its type code."""
 
+ShortCut = Callable[..., Array | None]
+"""(query, key, value, out, is_causal, scale, enable_gqa, start_pos) -> the result, or None."""
+
 
 class Framework(Protocol):
+    try_plain_attention: ShortCut
+
     def address(self, array: Array, /) -> int: ...
 
     def layout(self, array: Array) -> Layout: ...
-
-    def fingerprint(self, q: Array, k: Array, v: Array) -> object:
-        """Quicker to get than their layouts, and equal only where those are, on the host."""
 
     def device(self, array: Array) -> int | None: ...
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from . import _short_cut
 from ._abi import DTYPES
 from ._framework import ON_HOST, Allocation, Array, Layout
 
@@ -13,6 +14,9 @@ from ._framework import ON_HOST, Allocation, Array, Layout
 @cache
 def _type_code(dtype: np.dtype[Any]) -> int | None:
     return DTYPES.get(dtype.name) if dtype.isnative else None
+
+
+try_plain_attention = _short_cut.bind("on_arrays", _type_code, empty=np.empty)
 
 
 def address(array: Array) -> int:
@@ -25,14 +29,6 @@ def layout(array: Array) -> Layout:
     addressable = array.flags.aligned and (not strides or min(strides) >= 0)
     code = _type_code(array.dtype)
     return code, ON_HOST, array.shape, strides if addressable else None
-
-
-def fingerprint(q: Array, k: Array, v: Array) -> object:
-    return (
-        q.shape, q.strides, q.dtype, q.flags.aligned,
-        k.shape, k.strides, k.dtype, k.flags.aligned,
-        v.shape, v.strides, v.dtype, v.flags.aligned,
-    )  # fmt: skip
 
 
 def device(array: Array) -> int | None:

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from . import _numpy
+from . import _cuda, _numpy, _short_cut
 from ._abi import DTYPES
 from ._framework import ON_HOST, Allocation, Array, Layout
+from ._library import lib
 
 _TYPE_CODES = {getattr(torch, name): code for name, code in DTYPES.items()}
 _HUGE_PAGE = 2 << 20
@@ -25,14 +26,6 @@ def layout(array: Array) -> Layout:
     return _TYPE_CODES.get(array.dtype), where, array.shape, strides
 
 
-def fingerprint(q: Array, k: Array, v: Array) -> object:
-    return (
-        q.shape, q.stride(), q.dtype, q.is_cpu, q.is_neg(),
-        k.shape, k.stride(), k.dtype, k.is_cpu, k.is_neg(),
-        v.shape, v.stride(), v.dtype, v.is_cpu, v.is_neg(),
-    )  # fmt: skip
-
-
 def device(array: Array) -> int | None:
     return ON_HOST if array.is_cpu else array.get_device() if array.is_cuda else None
 
@@ -40,6 +33,13 @@ def device(array: Array) -> int | None:
 def stream(device: int) -> int:
     # torch.cuda.current_stream takes longer than all the rest of a call.
     return torch._C._cuda_getCurrentRawStream(device)
+
+
+def _run_on_cuda(device: int, args: int) -> int:
+    return _cuda.run(device, stream(device), lib.custom_sdpa_attention, ctypes.c_void_p(args))
+
+
+try_plain_attention = _short_cut.bind("on_tensors", _TYPE_CODES.get, run_on_cuda=_run_on_cuda)
 
 
 def is_writable(array: Array) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[3]
 RAMP = """
-import custom_sdpa, importlib.metadata, numpy as np
+import custom_sdpa._plain, importlib.metadata, numpy as np
 zeros = np.zeros((1, 1, 5, 8), np.float32)
 ramp = zeros + np.arange(5, dtype=np.float32)[:, None]
 out = custom_sdpa.scaled_dot_product_attention(zeros, zeros, ramp, is_causal=True)
@@ -29,7 +29,7 @@ def test_a_wheel_installs_and_computes(tmp_path):
         subprocess.run(command, cwd=tmp_path, env=environment, check=True)
 
     run(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", ROOT)
-    (wheel,) = tmp_path.glob("custom_sdpa-*-py3-none-*.whl")
+    (wheel,) = tmp_path.glob("custom_sdpa-*-cp310-abi3-*.whl")
     with zipfile.ZipFile(wheel) as archive:
         assert "custom_sdpa/executorch/adapter/include/custom_sdpa.h" in archive.namelist()
     python = tmp_path / "venv/bin/python"

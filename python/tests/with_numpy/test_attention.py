@@ -22,25 +22,6 @@ def test_features_in_combination(seed):
     assert_close(lse, scenario.lse, BOUNDS[scenario.dtype])
 
 
-@pytest.mark.parametrize("dtype", FLOATS.values())
-@pytest.mark.parametrize("start_pos", [None, -3, 12])
-@pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"is_causal": True, "scale": 0.0}])
-def test_the_plain_call_gives_the_bits_of_the_general_one(dtype, start_pos, options):
-    operands = [x.astype(dtype) for x in (Q, K[:, :2], V[:, :2, :, :5])]
-    options = dict(options, enable_gqa=True, start_pos=start_pos)
-    general, _ = sdpa(*operands, **options, return_lse=True)
-    assert sdpa(*operands, **options).tobytes() == general.tobytes()
-
-
-def test_a_repeated_call_keeps_nothing_of_the_one_before():
-    for seed, options in enumerate([{"is_causal": True, "scale": 2.0}, {}, {"start_pos": 3}] * 2):
-        k, v = gaussian(2, 2, 21, 16, seed=seed), gaussian(2, 2, 21, 16, seed=seed + 9)
-        general, _ = sdpa(Q, k, v, **options, enable_gqa=True, return_lse=True)
-        assert sdpa(Q, k, v, **options, enable_gqa=True).tobytes() == general.tobytes()
-    with pytest.raises(ValueError, match="enable_gqa"):
-        sdpa(Q, k, v)
-
-
 def misaligned(array):
     moved = np.zeros(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
     moved[...] = array

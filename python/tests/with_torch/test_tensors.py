@@ -58,6 +58,19 @@ def test_views(device, dtype, rows):
     assert_as_pytorch(q, k[:1].expand_as(k), v[:, :, :1].expand_as(v))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_the_short_cut_gives_the_bits_of_the_general_path(device, dtype, monkeypatch):
+    q = torch.randn(2, 3, 4, 64, dtype=dtype, device=device).transpose(1, 2)
+    k, v = torch.randn(2, 2, 2, 90, 64, dtype=dtype, device=device)[:, :, :, :70]
+    options = {"is_causal": True, "enable_gqa": True, "start_pos": 60, "scale": 0.2}
+    general, _ = sdpa(q, k, v, **options, return_lse=True)
+    monkeypatch.delattr(custom_sdpa._attention, "_translate")
+    out = torch.empty_like(q)
+    assert sdpa(q, k, v, **options, out=out) is out
+    assert torch.equal(out, general)
+    assert torch.equal(sdpa(q, k, v, **options), general)
+
+
 def as_tensor(value, device):
     if not isinstance(value, np.ndarray):
         return value
@@ -105,7 +118,8 @@ def test_a_gradient_is_an_error_rather_than_lost():
 
 def test_a_lazily_negated_view_is_read_as_its_values():
     v = torch.randn(1, 1, 3, 1, dtype=torch.complex64).conj().imag
-    assert_as_pytorch(*torch.randn(2, 1, 1, 3, 8), v)
+    for view in v, v[..., 0].unsqueeze(3):
+        assert_as_pytorch(*torch.randn(2, 1, 1, 3, 8), view)
 
 
 def test_other_devices_and_types_are_refused():
