@@ -123,6 +123,17 @@ impl Isa {
     }
 }
 
+/// Whether this is one of Intel's, where decode reads main memory faster from several pages at once.
+pub fn reads_faster_in_streams() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    {
+        static IS_INTEL: OnceLock<bool> = OnceLock::new();
+        *IS_INTEL.get_or_init(|| std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Genu")
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
 /// Whether this is a Zen 4, where decode reads main memory up to half as fast again when it
 /// prefetches into L2 and not into L1. On Zen 5 and Ice Lake that gains nothing.
 pub fn streams_faster_into_l2() -> bool {

@@ -229,6 +229,22 @@ fn tokens_that_fill_whole_ways_of_l1() {
     check_all(typed(cases.map(|(keys, group)| Case { keys, group, ..wide_tokens })));
 }
 
+/// Where such blocks are read as streams, the masked and the partly seen must keep their order.
+#[test]
+fn blocks_of_several_pages() {
+    let case = |(nth, keys): (usize, usize)| Case {
+        keys,
+        kv_heads: 1 + nth % 2,
+        tokens: [1, 3, 12][nth % 3],
+        head_size: 64,
+        value_size: 128,
+        window: (nth % 4 == 3).then_some(200),
+        masked: nth % 5 == 4,
+        ..PLAIN
+    };
+    check_all(typed(around(&[129, 160, 200, 256, 264, 400, 700]).enumerate().map(case)));
+}
+
 #[test]
 fn split_keys() {
     let case =

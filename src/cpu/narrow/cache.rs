@@ -5,6 +5,7 @@ use std::ops::Range;
 use bytemuck::cast_slice_mut;
 
 use super::BLOCK;
+use super::streams::Streams;
 use crate::arena::Arena;
 use crate::cpu::entry::Entry;
 use crate::cpu::keys::Keys;
@@ -38,8 +39,9 @@ const L1_WAY_BYTES: usize = 4 << 10;
 pub struct Window<'a> {
     pub entry: &'a Entry<'a>,
     pub heads: Range<usize>,
-    /// The block, and then up to [`AHEAD`] keys more.
+    /// The block, and the one after it.
     pub keys: Keys<'a>,
+    pub streams: Option<Streams>,
 }
 
 pub struct Cache<'a, V> {
@@ -68,7 +70,7 @@ impl<'a, V: Vector> Cache<'a, V> {
         let aliased =
             side_by_side && heads > 1 && (heads * padded_bytes).is_multiple_of(L1_WAY_BYTES);
         let step = if aliased { STEP / 2 } else { STEP };
-        let (offsets, stage) = (arena.take(BLOCK + AHEAD), arena.take(STEP * vectors));
+        let (offsets, stage) = (arena.take(2 * BLOCK), arena.take(STEP * vectors));
         Self { view, vectors, padded_bytes, padded, offsets, step, stage }
     }
 
@@ -172,7 +174,7 @@ impl<'a, V: Vector> Cache<'a, V> {
     #[inline(always)]
     fn walk(
         &mut self,
-        Window { entry, heads, keys }: &Window,
+        Window { entry, heads, keys, streams }: &Window,
         mut visit: impl FnMut(usize, CacheRows),
     ) {
         let (view, count) = (self.view, keys.len().min(BLOCK));
@@ -180,7 +182,10 @@ impl<'a, V: Vector> Cache<'a, V> {
             (&mut *self.offsets, (!self.padded.is_empty()).then_some(self.padded_bytes));
         vectorised!(V, {
             let (mut first, mut stride) = (0, view.byte_stride(2));
-            for run in keys.runs(entry) {
+            // The first keys of the next block's streams may be in any of its pages.
+            let dense = entry.problem.batch.page_table.is_none();
+            let described = if streams.is_some() && !dense { 2 * BLOCK } else { BLOCK + AHEAD };
+            for run in keys.part(0..described).runs(entry) {
                 let mut offset = run.page * view.byte_stride(0) + run.slot * stride;
                 if let Some(padded_bytes) = padded_bytes {
                     (offset, stride) = (first * padded_bytes, padded_bytes);
@@ -192,7 +197,12 @@ impl<'a, V: Vector> Cache<'a, V> {
                 first += run.len;
             }
             let last = offsets[first - 1];
-            offsets[first..].fill(last);
+            offsets[first.min(BLOCK + AHEAD)..BLOCK + AHEAD].fill(last);
+            if let Some(streams) = streams {
+                let (block, next) = offsets[..first].split_at_mut(count);
+                streams.reorder(block, count, dense.then_some(stride));
+                streams.reorder(next, keys.len() - count, dense.then_some(stride));
+            }
         });
         let rows = CacheRows {
             base: view.at([0, heads.start]),

@@ -1,9 +1,10 @@
 //! The narrow kernel, for decode and other calls with few rows.
 //!
-//! It is bound by memory, so it reads the cache in place, once, and in address order: a block's
-//! scores for all the task's heads, then their softmax, then the values.
+//! It is bound by memory, so it reads the cache in place, and once: a block's scores for all the
+//! task's heads, then their softmax, then the values.
 
 mod cache;
+mod streams;
 
 use std::f32::consts::LOG2_E;
 use std::ffi::CStr;
@@ -18,13 +19,13 @@ use super::results::{Results, SLACK, Weights};
 use crate::arena::Arena;
 
 use crate::problem::AttentionProblem;
-use crate::simd::engine::cache_rows::AHEAD;
 use crate::simd::engine::dots::{Dots, SCORE_STRIDE};
 use crate::simd::engine::many_rows::{self, band_rows};
 use crate::simd::engine::{Engines, Format};
 use crate::simd::{Vector, floats, floats_mut, math, vectorised};
 
 use cache::{Cache, Window};
+use streams::Streams;
 
 /// A task's heads times its rows: their queries, or their outputs, then fit in L1 at a head size of
 /// 128. The wide kernel takes over from here at the latest.
@@ -41,6 +42,7 @@ pub struct Narrow<'a, V> {
     /// The vectors of an encoded query, and of an output.
     query_vectors: usize,
     value_vectors: usize,
+    streams: Option<Streams>,
     vector: std::marker::PhantomData<V>,
 }
 
@@ -79,6 +81,7 @@ impl<'a, V: Vector> Narrow<'a, V> {
             int8_dots: engines.int8_dots,
             query_vectors: format.words(problem.head_size).div_ceil(V::LANES),
             value_vectors: problem.value_size.div_ceil(V::LANES),
+            streams: Streams::of::<V>(problem),
             vector: std::marker::PhantomData,
         }
     }
@@ -100,6 +103,9 @@ impl<'a, V: Vector> Narrow<'a, V> {
     {
         let mut buffers = self.buffers(task.heads.len(), task.rows.len(), arena);
         self.load_queries(task, &mut buffers);
+        let seen_by_all = task.entry.band.seen_by_all(task.entry.tokens_of(&task.rows));
+        // Short caches are read several heads to a task, which makes streams enough.
+        let streams = self.streams.filter(|_| keys.len() > BLOCK);
 
         for first in (0..keys.len()).step_by(BLOCK) {
             let block = &keys.part(first..first + BLOCK);
@@ -118,10 +124,13 @@ impl<'a, V: Vector> Narrow<'a, V> {
             if cover == Cover::Hidden {
                 continue;
             }
+            let alike =
+                cover == Cover::Clear && block.numbers_in(seen_by_all.clone()).len() == block.len();
             let window = Window {
                 entry: &task.entry,
                 heads: task.heads.clone(),
-                keys: keys.part(first..first + BLOCK + AHEAD),
+                keys: keys.part(first..first + 2 * BLOCK),
+                streams: streams.filter(|_| alike),
             };
             self.attend_block(task, block, &window, cover != Cover::Clear, &mut buffers);
         }

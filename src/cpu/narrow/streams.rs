@@ -1,0 +1,87 @@
+//! Reads a block of a cache as several streams, a key from each in turn.
+//!
+//! An Intel core reads main memory a quarter to a half faster from eight pages at once than from
+//! one, and L2 about 5% slower. A model's other layers have flushed the caches by its next step.
+//!
+//! The order of keys is nothing to a softmax, as long as no key has anything of its own: a scale, a
+//! bias, or a row that doesn't see it.
+
+use super::BLOCK;
+use crate::isa;
+use crate::problem::{AttentionProblem, Input};
+use crate::simd::Vector;
+
+const PAGE_BYTES: usize = 4 << 10;
+const MOST_STREAMS: usize = 8;
+/// With larger tokens, a step of neighbouring keys spans enough pages already.
+const LARGEST_TOKEN_BYTES: usize = 1 << 10;
+
+/// Keys and values must take the same order, so this is of both.
+#[derive(Clone, Copy)]
+pub struct Streams {
+    token_bytes: usize,
+}
+
+impl Streams {
+    /// `None` if the problem's keys are to be read in their own order.
+    pub fn of<V: Vector>(problem: &AttentionProblem) -> Option<Self> {
+        // The order decides bits, so this is not the tokens' stride, which may depend on the batch.
+        let token_bytes = |Input { values, scales, .. }: &Input| {
+            let heads = if values.strides[1] < values.strides[2] { values.shape[1] } else { 1 };
+            let bytes = (values.shape[3] * values.dtype.size()).saturating_mul(heads);
+            let in_place = values.shape[3].is_multiple_of(V::LANES);
+            (in_place && scales.is_none() && bytes <= LARGEST_TOKEN_BYTES).then_some(bytes)
+        };
+        if problem.dynamic_mask.is_some() || !isa::reads_faster_in_streams() {
+            return None;
+        }
+        Some(Self { token_bytes: token_bytes(&problem.k)?.min(token_bytes(&problem.v)?) })
+    }
+
+    /// Reorders the offsets of a block of keys. If they all rise by a `stride`, the first few will do.
+    #[inline(always)]
+    pub fn reorder(self, offsets: &mut [usize], keys: usize, stride: Option<usize>) {
+        let keys = keys / MOST_STREAMS * MOST_STREAMS;
+        let streams = (keys * self.token_bytes / PAGE_BYTES).min(MOST_STREAMS);
+        let Some(log @ 1..) = streams.checked_ilog2() else { return };
+        let key_at = |nth: usize| (nth & ((1 << log) - 1)) * (keys >> log) + (nth >> log);
+        if let Some(stride) = stride {
+            let first = offsets[0];
+            for (nth, offset) in offsets[..MOST_STREAMS].iter_mut().enumerate() {
+                *offset = first + key_at(nth) * stride;
+            }
+            for nth in MOST_STREAMS..keys.min(offsets.len()) {
+                offsets[nth] = offsets[nth - MOST_STREAMS] + (MOST_STREAMS >> log) * stride;
+            }
+        } else {
+            let mut rising = [0; BLOCK];
+            rising[..keys].copy_from_slice(&offsets[..keys]);
+            for (nth, offset) in offsets[..keys].iter_mut().enumerate() {
+                *offset = rising[key_at(nth) % BLOCK];
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_key_is_read_once_and_streams_are_a_page_apart() {
+        for token_bytes in [16, 128, 768, 1024] {
+            for keys in 0..=BLOCK {
+                let rising: Vec<usize> = (0..keys).map(|key| 64 + key * token_bytes).collect();
+                let [mut dense, mut paged] = [rising.clone(), rising.clone()];
+                Streams { token_bytes }.reorder(&mut dense, keys, Some(token_bytes));
+                Streams { token_bytes }.reorder(&mut paged, keys, None);
+                assert_eq!(dense, paged);
+                if keys / 8 * 8 * token_bytes >= 2 * PAGE_BYTES {
+                    assert!(dense[1] - dense[0] >= PAGE_BYTES);
+                }
+                dense.sort_unstable();
+                assert_eq!(dense, rising);
+            }
+        }
+    }
+}
