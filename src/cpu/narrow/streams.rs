@@ -1,7 +1,7 @@
-//! Reads a block of a cache as several streams, a key from each in turn.
+//! Reads a block of a cache as four streams, a key from each in turn.
 //!
-//! An Intel core reads main memory a quarter to a half faster from eight pages at once than from
-//! one, and L2 about 5% slower. A model's other layers have flushed the caches by its next step.
+//! An Intel core reads main memory a quarter to a half faster from four pages at once than from
+//! one, and L2 about 4% slower. A model's other layers have flushed the caches by its next step.
 //!
 //! The order of keys is nothing to a softmax, as long as no key has anything of its own: a scale, a
 //! bias, or a row that doesn't see it.
@@ -12,7 +12,8 @@ use crate::problem::{AttentionProblem, Input};
 use crate::simd::Vector;
 
 const PAGE_BYTES: usize = 4 << 10;
-const MOST_STREAMS: usize = 8;
+/// Eight gain 4% more on a dense cache, but lose 15% on pages.
+const STREAMS: usize = 4;
 /// With larger tokens, a step of neighbouring keys spans enough pages already.
 const LARGEST_TOKEN_BYTES: usize = 1 << 10;
 
@@ -41,23 +42,25 @@ impl Streams {
     /// Reorders the offsets of a block of keys. If they all rise by a `stride`, the first few will do.
     #[inline(always)]
     pub fn reorder(self, offsets: &mut [usize], keys: usize, stride: Option<usize>) {
-        let keys = keys / MOST_STREAMS * MOST_STREAMS;
-        let streams = (keys * self.token_bytes / PAGE_BYTES).min(MOST_STREAMS);
-        let Some(log @ 1..) = streams.checked_ilog2() else { return };
-        let key_at = |nth: usize| (nth & ((1 << log) - 1)) * (keys >> log) + (nth >> log);
+        let len = keys / STREAMS;
+        if len * self.token_bytes < PAGE_BYTES {
+            return;
+        }
         if let Some(stride) = stride {
-            let first = offsets[0];
-            for (nth, offset) in offsets[..MOST_STREAMS].iter_mut().enumerate() {
-                *offset = first + key_at(nth) * stride;
-            }
-            for nth in MOST_STREAMS..keys.min(offsets.len()) {
-                offsets[nth] = offsets[nth - MOST_STREAMS] + (MOST_STREAMS >> log) * stride;
+            let (first, apart) = (offsets[0], len * stride);
+            let starts: [_; STREAMS] = std::array::from_fn(|stream| first + stream * apart);
+            for (turn, offsets) in
+                offsets.as_chunks_mut::<STREAMS>().0.iter_mut().take(len).enumerate()
+            {
+                for stream in 0..STREAMS {
+                    offsets[stream] = starts[stream] + turn * stride;
+                }
             }
         } else {
             let mut rising = [0; BLOCK];
             rising[..keys].copy_from_slice(&offsets[..keys]);
-            for (nth, offset) in offsets[..keys].iter_mut().enumerate() {
-                *offset = rising[key_at(nth) % BLOCK];
+            for (nth, offset) in offsets[..STREAMS * len].iter_mut().enumerate() {
+                *offset = rising[(nth % STREAMS * len + nth / STREAMS) % BLOCK];
             }
         }
     }
@@ -76,7 +79,7 @@ mod tests {
                 Streams { token_bytes }.reorder(&mut dense, keys, Some(token_bytes));
                 Streams { token_bytes }.reorder(&mut paged, keys, None);
                 assert_eq!(dense, paged);
-                if keys / 8 * 8 * token_bytes >= 2 * PAGE_BYTES {
+                if keys / STREAMS * token_bytes >= PAGE_BYTES {
                     assert!(dense[1] - dense[0] >= PAGE_BYTES);
                 }
                 dense.sort_unstable();
