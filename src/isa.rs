@@ -123,7 +123,7 @@ impl Isa {
     }
 }
 
-/// Whether this is one of Intel's, where decode reads main memory faster from several pages at once.
+/// Whether this is one of Intel's, whose cores read main memory faster from several pages at once.
 pub fn reads_faster_in_streams() -> bool {
     #[cfg(target_arch = "x86_64")]
     {

@@ -9,8 +9,12 @@ use super::BLOCK;
 use crate::arena::Arena;
 use crate::cpu::entry::Task;
 use crate::cpu::keys::Keys;
+use crate::isa;
 use crate::simd::prefetch::Wish;
 use crate::view::View;
+
+/// See [`isa::reads_faster_in_streams`].
+const STREAMS: usize = 8;
 
 pub struct Wishes<'a> {
     list: &'a mut [Wish],
@@ -31,13 +35,17 @@ impl<'a> Wishes<'a> {
         let problem = task.entry.problem;
         for cache in [&problem.k.values, &problem.v.values] {
             let (free, mut added) = (&mut self.list[self.waiting.end..], 0);
+            let in_streams =
+                keys.len() == BLOCK && free.len() >= BLOCK && isa::reads_faster_in_streams();
             keys.for_each(
                 &task.entry,
                 cache,
                 task.heads.start,
                 #[inline(always)]
                 |nth, _, row| {
-                    if let Some(wish) = free.get_mut(nth) {
+                    let (stream, turn) = (nth / (BLOCK / STREAMS), nth % (BLOCK / STREAMS));
+                    let place = if in_streams { turn * STREAMS + stream } else { nth };
+                    if let Some(wish) = free.get_mut(place) {
                         (*wish, added) = (wish_for(row), nth + 1);
                     }
                 },
