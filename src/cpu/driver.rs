@@ -200,6 +200,12 @@ impl<'a, V: Vector> Driver<'a, V> {
             };
             self.narrow.run(task, keys, results, &mut arena);
         }
+        if task.takes_all_splits {
+            for q_head in task.heads.start * entry.group..task.heads.end * entry.group {
+                // SAFETY: this task has all the rows and splits of these heads.
+                unsafe { results.merge_head(entry, q_head, task.first_partial, task.splits) };
+            }
+        }
     }
 
     fn merge_splits(
@@ -208,17 +214,17 @@ impl<'a, V: Vector> Driver<'a, V> {
         results: &Results<V>,
         threads: &mut Threads,
     ) -> Result<()> {
-        if schedule.partial_rows == 0 {
+        if schedule.unmerged_rows == 0 {
             return Ok(());
         }
         let problem = self.problem;
         // The parts are in other cores' caches, so a float here costs many multiply-adds.
         let workers =
-            workers_for(48 * schedule.partial_rows * problem.value_size, schedule.workers);
+            workers_for(48 * schedule.unmerged_rows * problem.value_size, schedule.workers);
         threads.for_each(workers, problem.batch.size * problem.q_heads, &|_, index| {
             let (entry, q_head) = (index / problem.q_heads, index % problem.q_heads);
-            let EntryPlan { splits, first_partial, .. } = schedule.entries[entry];
-            if splits > 1 {
+            let plan @ EntryPlan { splits, first_partial, .. } = schedule.entries[entry];
+            if plan.needs_merge() {
                 // SAFETY: the kernels are done, and each head has one task.
                 unsafe {
                     results.merge_head(&Entry::new(problem, entry), q_head, first_partial, splits)

@@ -86,7 +86,15 @@ pub struct Task<'a> {
     /// Which of how many tasks this is that share these rows' keys.
     pub split: usize,
     pub splits: usize,
+    /// It stands for them all: it has all the keys, runs the splits in turn, and merges them.
+    pub takes_all_splits: bool,
     pub method: Method,
     /// Where the entry's partial results start, in rows.
     pub first_partial: usize,
+}
+
+/// The numbers of a split's keys. Splits are as even as whole vectors of keys allow.
+pub fn split_of(keys: usize, split: usize, splits: usize) -> Range<usize> {
+    let start = |split| if split == splits { keys } else { (keys * split / splits + 8) / 16 * 16 };
+    start(split)..start(split + 1)
 }

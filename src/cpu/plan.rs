@@ -8,8 +8,8 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::entry::{Entry, Method, Task};
-use super::{narrow, workers_for};
+use super::entry::{Entry, Method, Task, split_of};
+use super::{WORK_PER_THREAD, narrow, workers_for};
 use crate::problem::AttentionProblem;
 
 /// What the planner knows of the kernels.
@@ -39,6 +39,8 @@ pub struct EntryPlan {
     first_key: usize,
     end_key: usize,
     pub splits: usize,
+    /// One for each split, or one for all.
+    tasks_per_row: usize,
     heads_per_task: usize,
     rows_per_task: usize,
     first_task: usize,
@@ -50,7 +52,8 @@ pub struct Schedule<'a> {
     pub entries: &'a [EntryPlan],
     pub tasks: usize,
     pub workers: usize,
-    pub partial_rows: usize,
+    /// The partial results that no task merges itself.
+    pub unmerged_rows: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -115,7 +118,7 @@ impl<'a> Planner<'a> {
             work = work.saturating_add(self.work(entry.rows(), plan.keys().len()));
         }
         let workers = workers_for(work, threads);
-        let (mut tasks, mut partial_rows) = (0, 0);
+        let (mut tasks, mut partial_rows, mut unmerged_rows) = (0, 0, 0);
         for (index, plan) in entries.iter_mut().enumerate() {
             let entry = Entry::new(problem, index);
             let (rows, keys) = (entry.rows(), plan.keys().len());
@@ -136,13 +139,23 @@ impl<'a> Planner<'a> {
                     (self.narrow_bundle(rows.max(1), keys, plan.splits, share), rows.max(1))
                 }
             };
+            let head_bundles = problem.kv_heads.div_ceil(plan.heads_per_task);
+            let together = !method.wide && self.suffice(head_bundles, share, rows, keys);
+            plan.tasks_per_row = if together { 1 } else { plan.splits };
             (plan.first_task, plan.first_partial) = (tasks, partial_rows);
-            tasks += problem.kv_heads.div_ceil(plan.heads_per_task)
-                * plan.splits
-                * rows.div_ceil(plan.rows_per_task);
+            tasks += head_bundles * plan.tasks_per_row * rows.div_ceil(plan.rows_per_task);
             partial_rows += self.partial_rows(rows, plan.splits);
+            unmerged_rows += self.partial_rows(rows, plan.tasks_per_row);
         }
-        Schedule { planner: *self, entries, tasks, workers, partial_rows }
+        Schedule { planner: *self, entries, tasks, workers, unmerged_rows }
+    }
+
+    /// Whether a task for each bundle of heads keeps `workers` busy, and is short enough that a slow
+    /// core costs less than setting up each split and merging them on other cores would.
+    fn suffice(&self, bundles: usize, workers: usize, rows: usize, keys: usize) -> bool {
+        bundles >= 2 * workers
+            && bundles.is_multiple_of(workers)
+            && self.work(rows, keys) / bundles <= 16 * WORK_PER_THREAD
     }
 
     /// In multiply-adds. Reading a key costs about as much as four rows' arithmetic on it.
@@ -167,7 +180,7 @@ impl<'a> Planner<'a> {
             return to_fill.max((32 / tasks).min(keys / 1024)).max(1);
         }
         // Where heads are not to be parted, only splits can even out the work.
-        let keys_per_row = if self.heads_are_interleaved() { 64 } else { 256 };
+        let keys_per_row = if self.problem.heads_are_interleaved() { 64 } else { 256 };
         let to_balance = (64 / tasks).max(16).min(keys / (keys_per_row * rows.max(4)));
         // The nearest power of two is shared evenly by most pools without parting the heads.
         let even = 1 << (to_fill.max(to_balance).max(1) * 3 / 2).ilog2();
@@ -188,13 +201,6 @@ impl<'a> Planner<'a> {
         rows.div_ceil(bundles).next_multiple_of(panel_rows)
     }
 
-    /// In a [B,S,H,D] cache or a page, a task with all the heads reads memory in address order.
-    fn heads_are_interleaved(&self) -> bool {
-        let AttentionProblem { batch, k, v, .. } = self.problem;
-        batch.page_table.is_some()
-            || [k, v].iter().any(|cache| cache.values.strides[1] < cache.values.strides[2])
-    }
-
     fn mask_varies_by_head(&self) -> bool {
         self.problem.mask.is_some_and(|mask| mask.shape[1] > 1)
     }
@@ -208,7 +214,7 @@ impl<'a> Planner<'a> {
     fn narrow_bundle(&self, rows: usize, keys: usize, splits: usize, tasks: usize) -> usize {
         let problem = self.problem;
         // Heads that lie apart go together only while one is too short to be worth a task.
-        if !self.heads_are_interleaved() && keys > 128 || self.mask_varies_by_head() {
+        if !self.problem.heads_are_interleaved() && keys > 128 || self.mask_varies_by_head() {
             return 1;
         }
         // A whole number of tasks for each worker, as near as the heads allow.
@@ -230,13 +236,9 @@ impl EntryPlan {
         self.first_key..self.end_key
     }
 
-    /// Splits are as even as whole vectors of keys allow.
-    fn split_start(&self, split: usize) -> usize {
-        if split == self.splits {
-            self.end_key
-        } else {
-            self.first_key + (self.keys().len() * split / self.splits + 8) / 16 * 16
-        }
+    /// The splits are left for a pass of their own to merge.
+    pub fn needs_merge(&self) -> bool {
+        self.tasks_per_row > 1
     }
 }
 
@@ -252,16 +254,18 @@ impl<'a> Schedule<'a> {
         let head_bundles = problem.kv_heads.div_ceil(plan.heads_per_task);
         let index = index - plan.first_task;
         let (heads, index) = (index % head_bundles, index / head_bundles);
-        let (split, index) = (index % plan.splits, index / plan.splits);
+        let (split, index) = (index % plan.tasks_per_row, index / plan.tasks_per_row);
+        let keys = split_of(plan.keys().len(), split, plan.tasks_per_row);
         // The last rows of a causal entry see the most keys, and long tasks should start first.
         let rows = entry.rows().div_ceil(plan.rows_per_task) - 1 - index;
         Task {
             entry,
             heads: part(0..problem.kv_heads, plan.heads_per_task, heads),
             rows: part(0..entry.rows(), plan.rows_per_task, rows),
-            keys: plan.split_start(split)..plan.split_start(split + 1),
+            keys: plan.first_key + keys.start..plan.first_key + keys.end,
             split,
             splits: plan.splits,
+            takes_all_splits: plan.tasks_per_row < plan.splits,
             method: self.planner.method(entry.rows(), entry.keys().len()),
             first_partial: plan.first_partial,
         }

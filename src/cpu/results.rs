@@ -136,7 +136,7 @@ impl<'a, V: Vector> Results<'a, V> {
     /// Merges a query head's splits in their order, so that threads don't change the bits.
     ///
     /// # Safety
-    /// All the entry's tasks are done, and no other thread merges this head.
+    /// All this head's splits are done, and no other thread merges this head.
     pub unsafe fn merge_head(
         &self,
         entry: &Entry,

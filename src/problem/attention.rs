@@ -131,6 +131,14 @@ impl AttentionProblem {
         self.q_heads / self.kv_heads
     }
 
+    /// As in a [B,S,H,D] cache or a page, where address order goes through all the heads in turn.
+    pub fn heads_are_interleaved(&self) -> bool {
+        self.batch.page_table.is_some()
+            || [&self.k, &self.v]
+                .iter()
+                .any(|cache| cache.values.strides[1] < cache.values.strides[2])
+    }
+
     /// There is nothing to write.
     pub fn is_empty(&self) -> bool {
         self.out.is_empty() || self.batch.size == 0

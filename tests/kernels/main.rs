@@ -245,6 +245,34 @@ fn blocks_of_several_pages() {
     check_all(typed(around(&[129, 160, 200, 256, 264, 400, 700]).enumerate().map(case)));
 }
 
+/// Every tile that spans a row, on a partial block, whole blocks and split keys.
+#[test]
+fn few_rows_on_short_heads() {
+    let sizes = [64, 79, 80, 96, 128];
+    let shapes = (1..=4).flat_map(|rows| (0..sizes.len()).map(move |size| (rows, size)));
+    let cases = shapes.flat_map(|shape| [0, 1, 2].map(|types| (shape, TYPES[types])));
+    check_all(cases.enumerate().map(|(nth, ((rows, size), types))| {
+        let group = if nth % 2 == 0 { 1 } else { rows };
+        Case {
+            types,
+            kv_heads: 2,
+            group,
+            tokens: rows / group,
+            keys: [37, 256, 301, 530][nth % 4],
+            head_size: sizes[size],
+            value_size: sizes[(size + nth % 3) % sizes.len()],
+            ..PLAIN
+        }
+    }));
+}
+
+/// One thread takes all of a head's splits and merges them itself. Three do so with six heads.
+#[test]
+fn splits_merge_alike_in_a_task_and_after_the_tasks() {
+    let case = |kv_heads| Case { kv_heads, group: 2, tokens: 2, keys: 600, sinks: true, ..PLAIN };
+    check_all(typed([2, 4, 6].into_iter().map(case)));
+}
+
 #[test]
 fn split_keys() {
     let case =

@@ -1,20 +1,18 @@
 //! Describes a block of a cache to the register tiles.
 
-use std::ops::Range;
-
 use bytemuck::cast_slice_mut;
 
 use super::BLOCK;
-use super::streams::Streams;
+use super::offsets::{Offsets, Side, Window};
 use crate::arena::Arena;
 use crate::cpu::entry::Entry;
 use crate::cpu::keys::Keys;
 use crate::dtype::DType;
 use crate::isa;
-use crate::simd::engine::Fma;
-use crate::simd::engine::cache_rows::{AHEAD, CacheRows, STEP};
-use crate::simd::engine::dots::{self, Dots, WeightedSums};
+use crate::simd::engine::cache_rows::{CacheRows, STEP};
+use crate::simd::engine::dots::{self, Dots, Tiles, WeightedSums};
 use crate::simd::engine::many_rows::{self, Reader};
+use crate::simd::engine::short_rows;
 use crate::simd::stored::{ViaL2, with_stored};
 use crate::simd::{Vector, floats, floats_mut, vectorised};
 use crate::view::View;
@@ -35,15 +33,6 @@ macro_rules! with_reader {
 /// Rows that are a multiple of this apart share the same sets of L1.
 const L1_WAY_BYTES: usize = 4 << 10;
 
-/// A block of keys of some heads.
-pub struct Window<'a> {
-    pub entry: &'a Entry<'a>,
-    pub heads: Range<usize>,
-    /// The block, and the one after it.
-    pub keys: Keys<'a>,
-    pub streams: Option<Streams>,
-}
-
 pub struct Cache<'a, V> {
     view: &'a View,
     /// The vectors that a row fills, and the bytes of the cache that make them.
@@ -51,15 +40,22 @@ pub struct Cache<'a, V> {
     padded_bytes: usize,
     /// If rows are shorter than that, a head's block is copied here and padded with zeros.
     padded: &'a mut [V],
-    /// Of a window's keys, from the start of a head.
-    offsets: &'a mut [usize],
+    offsets: Offsets<'a>,
+    tiles: Tiles<V>,
     step: usize,
     /// For a [`Reader`].
     stage: &'a mut [V],
 }
 
 impl<'a, V: Vector> Cache<'a, V> {
-    pub fn new(view: &'a View, vectors: usize, lane_bytes: usize, arena: &mut Arena<'a>) -> Self {
+    /// For this many rows of each head.
+    pub fn new(
+        view: &'a View,
+        rows: usize,
+        vectors: usize,
+        lane_bytes: usize,
+        arena: &mut Arena<'a>,
+    ) -> Self {
         let padded_bytes = vectors * V::LANES * lane_bytes;
         let whole = padded_bytes == view.shape[3] * view.dtype.size();
         let padded = arena.take(if whole { 0 } else { BLOCK * vectors * lane_bytes / 4 });
@@ -70,8 +66,11 @@ impl<'a, V: Vector> Cache<'a, V> {
         let aliased =
             side_by_side && heads > 1 && (heads * padded_bytes).is_multiple_of(L1_WAY_BYTES);
         let step = if aliased { STEP / 2 } else { STEP };
-        let (offsets, stage) = (arena.take(2 * BLOCK), arena.take(STEP * vectors));
-        Self { view, vectors, padded_bytes, padded, offsets, step, stage }
+        let tiles = with_reader!(V, view.dtype, T => {
+            short_rows::tiles::<V, T>(rows, vectors).unwrap_or(Tiles::general::<T>())
+        });
+        let (offsets, stage) = (Offsets::new(arena), arena.take(STEP * vectors));
+        Self { view, vectors, padded_bytes, padded, offsets, tiles, step, stage }
     }
 
     fn reader(&mut self, shifted: bool) -> Reader<V> {
@@ -103,13 +102,10 @@ impl<'a, V: Vector> Cache<'a, V> {
         let (heads, query_len, scores) =
             (window.heads.len(), rows * self.vectors, floats_mut(scores));
         assert!(queries.len() >= heads * query_len && scores.len() >= heads * rows * BLOCK);
-        // SAFETY: passes its caller's promise on.
-        let float_dots: unsafe fn(&Dots) = unsafe {
-            with_reader!(V, self.view.dtype, T => |job| vectorised!(V, { dots::dots::<V, T, Fma>(*job) }))
-        };
         let reader =
             (many_rows::pays::<V>(rows) && int8_dots.is_none()).then(|| self.reader(false));
-        self.walk(window, |head, keys| {
+        let kernel = int8_dots.unwrap_or(self.tiles.dots);
+        self.walk(Side::Keys, window, |head, keys| {
             let (queries, scores) = (
                 queries[head * query_len..].as_ptr().cast(),
                 scores[head * rows * BLOCK..].as_mut_ptr(),
@@ -119,7 +115,7 @@ impl<'a, V: Vector> Cache<'a, V> {
             unsafe {
                 match reader {
                     Some(reader) => vectorised!(V, { many_rows::dots(job, reader) }),
-                    None => int8_dots.unwrap_or(float_dots)(&job),
+                    None => kernel(&job),
                 }
             }
         });
@@ -140,17 +136,15 @@ impl<'a, V: Vector> Cache<'a, V> {
         assert!(outputs.len() >= heads * output_len && rows <= weight_rows);
         assert!(weights.len() >= heads * weight_rows * BLOCK);
         assert!(zero_points.is_empty() || zero_points.len() >= heads * BLOCK);
-        // SAFETY: each passes its caller's promise on.
-        let kernel: unsafe fn(&WeightedSums<V>) = unsafe {
-            match zero_points.is_empty() {
-                true => {
-                    with_reader!(V, self.view.dtype, T => |job| vectorised!(V, { dots::weighted_sums::<V, T, false>(*job) }))
-                }
-                false => |job| vectorised!(V, { dots::weighted_sums::<V, i8, true>(*job) }),
-            }
+        let kernel = match zero_points.is_empty() {
+            true => self.tiles.weighted_sums,
+            // SAFETY: passes its caller's promise on.
+            false => |job: &WeightedSums<V>| unsafe {
+                vectorised!(V, { dots::weighted_sums::<V, i8, true>(*job) })
+            },
         };
         let reader = many_rows::pays::<V>(rows).then(|| self.reader(!zero_points.is_empty()));
-        self.walk(window, |head, values| {
+        self.walk(Side::Values, window, |head, values| {
             let job = WeightedSums {
                 values,
                 zero_points: zero_points.as_ptr().wrapping_add(head * BLOCK),
@@ -169,59 +163,35 @@ impl<'a, V: Vector> Cache<'a, V> {
         });
     }
 
-    /// Calls `visit(first head, rows)` until all the window's heads have been described. Every
-    /// offset is a readable row's, those past the block's end too.
+    /// Calls `visit(first head, rows)` until all the window's heads have been described.
     #[inline(always)]
-    fn walk(
-        &mut self,
-        Window { entry, heads, keys, streams }: &Window,
-        mut visit: impl FnMut(usize, CacheRows),
-    ) {
-        let (view, count) = (self.view, keys.len().min(BLOCK));
-        let (offsets, padded_bytes) =
-            (&mut *self.offsets, (!self.padded.is_empty()).then_some(self.padded_bytes));
-        vectorised!(V, {
-            let (mut first, mut stride) = (0, view.byte_stride(2));
-            // The first keys of the next block's streams may be in any of its pages.
-            let dense = entry.problem.batch.page_table.is_none();
-            let described = if streams.is_some() && !dense { 2 * BLOCK } else { BLOCK + AHEAD };
-            for run in keys.part(0..described).runs(entry) {
-                let mut offset = run.page * view.byte_stride(0) + run.slot * stride;
-                if let Some(padded_bytes) = padded_bytes {
-                    (offset, stride) = (first * padded_bytes, padded_bytes);
-                }
-                for slot in &mut offsets[first..first + run.len] {
-                    *slot = offset;
-                    offset = offset.wrapping_add(stride);
-                }
-                first += run.len;
-            }
-            let last = offsets[first - 1];
-            offsets[first.min(BLOCK + AHEAD)..BLOCK + AHEAD].fill(last);
-            if let Some(streams) = streams {
-                let (block, next) = offsets[..first].split_at_mut(count);
-                streams.reorder(block, count, dense.then_some(stride));
-                streams.reorder(next, keys.len() - count, dense.then_some(stride));
-            }
-        });
-        let rows = CacheRows {
-            base: view.at([0, heads.start]),
-            heads: heads.len(),
-            head_stride: view.byte_stride(1),
-            offsets: self.offsets.as_ptr(),
+    fn walk(&mut self, side: Side, window: &Window, mut visit: impl FnMut(usize, CacheRows)) {
+        let (Window { entry, heads, keys, .. }, view) = (window, self.view);
+        let count = keys.len().min(BLOCK);
+        // The plan gives such a task one head, whatever the thread count.
+        let alone = window.long && !entry.problem.heads_are_interleaved();
+        let step = if alone && self.tiles.span_rows { BLOCK } else { self.step };
+        let (vectors, head_stride) = (self.vectors, view.byte_stride(1));
+        let rows = |base, heads, offsets| CacheRows {
+            base,
+            heads,
+            head_stride,
+            offsets,
             count,
-            vectors: self.vectors,
-            step: self.step,
+            vectors,
+            step,
         };
         if self.padded.is_empty() {
-            return visit(0, rows);
+            let base = self.offsets.locate::<V>(view, side, window);
+            return visit(0, rows(base, heads.len(), self.offsets.as_ptr()));
         }
+        self.offsets.of_copy::<V>(self.padded_bytes);
         let padded: &mut [u8] = cast_slice_mut(self.padded);
         for (nth, head) in heads.clone().enumerate() {
             keys.part(0..count).for_each(entry, view, head, |key, _, row| {
                 padded[key * self.padded_bytes..][..row.len()].copy_from_slice(row)
             });
-            visit(nth, CacheRows { base: padded.as_ptr(), heads: 1, ..rows });
+            visit(nth, rows(padded.as_ptr(), 1, self.offsets.as_ptr()));
         }
     }
 }

@@ -4,6 +4,7 @@
 //! task's heads, then their softmax, then the values.
 
 mod cache;
+mod offsets;
 mod streams;
 
 use std::f32::consts::LOG2_E;
@@ -12,7 +13,7 @@ use std::ffi::CStr;
 use bytemuck::cast_slice_mut;
 
 use super::encode::{self, Affine, Quantiser};
-use super::entry::Task;
+use super::entry::{Task, split_of};
 use super::keys::Keys;
 use super::mask::{self, Cover};
 use super::results::{Results, SLACK, Weights};
@@ -24,7 +25,8 @@ use crate::simd::engine::many_rows::{self, band_rows};
 use crate::simd::engine::{Engines, Format};
 use crate::simd::{Vector, floats, floats_mut, math, vectorised};
 
-use cache::{Cache, Window};
+use cache::Cache;
+use offsets::Window;
 use streams::Streams;
 
 /// A task's heads times its rows: their queries, or their outputs, then fit in L1 at a head size of
@@ -44,6 +46,14 @@ pub struct Narrow<'a, V> {
     value_vectors: usize,
     streams: Option<Streams>,
     vector: std::marker::PhantomData<V>,
+}
+
+/// What keeps some of a block's keys from some rows.
+#[derive(Clone, Copy)]
+struct Hiding {
+    masked: bool,
+    /// Causality or a window.
+    ragged: bool,
 }
 
 /// Each is laid out by head, and then by row.
@@ -103,9 +113,24 @@ impl<'a, V: Vector> Narrow<'a, V> {
     {
         let mut buffers = self.buffers(task.heads.len(), task.rows.len(), arena);
         self.load_queries(task, &mut buffers);
+        if task.takes_all_splits {
+            for split in 0..task.splits {
+                let keys = keys.part(split_of(keys.len(), split, task.splits));
+                self.attend(&Task { split, ..task.clone() }, keys, results, &mut buffers);
+            }
+        } else {
+            self.attend(task, keys, results, &mut buffers);
+        }
+    }
+
+    /// One split.
+    fn attend(&self, task: &Task, keys: Keys, results: &Results<V>, buffers: &mut Buffers<V>) {
+        buffers.references.fill(Weights::NONE.reference);
+        buffers.sums.fill(V::zero());
+        buffers.outputs.fill(V::zero());
         let seen_by_all = task.entry.band.seen_by_all(task.entry.tokens_of(&task.rows));
         // Short caches are read several heads to a task, which makes streams enough.
-        let streams = self.streams.filter(|_| keys.len() > BLOCK);
+        let long = keys.len() > BLOCK;
 
         for first in (0..keys.len()).step_by(BLOCK) {
             let block = &keys.part(first..first + BLOCK);
@@ -124,17 +149,18 @@ impl<'a, V: Vector> Narrow<'a, V> {
             if cover == Cover::Hidden {
                 continue;
             }
-            let alike =
-                cover == Cover::Clear && block.numbers_in(seen_by_all.clone()).len() == block.len();
+            let ragged = block.numbers_in(seen_by_all.clone()).len() < block.len();
+            let hiding = Hiding { masked: cover != Cover::Clear, ragged };
             let window = Window {
                 entry: &task.entry,
                 heads: task.heads.clone(),
                 keys: keys.part(first..first + 2 * BLOCK),
-                streams: streams.filter(|_| alike),
+                streams: self.streams.filter(|_| long && !hiding.masked && !ragged),
+                long,
             };
-            self.attend_block(task, block, &window, cover != Cover::Clear, &mut buffers);
+            self.attend_block(task, block, &window, hiding, buffers);
         }
-        self.deliver(task, results, &mut buffers);
+        self.deliver(task, results, buffers);
     }
 
     /// The rows of `queries` and `scores` for each head.
@@ -171,9 +197,16 @@ impl<'a, V: Vector> Narrow<'a, V> {
             per_key: arena.take(5 * Self::BLOCK_VECTORS),
             band: arena.take(band_rows::<V>() * self.query_vectors),
             quantiser: Quantiser { floats: &mut [], bytes: &mut [] },
-            keys: Cache::new(&problem.k.values, self.query_vectors, key_bytes, arena),
+            keys: Cache::new(
+                &problem.k.values,
+                self.query_rows(rows),
+                self.query_vectors,
+                key_bytes,
+                arena,
+            ),
             values: Cache::new(
                 &problem.v.values,
+                rows,
                 self.value_vectors,
                 problem.v.values.dtype.size(),
                 arena,
@@ -217,9 +250,6 @@ impl<'a, V: Vector> Narrow<'a, V> {
                     _ => {}
                 }
             }
-            buffers.references.fill(Weights::NONE.reference);
-            buffers.sums.fill(V::zero());
-            buffers.outputs.fill(V::zero());
         })
     }
 
@@ -228,14 +258,14 @@ impl<'a, V: Vector> Narrow<'a, V> {
         task: &Task,
         block: &Keys,
         window: &Window,
-        masked: bool,
+        hiding: Hiding,
         buffers: &mut Buffers<V>,
     ) {
         let (rows, query_rows) = (task.rows.len(), self.query_rows(task.rows.len()));
         let int8_dots = self.format.is_integer().then_some(self.int8_dots);
         buffers.keys.dots(window, buffers.queries, query_rows, int8_dots, buffers.scores);
         for head in task.heads.clone() {
-            self.weigh(task, head, block, masked, buffers);
+            self.weigh(task, head, block, hiding, buffers);
         }
         let weights = (&*buffers.scores, query_rows);
         buffers.values.weighted_sums(window, weights, buffers.value_zeros, rows, buffers.outputs);
@@ -247,7 +277,7 @@ impl<'a, V: Vector> Narrow<'a, V> {
         task: &Task,
         head: usize,
         block: &Keys,
-        masked: bool,
+        hiding: Hiding,
         buffers: &mut Buffers<V>,
     ) {
         vectorised!(V, {
@@ -301,11 +331,11 @@ impl<'a, V: Vector> Narrow<'a, V> {
                 if biased {
                     add(scores, biases);
                 }
-                if let Some(view) = problem.mask.as_ref().filter(|_| masked) {
+                if let Some(view) = problem.mask.as_ref().filter(|_| hiding.masked) {
                     mask::addends(view, entry.row_at(head, row), block, addends);
                     add(scores, addends);
                 }
-                hide_unseen(task, row, block, scores);
+                hide_unseen(task, row, block, hiding.ragged, scores);
 
                 let outputs =
                     &mut buffers.outputs[index * self.value_vectors..][..self.value_vectors];
@@ -349,10 +379,12 @@ fn add<V: Vector>(scores: &mut [V], addends: &[V]) {
 
 /// Hides the keys outside the row's interval, and the lanes past the block's end.
 #[inline(always)]
-fn hide_unseen<V: Vector>(task: &Task, row: usize, block: &Keys, scores: &mut [V]) {
-    let seen = match task.entry.tokens {
-        1 => 0..block.len(),
-        _ => block.numbers_in(task.entry.band.seen_by_any(task.entry.tokens_of(&(row..row + 1)))),
+fn hide_unseen<V: Vector>(task: &Task, row: usize, block: &Keys, ragged: bool, scores: &mut [V]) {
+    let seen = match ragged {
+        false => 0..block.len(),
+        true => {
+            block.numbers_in(task.entry.band.seen_by_any(task.entry.tokens_of(&(row..row + 1))))
+        }
     };
     if seen.len() < scores.len() * V::LANES {
         let (start, end, hidden) =

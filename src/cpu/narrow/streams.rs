@@ -18,7 +18,7 @@ const STREAMS: usize = 4;
 const LARGEST_TOKEN_BYTES: usize = 1 << 10;
 
 /// Keys and values must take the same order, so this is of both.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Streams {
     token_bytes: usize,
 }

@@ -1,5 +1,6 @@
 //! The order in which the narrow kernel reads a cache in place, and what it prefetches meanwhile.
 
+use crate::simd::Vector;
 use crate::simd::prefetch::Wish;
 use crate::simd::stored::Stored;
 
@@ -19,11 +20,11 @@ pub struct CacheRows {
     /// In bytes, as the offsets are.
     pub head_stride: usize,
     /// The distances of `count` rows from the start of a head, and of `AHEAD` more. `count` is
-    /// rounded up to a tile, so they must all be readable.
+    /// rounded up to a tile of 4, so that many must be readable.
     pub offsets: *const usize,
     pub count: usize,
     pub vectors: usize,
-    /// [`STEP`] keys, or half as many.
+    /// [`STEP`] keys, or half as many. Tiles that span whole rows may take all of a lone head's.
     pub step: usize,
 }
 
@@ -47,6 +48,24 @@ impl Next {
         }
     }
 
+    /// A base, and an offset for each key, for a tile that reads `WIDTH` columns of `rows`.
+    #[inline(always)]
+    pub fn of_columns<V: Vector, T: Stored, const WIDTH: usize>(
+        self,
+        rows: CacheRows,
+        first_column: usize,
+    ) -> (*const u8, *const usize) {
+        let skipped = first_column * V::LANES * T::BYTES;
+        match self {
+            Self::Stretch(start) => (
+                start.wrapping_add(skipped * STEP),
+                const { &multiples(WIDTH * V::LANES * T::BYTES) }.as_ptr(),
+            ),
+            Self::Rows(base, offsets) => (base.wrapping_add(skipped), offsets),
+            Self::Nothing => (rows.base, rows.offsets),
+        }
+    }
+
     /// # Safety
     /// It came from [`CacheRows::steps`].
     #[inline(always)]
@@ -67,11 +86,12 @@ impl Next {
 
 impl CacheRows {
     /// Calls `visit(head, first key, rows, next)` for each step of each head, in address order.
+    /// `WHOLE_ROWS` says that its tiles read, and so prefetch, row by row.
     ///
     /// # Safety
     /// The offsets are as their field says.
     #[inline(always)]
-    pub(super) unsafe fn steps(
+    pub(super) unsafe fn steps<const WHOLE_ROWS: bool>(
         self,
         row_bytes: usize,
         mut visit: impl FnMut(usize, usize, Self, Next),
@@ -82,19 +102,23 @@ impl CacheRows {
             (last.wrapping_sub(first) == (STEP - 1) * stride).then_some(first)
         };
         let (all_heads, step_bytes) = (self.heads * row_bytes, STEP * row_bytes);
-        let side_by_side = self.head_stride == row_bytes && STEP * all_heads <= LARGEST_STRETCH;
-        for first in (0..self.count).step_by(self.step) {
+        let side_by_side = self.head_stride == row_bytes
+            && STEP * all_heads <= LARGEST_STRETCH
+            && self.step <= STEP;
+        let mut first = 0;
+        while first < self.count {
             let (offsets, count) =
                 (self.offsets.wrapping_add(first), self.step.min(self.count - first));
-            let later = offsets.wrapping_add(self.step);
-            let stretch = start_if_even(later, all_heads).filter(|_| side_by_side);
+            let later = offsets.wrapping_add(self.step.min(AHEAD));
+            let stretch = if side_by_side { start_if_even(later, all_heads) } else { None };
             for head in 0..self.heads {
                 let base = self.base.wrapping_add(head * self.head_stride);
                 let (next_base, next_offsets) = match head + 1 < self.heads {
                     true => (base.wrapping_add(self.head_stride), offsets),
                     false => (self.base, later),
                 };
-                let next = match (stretch, start_if_even(next_offsets, row_bytes)) {
+                let own = if WHOLE_ROWS { None } else { start_if_even(next_offsets, row_bytes) };
+                let next = match (stretch, own) {
                     (Some(start), _) => {
                         Next::Stretch(self.base.wrapping_add(start + head * step_bytes))
                     }
@@ -103,6 +127,16 @@ impl CacheRows {
                 };
                 visit(head, first, Self { base, offsets, count, ..self }, next);
             }
+            first += self.step;
         }
     }
+}
+
+const fn multiples(of: usize) -> [usize; STEP] {
+    let (mut all, mut nth) = ([0; STEP], 0);
+    while nth < STEP {
+        all[nth] = nth * of;
+        nth += 1;
+    }
+    all
 }

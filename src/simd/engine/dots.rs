@@ -3,10 +3,10 @@
 
 #![allow(clippy::needless_range_loop, reason = "the indices are the maths")]
 
-use super::Step;
-use super::cache_rows::{CacheRows, Next, STEP};
-use crate::simd::Vector;
+use super::cache_rows::{CacheRows, Next};
+use super::{Fma, Step};
 use crate::simd::stored::Stored;
+use crate::simd::{Vector, vectorised};
 
 /// Rows of scores are this many floats apart.
 pub const SCORE_STRIDE: usize = 128;
@@ -19,6 +19,18 @@ pub struct Dots {
     pub queries: *const u8,
     pub rows: usize,
     pub scores: *mut f32,
+}
+
+impl Dots {
+    #[inline(always)]
+    pub(super) fn of_step<V>(self, head: usize, first_key: usize, keys: CacheRows) -> Self {
+        Self {
+            keys,
+            queries: self.queries.wrapping_add(head * self.rows * keys.vectors * size_of::<V>()),
+            scores: self.scores.wrapping_add(head * self.rows * SCORE_STRIDE + first_key),
+            ..self
+        }
+    }
 }
 
 /// `outputs[row] += Σ weights[row][key] · (values[key] - zero_points[key])`, for each head in turn.
@@ -48,21 +60,40 @@ impl<V> WeightedSums<V> {
     }
 }
 
+/// The two products on one type of cache, for float queries.
+#[derive(Clone, Copy)]
+pub struct Tiles<V> {
+    pub dots: unsafe fn(&Dots),
+    pub weighted_sums: unsafe fn(&WeightedSums<V>),
+    /// Each spans a whole row of the cache, so it reads in address order however long a step is.
+    pub span_rows: bool,
+}
+
+impl<V: Vector> Tiles<V> {
+    /// For any shape.
+    pub fn general<T: Stored>() -> Self {
+        // SAFETY: each passes its caller's promise on.
+        unsafe {
+            Self {
+                dots: |job| vectorised!(V, { dots::<V, T, Fma>(*job) }),
+                weighted_sums: |job| vectorised!(V, { weighted_sums::<V, T, false>(*job) }),
+                span_rows: false,
+            }
+        }
+    }
+}
+
 /// # Safety
 /// All that the job describes is in bounds, and the caller enables what `S` needs.
 #[inline(always)]
 pub unsafe fn dots<V: Vector, T: Stored, S: Step<V>>(job: Dots) {
     // SAFETY: the caller's promise.
     unsafe {
-        job.keys.steps(
+        job.keys.steps::<false>(
             job.keys.vectors * V::LANES * T::BYTES,
             #[inline(always)]
             |head, first_key, keys, next| {
-                let queries =
-                    job.queries.wrapping_add(head * job.rows * keys.vectors * size_of::<V>());
-                let scores = job.scores.wrapping_add(head * job.rows * SCORE_STRIDE + first_key);
-                let job = Dots { keys, queries, scores, ..job };
-                let mut row = 0;
+                let (job, mut row) = (job.of_step::<V>(head, first_key, keys), 0);
                 while row < job.rows {
                     row += match (job.rows - row, V::REGISTERS) {
                         (1, _) => dot_tiles::<V, T, S, 1, 4>(job, next, row),
@@ -170,7 +201,7 @@ unsafe fn add_column<V: Vector, T: Stored, S: Step<V>, const ROWS: usize, const 
 pub unsafe fn weighted_sums<V: Vector, T: Stored, const SHIFTED: bool>(job: WeightedSums<V>) {
     // SAFETY: the caller's promise.
     unsafe {
-        job.values.steps(
+        job.values.steps::<false>(
             job.values.vectors * V::LANES * T::BYTES,
             #[inline(always)]
             |head, first_key, values, next| {
@@ -236,18 +267,11 @@ pub(super) unsafe fn weighted_tile<
 ) -> usize {
     let CacheRows { base, offsets, count, vectors, .. } = job.values;
     let vector_bytes = V::LANES * T::BYTES;
+    let (later, later_offsets) = next.of_columns::<V, T, WIDTH>(job.values, first_column);
     let mut sums = [[V::zero(); WIDTH]; ROWS];
     // SAFETY: the promise of `weighted_sums`.
     unsafe {
         let base = base.add(first_column * vector_bytes);
-        let (later, later_offsets) = match next {
-            Next::Stretch(start) => (
-                start.wrapping_add(first_column * vector_bytes * STEP),
-                const { &multiples(WIDTH * V::LANES * T::BYTES) }.as_ptr(),
-            ),
-            Next::Nothing => (base, offsets),
-            Next::Rows(base, offsets) => (base.wrapping_add(first_column * vector_bytes), offsets),
-        };
         for key in 0..count {
             next.fetch::<T>(later.wrapping_add(*later_offsets.add(key)), WIDTH * vector_bytes);
             let mut loaded = [V::zero(); WIDTH];
@@ -273,13 +297,4 @@ pub(super) unsafe fn weighted_tile<
         }
     }
     WIDTH
-}
-
-const fn multiples(of: usize) -> [usize; STEP] {
-    let (mut all, mut nth) = ([0; STEP], 0);
-    while nth < STEP {
-        all[nth] = nth * of;
-        nth += 1;
-    }
-    all
 }

@@ -84,7 +84,7 @@ impl<V: Vector> Reader<V> {
         let staged: [_; STEP] = std::array::from_fn(|key| key * cache.vectors * size_of::<V>());
         // SAFETY: the promise of `dots` or `weighted_sums`.
         unsafe {
-            cache.steps(
+            cache.steps::<false>(
                 row_bytes,
                 #[inline(always)]
                 |head, first_key, mut rows, next| {

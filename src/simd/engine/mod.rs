@@ -10,6 +10,7 @@ mod arm;
 pub mod cache_rows;
 pub mod dots;
 pub mod many_rows;
+pub mod short_rows;
 mod tile;
 #[cfg(target_arch = "x86_64")]
 mod x86;
