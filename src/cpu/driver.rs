@@ -16,7 +16,7 @@ use crate::problem::AttentionProblem;
 use crate::request::Precision;
 use crate::simd::Vector;
 use crate::simd::engine::Engines;
-use crate::threads::Threads;
+use crate::threads::{Stealing, Threads};
 use crate::visibility::intersect;
 
 pub struct Driver<'a, V: Vector> {
@@ -104,7 +104,10 @@ impl<'a, V: Vector> Driver<'a, V> {
         }
         let (key_means, evictions) = (key_means.finish(), evictions.finish());
 
-        threads.for_each(schedule.workers, schedule.tasks, &|worker, index| {
+        // Wide tasks come longest first, and are long beside a look at every worker's queue.
+        let stealing =
+            if self.capacity.wide_rows > 0 { Stealing::InOrder } else { Stealing::WhenIdle };
+        threads.share(schedule.workers, schedule.tasks, stealing, &|worker, index| {
             let task = schedule.task(index);
             let head = task.entry.index * problem.kv_heads + task.heads.start;
             let facts = HeadFacts {

@@ -56,6 +56,22 @@ struct Queue {
     claimed: AtomicBool,
 }
 
+impl Queue {
+    fn peek(&self) -> usize {
+        self.next.load(Relaxed)
+    }
+}
+
+/// When a worker takes another's task.
+#[derive(Clone, Copy)]
+pub enum Stealing {
+    /// Once it has none of its own, which costs the least.
+    WhenIdle,
+    /// Also when the other is a whole task behind. For tasks that get shorter: a slow core's long
+    /// ones would else be the last to start.
+    InOrder,
+}
+
 pub struct Threads {
     source: Source,
     queues: Vec<Queue>,
@@ -93,6 +109,17 @@ impl Threads {
         tasks: usize,
         body: &(dyn Fn(usize, usize) + Sync),
     ) -> Result<()> {
+        self.share(workers, tasks, Stealing::WhenIdle, body)
+    }
+
+    /// [`Self::for_each`], with a choice of when to steal.
+    pub fn share(
+        &mut self,
+        workers: usize,
+        tasks: usize,
+        stealing: Stealing,
+        body: &(dyn Fn(usize, usize) + Sync),
+    ) -> Result<()> {
         let workers = workers.min(tasks).min(self.count());
         self.start(workers)?;
         let queues = &mut self.queues[..workers];
@@ -106,8 +133,16 @@ impl Threads {
             }
             let _mode = FloatMode::enter();
             let outcome = panics::catch(|| {
-                for queue in queues[worker..].iter().chain(&queues[..worker]) {
-                    while queue.next.load(Relaxed) < tasks {
+                let own_first = || queues[worker..].iter().chain(&queues[..worker]);
+                for queue in own_first() {
+                    while queue.peek() < tasks {
+                        let queue = match stealing {
+                            Stealing::WhenIdle => queue,
+                            Stealing::InOrder => own_first()
+                                .min_by_key(|queue| queue.peek() / workers)
+                                .filter(|behind| behind.peek() < tasks)
+                                .unwrap_or(queue),
+                        };
                         let task = queue.next.fetch_add(workers, Relaxed);
                         if task < tasks {
                             body(worker, task);
@@ -137,11 +172,24 @@ mod tests {
     use crate::error::Status;
 
     fn each_task_runs_once(threads: &mut Threads) {
-        for tasks in [0, 1, 3, 100] {
-            let runs: Vec<AtomicUsize> = (0..tasks).map(|_| 0.into()).collect();
-            threads.for_each(4, tasks, &|_, task| _ = runs[task].fetch_add(1, Relaxed)).unwrap();
-            assert!(runs.iter().all(|count| count.load(Relaxed) == 1));
+        for stealing in [Stealing::WhenIdle, Stealing::InOrder] {
+            for tasks in [0, 1, 3, 6, 101] {
+                let runs: Vec<AtomicUsize> = (0..tasks).map(|_| 0.into()).collect();
+                let count = |_, task: usize| _ = runs[task].fetch_add(1, Relaxed);
+                threads.share(4, tasks, stealing, &count).unwrap();
+                assert!(runs.iter().all(|count| count.load(Relaxed) == 1));
+            }
         }
+    }
+
+    #[test]
+    fn tasks_in_order_do_not_wait_for_a_worker_that_is_behind() {
+        let mut threads = Threads::new(3, Some(Box::new(|_, _| {}))).unwrap();
+        let order = std::sync::Mutex::new(Vec::new());
+        threads
+            .share(3, 8, Stealing::InOrder, &|_, task| order.lock().unwrap().push(task))
+            .unwrap();
+        assert_eq!(order.into_inner().unwrap(), [0, 1, 2, 3, 4, 5, 6, 7]);
     }
 
     #[test]
