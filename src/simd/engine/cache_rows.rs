@@ -120,7 +120,7 @@ impl CacheRows {
                 let own = if WHOLE_ROWS { None } else { start_if_even(next_offsets, row_bytes) };
                 let next = match (stretch, own) {
                     (Some(start), _) => {
-                        Next::Stretch(self.base.wrapping_add(start + head * step_bytes))
+                        Next::Stretch(self.base.wrapping_add(start).wrapping_add(head * step_bytes))
                     }
                     (_, Some(start)) => Next::Stretch(next_base.wrapping_add(start)),
                     _ => Next::Rows(next_base, next_offsets),
