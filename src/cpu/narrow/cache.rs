@@ -32,6 +32,7 @@ macro_rules! with_reader {
 
 /// Rows that are a multiple of this apart share the same sets of L1.
 const L1_WAY_BYTES: usize = 4 << 10;
+const L1_BYTES: usize = 8 * L1_WAY_BYTES;
 
 pub struct Cache<'a, V> {
     view: &'a View,
@@ -65,7 +66,10 @@ impl<'a, V: Vector> Cache<'a, V> {
         let (heads, side_by_side) = (view.shape[1], whole && view.byte_stride(1) == padded_bytes);
         let aliased =
             side_by_side && heads > 1 && (heads * padded_bytes).is_multiple_of(L1_WAY_BYTES);
-        let step = if aliased { STEP / 2 } else { STEP };
+        // Two steps of long rows, one read and one prefetched, fill L1. Many queries would rather
+        // have their sums stored half as often.
+        let crowded = 2 * STEP * padded_bytes >= L1_BYTES && rows <= 16;
+        let step = if aliased || crowded { STEP / 2 } else { STEP };
         let tiles = with_reader!(V, view.dtype, T => {
             short_rows::tiles::<V, T>(rows, vectors).unwrap_or(Tiles::general::<T>())
         });

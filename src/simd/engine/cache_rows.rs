@@ -58,7 +58,7 @@ impl Next {
         let skipped = first_column * V::LANES * T::BYTES;
         match self {
             Self::Stretch(start) => (
-                start.wrapping_add(skipped * STEP),
+                start.wrapping_add(skipped * rows.step),
                 const { &multiples(WIDTH * V::LANES * T::BYTES) }.as_ptr(),
             ),
             Self::Rows(base, offsets) => (base.wrapping_add(skipped), offsets),
