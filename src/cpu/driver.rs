@@ -115,7 +115,7 @@ impl<'a, V: Vector> Driver<'a, V> {
                 evictions: (evictions_len > 0 && task.method.selects)
                     .then(|| &evictions[head * evictions_len..][..evictions_len]),
             };
-            // Unless a thief comes, this is the worker's next task.
+            // The worker's next task, unless this one or that is stolen.
             let next = || {
                 (index + schedule.workers < schedule.tasks)
                     .then(|| schedule.task(index + schedule.workers))

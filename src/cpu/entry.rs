@@ -83,7 +83,7 @@ pub struct Task<'a> {
     pub heads: Range<usize>,
     pub rows: Range<usize>,
     pub keys: Range<usize>,
-    /// Which of how many tasks this is that share these rows' keys.
+    /// Which of how many splits of these rows' keys this is.
     pub split: usize,
     pub splits: usize,
     /// It stands for them all: it has all the keys, runs the splits in turn, and merges them.

@@ -1,8 +1,8 @@
 //! How a problem is cut into tasks.
 //!
 //! What changes a result's bits (the kernel, and where keys are split) depends on the entry and
-//! the cache's layout. The thread count and the rest of the batch only decide how rows and heads
-//! are bundled, and a row is computed the same way in any bundle.
+//! the cache's layout. The thread count and the rest of the batch only decide how rows, heads and
+//! splits are bundled, and a row is computed the same way in any bundle.
 
 use std::ops::Range;
 

@@ -46,7 +46,7 @@ enum Source {
     Lent(ParallelFor),
 }
 
-/// Worker `w` of `n` starts with tasks `w`, `w + n`, … and then steals from the others. So equal
+/// Worker `w` of `n` starts with tasks `w`, `w + n`, … and steals from the others too. So equal
 /// calls put the same keys in the same core's cache, and a slow core holds nobody up.
 #[derive(Default)]
 #[repr(align(128))]

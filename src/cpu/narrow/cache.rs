@@ -167,7 +167,8 @@ impl<'a, V: Vector> Cache<'a, V> {
         });
     }
 
-    /// Calls `visit(first head, rows)` until all the window's heads have been described.
+    /// Calls `visit(first head, rows)` until all the window's heads have been described. The
+    /// block's rows are readable, and so are those that round their count up to a tile.
     #[inline(always)]
     fn walk(&mut self, side: Side, window: &Window, mut visit: impl FnMut(usize, CacheRows)) {
         let (Window { entry, heads, keys, .. }, view) = (window, self.view);

@@ -19,8 +19,8 @@ pub struct CacheRows {
     pub heads: usize,
     /// In bytes, as the offsets are.
     pub head_stride: usize,
-    /// The distances of `count` rows from the start of a head, and of `AHEAD` more. `count` is
-    /// rounded up to a tile of 4, so that many must be readable.
+    /// The rows' distances from `base`, up to `AHEAD` past the last whole step. Those of `count`,
+    /// rounded up to a tile of 4, must be readable. The rest are only prefetched, and may wrap.
     pub offsets: *const usize,
     pub count: usize,
     pub vectors: usize,
