@@ -49,7 +49,7 @@ impl DType {
         SIZES[self as usize] as usize
     }
 
-    pub(crate) fn is_quantised(self) -> bool {
+    pub(crate) fn is_quantized(self) -> bool {
         matches!(self, Self::I8 | Self::E4m3)
     }
 }

@@ -26,6 +26,8 @@ compile_error!("custom-sdpa needs a POSIX system on x86-64 or AArch64");
 // Each group uses only those above it.
 mod dtype;
 mod error;
+#[allow(dead_code, reason = "the catalogues are about to use it")]
+mod feature;
 mod request;
 mod tensor;
 mod view;

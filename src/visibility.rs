@@ -13,14 +13,14 @@ pub struct Window {
 
 /// The interval of keys of each token of one batch entry. Both ends move on by one a token.
 #[derive(Clone, Copy, Debug)]
-pub struct Band {
+pub struct VisibleKeys {
     /// Token 0's interval, not yet cut to the valid keys.
     pub start: i64,
     pub end: i64,
     pub kv_len: usize,
 }
 
-impl Band {
+impl VisibleKeys {
     /// Further from 0 than any token count can bring back, and far from overflow.
     const FAR: i64 = 1 << 33;
 

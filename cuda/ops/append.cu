@@ -1,6 +1,6 @@
 // Writes new tokens into their caches, quantising if asked. A block takes a token, and half a warp
 // one head of it. A token whose place does not exist is skipped.
-#include "../entry.cuh"
+#include "common/sequence.cuh"
 #include "params.h"
 
 namespace sdpa {

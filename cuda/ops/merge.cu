@@ -1,5 +1,5 @@
 // Merges attention results over separate sets of keys by their log-sum-exp.
-#include "../softmax.cuh"
+#include "common/softmax.cuh"
 #include "row.cuh"
 
 namespace sdpa {

@@ -1,7 +1,7 @@
 // What the host passes to the kernels around attention.
 #pragma once
 
-#include "../params.h"
+#include "common/params.h"
 
 namespace sdpa {
 

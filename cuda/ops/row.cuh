@@ -1,7 +1,7 @@
 // One warp for each row of a tensor.
 #pragma once
 
-#include "../element.cuh"
+#include "common/element.cuh"
 #include "params.h"
 
 namespace sdpa {

@@ -72,7 +72,7 @@ impl Compiler {
 
     /// Machine code for each architecture, and the newest one's PTX for later chips.
     fn targets(&self, source: &Path) -> Vec<String> {
-        if source.starts_with(Path::new(KERNELS).join("hopper")) {
+        if source.starts_with(Path::new(KERNELS).join("sm90")) {
             return vec!["-gencode=arch=compute_90a,code=sm_90a".into()];
         }
         let target = |number| {

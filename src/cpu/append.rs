@@ -4,7 +4,7 @@ use super::workers_for;
 use crate::arena::Arena;
 use crate::error::Result;
 use crate::host::Host;
-use crate::problem::{AppendProblem, Quantise, Transfer};
+use crate::problem::{AppendProblem, Quantize, Transfer};
 use crate::simd::{Vector, floats, rows, vectorised};
 
 pub fn append<V: Vector>(host: &mut Host, problem: &AppendProblem) -> Result<()> {
@@ -14,7 +14,7 @@ pub fn append<V: Vector>(host: &mut Host, problem: &AppendProblem) -> Result<()>
     let work = (batch * heads * tokens).saturating_mul(8 * row_sizes().sum::<usize>());
     // Threads split the heads, so that tokens with the same slot are written in their order.
     let workers = workers_for(work, host.threads.count()).min(heads);
-    let quantised = problem.transfers().filter(|transfer| transfer.quantise.is_some());
+    let quantised = problem.transfers().filter(|transfer| transfer.quantize.is_some());
     let vectors =
         quantised.map(|transfer| transfer.tokens.shape[3].div_ceil(V::LANES)).max().unwrap_or(0);
     let bytes = Arena::measure(|arena| arena.take::<V>(workers * vectors));
@@ -50,22 +50,22 @@ unsafe fn write_row<V: Vector>(
     to: [usize; 3],
     widened: &mut [V],
 ) {
-    let Transfer { tokens, cache, quantise } = transfer;
+    let Transfer { tokens, cache, quantize } = transfer;
     // SAFETY: the caller's promise.
     let (token, slot) = (tokens.row(from), unsafe { cache.row_mut(to) });
-    let Some(quantise) = quantise else { return slot.copy_from_slice(token) };
+    let Some(quantize) = quantize else { return slot.copy_from_slice(token) };
     vectorised!(V, {
         rows::widen(tokens.dtype, token, widened);
         let values = &floats(widened)[..slot.len()];
-        let scale = match quantise {
-            Quantise::Fixed(scales) => scales.float(to),
-            Quantise::PerToken(scales) => {
+        let scale = match quantize {
+            Quantize::Fixed(scales) => scales.float(to),
+            Quantize::PerToken(scales) => {
                 let scale = rows::symmetric_scale(cache.dtype, values);
                 // SAFETY: the caller's promise.
                 unsafe { scales.row_mut(to) }.copy_from_slice(&scale.to_ne_bytes());
                 scale
             }
         };
-        rows::quantise(cache.dtype, values, scale, slot);
+        rows::quantize(cache.dtype, values, scale, slot);
     })
 }

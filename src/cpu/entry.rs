@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::problem::AttentionProblem;
-use crate::visibility::Band;
+use crate::visibility::VisibleKeys;
 
 #[derive(Clone, Copy)]
 pub struct Entry<'a> {
@@ -11,7 +11,7 @@ pub struct Entry<'a> {
     pub index: usize,
     pub tokens: usize,
     pub group: usize,
-    pub band: Band,
+    pub band: VisibleKeys,
     /// Where token 0 is in `q`: its first and third indices.
     origin: (usize, usize),
 }
@@ -19,7 +19,7 @@ pub struct Entry<'a> {
 impl<'a> Entry<'a> {
     pub fn new(problem: &'a AttentionProblem, index: usize) -> Self {
         let (batch, tokens) = problem.batch.tokens_of(index);
-        let (group, band) = (problem.group(), problem.band(index));
+        let (group, band) = (problem.group(), problem.visible_keys(index));
         Self { problem, index, tokens: tokens.len(), group, band, origin: (batch, tokens.start) }
     }
 

@@ -3,7 +3,7 @@
 use super::launch::{Kernel, Module, Queue, Shape, arg};
 use super::params::{View, page_size};
 use crate::error::Result;
-use crate::problem::{self, AppendProblem, KeyScoresProblem, MergeProblem, Quantise};
+use crate::problem::{self, AppendProblem, KeyScoresProblem, MergeProblem, Quantize};
 
 include!(concat!(env!("OUT_DIR"), "/ops_params.rs"));
 
@@ -72,13 +72,13 @@ pub fn key_scores(problem: &KeyScoresProblem, queue: &Queue) -> Result<()> {
 
 fn transfer(transfer: &problem::Transfer) -> Transfer {
     let scales =
-        transfer.quantise.map(|(Quantise::Fixed(scales) | Quantise::PerToken(scales))| scales);
+        transfer.quantize.map(|(Quantize::Fixed(scales) | Quantize::PerToken(scales))| scales);
     let dim = transfer.cache.shape[3];
     Transfer {
         tokens: View::new(&transfer.tokens),
         cache: View::new(&transfer.cache),
         scales: View::optional(scales.as_ref()),
-        scales_are_written: matches!(transfer.quantise, Some(Quantise::PerToken(_))).into(),
+        scales_are_written: matches!(transfer.quantize, Some(Quantize::PerToken(_))).into(),
         dim: dim as i32,
         row_bytes: (dim * transfer.cache.dtype.size()) as i64,
     }

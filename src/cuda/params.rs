@@ -5,7 +5,7 @@ use crate::view::View as Checked;
 
 #[allow(dead_code, reason = "the host needs only some of the constants")]
 mod mirrored {
-    include!(concat!(env!("OUT_DIR"), "/params.rs"));
+    include!(concat!(env!("OUT_DIR"), "/common_params.rs"));
 }
 pub use mirrored::*;
 

@@ -6,11 +6,11 @@ use super::scratch::{Needs, Scratch};
 use crate::error::Result;
 use crate::request::Precision;
 
-include!(concat!(env!("OUT_DIR"), "/quantize_params.rs"));
+include!(concat!(env!("OUT_DIR"), "/prepass_params.rs"));
 
 const TILE: usize = BYTE_TILE as usize;
-const SURVEY: Kernel = Kernel { module: Module::QuantizeCopies, name: c"survey" };
-const QUANTIZE: Kernel = Kernel { module: Module::QuantizeCopies, name: c"quantize" };
+const SURVEY: Kernel = Kernel { module: Module::PrepassQuantize, name: c"survey" };
+const QUANTIZE: Kernel = Kernel { module: Module::PrepassQuantize, name: c"quantize" };
 
 pub struct Quantizer {
     /// Its views hold offsets into the scratch in place of addresses.

@@ -131,7 +131,7 @@ impl<'a> Untiled<'a> {
             }
             blas::multiply(q, k, true, as_matrix(scores));
         }
-        let band = problem.band(entry);
+        let band = problem.visible_keys(entry);
         for (row, scores) in scores.chunks_mut(stride).enumerate() {
             let (head, token) = if self.heads_per_task > 1 { (head + row, 0) } else { (head, row) };
             let keys = band.seen_by_any(token..token + 1).end;

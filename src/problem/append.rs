@@ -12,7 +12,7 @@ use crate::view::View;
 /// How float tokens enter an 8-bit cache: divided by a scale, rounded to nearest even, and
 /// saturated at ±127 or ±448. The scales are f32, indexed as the cache's rows are.
 #[derive(Clone, Copy, Debug)]
-pub enum Quantise {
+pub enum Quantize {
     /// The scales are read.
     Fixed(View),
     /// The scales are written: the token's largest magnitude over 127 or 448. A token of zeros
@@ -26,7 +26,7 @@ pub struct Transfer {
     pub tokens: View,
     pub cache: View,
     /// Without it, tokens and cache have one type and bytes are copied.
-    pub quantise: Option<Quantise>,
+    pub quantize: Option<Quantize>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -188,11 +188,11 @@ pub fn require_room(name: &str, start: i64, count: usize, slots: usize) -> Resul
 
 /// A transfer's tensors, in the order of [`Names`].
 fn views(transfer: Option<&Transfer>) -> [Option<&View>; 4] {
-    let Some(Transfer { tokens, cache, quantise }) = transfer else { return [None; 4] };
-    match quantise {
+    let Some(Transfer { tokens, cache, quantize }) = transfer else { return [None; 4] };
+    match quantize {
         None => [Some(tokens), Some(cache), None, None],
-        Some(Quantise::Fixed(scales)) => [Some(tokens), Some(cache), Some(scales), None],
-        Some(Quantise::PerToken(scales)) => [Some(tokens), Some(cache), None, Some(scales)],
+        Some(Quantize::Fixed(scales)) => [Some(tokens), Some(cache), Some(scales), None],
+        Some(Quantize::PerToken(scales)) => [Some(tokens), Some(cache), None, Some(scales)],
     }
 }
 
@@ -221,8 +221,8 @@ fn transfer(write: &CacheWrite, names: Names, device: Device) -> Result<(Transfe
             "{per_token_name} has shape {shape:?}; expected {rows:?}, a scale for each cached token"
         );
     }
-    let quantise = fixed.map(Quantise::Fixed).or(per_token.map(Quantise::PerToken));
-    if quantise.is_some() {
+    let quantize = fixed.map(Quantize::Fixed).or(per_token.map(Quantize::PerToken));
+    if quantize.is_some() {
         tokens.dtype(&DType::FLOATS)?;
         cache.dtype(&[DType::I8, DType::E4m3])?;
         require!(head_size > 0, "{cache_name} has head size 0; expected 1 or more to quantise");
@@ -233,5 +233,5 @@ fn transfer(write: &CacheWrite, names: Names, device: Device) -> Result<(Transfe
             "{tokens_name} has dtype {given}; expected {kept}, to match {cache_name}, unless scales quantise it"
         );
     }
-    Ok((Transfer { tokens: tokens.view, cache: cache.view, quantise }, tokens, cache))
+    Ok((Transfer { tokens: tokens.view, cache: cache.view, quantize }, tokens, cache))
 }

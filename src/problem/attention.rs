@@ -8,7 +8,7 @@ use crate::error::{Result, require};
 use crate::request::{Attention, Operand, Precision};
 use crate::tensor::{Device, Workspace};
 use crate::view::View;
-use crate::visibility::{Band, Window};
+use crate::visibility::{VisibleKeys, Window};
 
 /// Q, K or V as `[B,H,S,D]`, with contiguous rows.
 #[derive(Clone, Copy, Debug)]
@@ -67,7 +67,6 @@ pub struct AttentionProblem {
     pub sinks: Option<View>,
     pub dynamic_mask: Option<DynamicMask>,
     pub precision: Precision,
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "the CPU always is"))]
     pub batch_invariant: bool,
     /// The caller's scratch, as `shape[0]` bytes of any alignment.
     pub workspace: Option<View>,
@@ -145,13 +144,13 @@ impl AttentionProblem {
     }
 
     /// The keys that an entry's tokens see. Only for a problem in host memory.
-    pub fn band(&self, entry: usize) -> Band {
+    pub fn visible_keys(&self, entry: usize) -> VisibleKeys {
         let read = |view: &View| view.integer([entry]);
         let kv_len = self.kv_lens.as_ref().map_or(self.max_kv_len as i64, read);
         let start_pos = self.start_pos.or(self.start_positions.as_ref().map(read));
         let start_pos =
             start_pos.unwrap_or_else(|| kv_len - self.batch.tokens_of(entry).1.len() as i64);
-        Band::new(self.window, start_pos, kv_len as usize)
+        VisibleKeys::new(self.window, start_pos, kv_len as usize)
     }
 
     /// In place, so that an absent one costs a test and no copy.
@@ -242,7 +241,7 @@ impl AttentionProblem {
             }
             // Pages that a window has left behind may have been given back.
             let tokens = batch.tokens_of(entry).1.len();
-            batch.check_pages(entry, self.band(entry).seen_by_any(0..tokens))?;
+            batch.check_pages(entry, self.visible_keys(entry).seen_by_any(0..tokens))?;
         }
         Ok(())
     }
@@ -288,7 +287,7 @@ fn scaled_input(
     match (operand.scales, operand.zero_points) {
         (None, None) => {
             require!(
-                !values.view.dtype.is_quantised(),
+                !values.view.dtype.is_quantized(),
                 "{} has dtype {} but no {scales_name}; expected scales, or dtype {float}",
                 values.name,
                 values.view.dtype

@@ -7,11 +7,13 @@ mod append;
 mod attention;
 mod batch;
 mod check;
+#[allow(dead_code, reason = "the catalogues are about to use it")]
+mod features;
 mod key_scores;
 mod merge;
 mod overlap;
 
-pub use append::{AppendProblem, Quantise, Transfer, require_room};
+pub use append::{AppendProblem, Quantize, Transfer, require_room};
 pub use attention::{AttentionProblem, DynamicMask, Input};
 #[cfg(feature = "cuda")]
 pub use batch::Batch;

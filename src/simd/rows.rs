@@ -107,7 +107,7 @@ pub fn symmetric_scale(dtype: DType, row: &[f32]) -> f32 {
 
 /// Divides by `scale` and rounds to int8 or e4m3, saturating. A scale of 0 gives zeros.
 #[inline(always)]
-pub fn quantise(dtype: DType, row: &[f32], scale: f32, to: &mut [u8]) {
+pub fn quantize(dtype: DType, row: &[f32], scale: f32, to: &mut [u8]) {
     let scale = if scale == 0.0 { f32::INFINITY } else { scale };
     if dtype == DType::I8 {
         // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.

@@ -17,7 +17,7 @@ use maps::Layout;
 
 use tiles::Choice;
 
-include!(concat!(env!("OUT_DIR"), "/hopper_params.rs"));
+include!(concat!(env!("OUT_DIR"), "/sm90_params.rs"));
 
 /// Leaves room for a tile past the last key, and for the tickets drawn past the last work.
 const MAX_COUNT: i32 = i32::MAX - 1024;

@@ -54,7 +54,7 @@ macro_rules! tiles {
     };
 }
 
-pub const PLAIN: &[Tile] = tiles!("plain", HopperPlainF16, HopperPlainBf16:
+pub const PLAIN: &[Tile] = tiles!("plain", Sm90PlainF16, Sm90PlainBf16:
     (64, 64, 64 x 128, 1500),
     (64, 64, 128 x 128, 1890),
     (64, 64, 192 x 128, 2420),
@@ -66,7 +66,7 @@ pub const PLAIN: &[Tile] = tiles!("plain", HopperPlainF16, HopperPlainBf16:
     (256, 256, 128 x 64, 2070),
 );
 
-pub const SCORED: &[Tile] = tiles!("scored", HopperScoredF16, HopperScoredBf16:
+pub const SCORED: &[Tile] = tiles!("scored", Sm90ScoredF16, Sm90ScoredBf16:
     (64, 64, 64 x 128, 1650),
     (64, 64, 128 x 128, 2100),
     (64, 64, 192 x 128, 2700),
@@ -76,13 +76,13 @@ pub const SCORED: &[Tile] = tiles!("scored", HopperScoredF16, HopperScoredBf16:
     (256, 256, 128 x 64, 2200),
 );
 
-pub const LISTED: &[Tile] = tiles!("listed", HopperListedF16, HopperListedBf16:
+pub const LISTED: &[Tile] = tiles!("listed", Sm90ListedF16, Sm90ListedBf16:
     (64, 64, 128 x 128, 2100),
     (128, 128, 128 x 128, 2500),
     (256, 256, 128 x 64, 2200),
 );
 
-pub const GENERAL: &[Tile] = tiles!("general", HopperGeneralF16, HopperGeneralBf16:
+pub const GENERAL: &[Tile] = tiles!("general", Sm90GeneralF16, Sm90GeneralBf16:
     (64, 64, 128 x 128, 2300),
     (128, 128, 128 x 128, 2700),
     (192, 128, 128 x 96, 2400),
@@ -92,7 +92,7 @@ pub const GENERAL: &[Tile] = tiles!("general", HopperGeneralF16, HopperGeneralBf
 /// `None` for [`Precision::Exact`].
 pub fn eight_bit(precision: Precision) -> Option<&'static [Tile]> {
     const fn tile(name: &'static CStr) -> Tile {
-        let kernels = [Kernel { module: Module::HopperEightBit, name }; 2];
+        let kernels = [Kernel { module: Module::Sm90EightBit, name }; 2];
         let size = super::BYTE_TILE;
         Tile {
             kernels,

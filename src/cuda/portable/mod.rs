@@ -17,7 +17,7 @@ use super::params::{Params, Selection, View};
 #[allow(dead_code, reason = "the host needs only some of the constants")]
 mod mirrored {
     use super::{Selection, View};
-    include!(concat!(env!("OUT_DIR"), "/portable_params.rs"));
+    include!(concat!(env!("OUT_DIR"), "/sm80_params.rs"));
 }
 use mirrored::*;
 

@@ -91,14 +91,14 @@ fn plain(params: &Params) -> Option<Block> {
     if !params.inputs_copy_as_16_bit() || !(1e-30..1e30).contains(&params.scale) {
         return None;
     }
-    let variants = variants_16_bit!(params, PortablePlainF16, "plain_f16", PortablePlainBf16, "plain_bf16":
+    let variants = variants_16_bit!(params, Sm80PlainF16, "plain_f16", Sm80PlainBf16, "plain_bf16":
         (64, 32, 128, 1), (128, 32, 64, 1), (256, 16, 64, 1));
     plain_block(variants, params, 2)
 }
 
 fn int8(params: &Params) -> Option<Block> {
     const _: () = assert!(BYTE_TILE == 128);
-    let variants = variants!(PortablePlainInt8, "plain_int8": (128, 32, 64, 1));
+    let variants = variants!(Sm80PlainInt8, "plain_int8": (128, 32, 64, 1));
     plain_block(variants, params, 1).filter(|_| params.keys > 0)
 }
 
@@ -118,10 +118,10 @@ fn plain_block(variants: &[Variant], params: &Params, key_size: usize) -> Option
 /// Where shared memory is short, some warps get no rows and only help to fetch.
 fn general(params: &Params, device: &Device) -> Option<Block> {
     let variants: &[Variant] = if params.out.dtype == F32 {
-        variants!(PortablePrefillF32, "prefill_f32":
+        variants!(Sm80PrefillF32, "prefill_f32":
             (64, 32, 32, 2), (128, 32, 32, 1), (256, 16, 32, 1))
     } else {
-        variants_16_bit!(params, PortablePrefillF16, "prefill_f16", PortablePrefillBf16, "prefill_bf16":
+        variants_16_bit!(params, Sm80PrefillF16, "prefill_f16", Sm80PrefillBf16, "prefill_bf16":
             (64, 32, 64, 2), (128, 32, 32, 2), (256, 16, 32, 2), (512, 16, 32, 1))
     };
     let variant = Variant::choose(variants, params)?;

@@ -13,7 +13,7 @@ const MIN_LIST_QUERIES: usize = 128;
 const SUMMARY_MIN_PAIRS: usize = 1 << 20;
 const SUMMARY_MIN_KEYS: usize = 256;
 
-const SUMMARISE: Kernel = Kernel { module: Module::PortableMaskSummary, name: c"summarise_mask" };
+const SUMMARISE: Kernel = Kernel { module: Module::PrepassMaskSummary, name: c"summarise_mask" };
 
 /// Its views hold offsets into the scratch in place of addresses.
 #[derive(Default)]
@@ -68,11 +68,8 @@ impl Prepass {
         }
         let name = if nested { c"select_lists" } else { c"select_cutoffs" };
         let shape = Shape::new(runs * heads, SELECT_THREADS as usize, 0)?;
-        self.select = Some(Select {
-            kernel: Kernel { module: Module::PortableSelect, name },
-            shape,
-            selection,
-        });
+        self.select =
+            Some(Select { kernel: Kernel { module: Module::PrepassTopk, name }, shape, selection });
         Ok(())
     }
 

@@ -29,7 +29,7 @@ pub(super) struct Block {
 impl Block {
     /// `None` unless the plain kernel takes the call.
     pub fn plain(params: &Params, device: &Device) -> Option<Self> {
-        let variants = variants_16_bit!(params, PortableDecodeF16, "plain_decode_f16", PortableDecodeBf16, "plain_decode_bf16":
+        let variants = variants_16_bit!(params, Sm80DecodeF16, "plain_decode_f16", Sm80DecodeBf16, "plain_decode_bf16":
         (64, 16, 32, 2), (128, 16, 16, 2));
         let variant = Variant::choose(variants, params)?;
         let (warps, rows) = (PLAIN_DECODE_WARPS as usize, variant.warp_rows);
@@ -75,13 +75,13 @@ impl Block {
 /// The variant, and the size of an element of K or V in its shared memory.
 fn variant(params: &Params) -> Option<(Variant, usize)> {
     if params.out.dtype == F32 {
-        let variants = variants!(PortableDecodeF32, "decode_f32":
+        let variants = variants!(Sm80DecodeF32, "decode_f32":
             (64, 16, 16, 2), (128, 16, 16, 1), (256, 16, 16, 1), (512, 16, 16, 1));
         return Some((Variant::choose(variants, params)?, 4));
     }
     macro_rules! of_bytes {
         ($f16:literal, $bf16:literal) => {
-            variants_16_bit!(params, PortableDecodeF16, $f16, PortableDecodeBf16, $bf16:
+            variants_16_bit!(params, Sm80DecodeF16, $f16, Sm80DecodeBf16, $bf16:
                 (64, 16, 32, 2), (128, 16, 32, 2), (256, 16, 16, 2))
         };
     }
@@ -90,7 +90,7 @@ fn variant(params: &Params) -> Option<(Variant, usize)> {
         (FP8, FP8) => of_bytes!("decode_f16_fp8", "decode_bf16_fp8"),
         _ => &[],
     };
-    let of_halves = variants_16_bit!(params, PortableDecodeF16, "decode_f16", PortableDecodeBf16, "decode_bf16":
+    let of_halves = variants_16_bit!(params, Sm80DecodeF16, "decode_f16", Sm80DecodeBf16, "decode_bf16":
         (64, 16, 32, 2), (128, 16, 16, 2), (256, 16, 16, 2), (512, 16, 16, 2));
     match Variant::choose(of_bytes, params) {
         Some(variant) => Some((variant, 1)),

@@ -1,8 +1,8 @@
 // A block finds the best of some keys by their dynamic-mask scores, without sorting them.
 #pragma once
 
-#include "../route.cuh"
-#include "instructions.cuh"
+#include "common/tile_iterator.cuh"
+#include "sm80/instructions.cuh"
 
 namespace sdpa {
 

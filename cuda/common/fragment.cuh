@@ -4,7 +4,7 @@
 // A fragment is a float[N] in each lane, and spans 2 N columns. Four lanes share two rows.
 #pragma once
 
-#include "entry.cuh"
+#include "sequence.cuh"
 
 namespace sdpa {
 

@@ -1,7 +1,7 @@
 // What the host adds to Params for the Hopper kernels.
 #pragma once
 
-#include "../quantize/params.h"
+#include "prepass/params.h"
 
 namespace sdpa {
 

@@ -1,7 +1,7 @@
 // The two matrix products of a warpgroup, and the operands that they keep in registers.
 #pragma once
 
-#include "../fragment.cuh"
+#include "common/fragment.cuh"
 #include "shared.cuh"
 #include "wgmma.cuh"
 

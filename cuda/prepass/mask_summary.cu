@@ -1,6 +1,6 @@
 // Sums up a mask in a byte for each cell of kMaskCell x kMaskCell, so that the attention kernels
 // can skip the tiles it hides and leave it unread where it changes nothing.
-#include "rows.cuh"
+#include "sm80/rows.cuh"
 
 namespace sdpa {
 namespace {

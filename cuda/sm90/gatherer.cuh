@@ -1,7 +1,7 @@
 // The producer warps of the dynamic mask. The copy engine cannot gather, so lanes do.
 #pragma once
 
-#include "../fragment.cuh"
+#include "common/fragment.cuh"
 #include "producer.cuh"
 
 namespace sdpa::hopper {

@@ -1,7 +1,7 @@
 // How the host has tiled a call for the portable kernels.
 #pragma once
 
-#include "../params.h"
+#include "common/params.h"
 
 namespace sdpa {
 

@@ -1,8 +1,8 @@
 // SageAttention on the quantised copies: Q·K in int8, and P·V in bf16.
 #include <cfloat>
 
-#include "../quantize/params.h"
 #include "plain.cuh"
+#include "prepass/params.h"
 
 namespace sdpa {
 namespace {

@@ -1,7 +1,7 @@
 // The keys that some rows walk: their interval, less what the dynamic mask drops.
 #pragma once
 
-#include "entry.cuh"
+#include "sequence.cuh"
 
 namespace sdpa {
 

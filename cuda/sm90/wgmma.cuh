@@ -2,7 +2,7 @@
 // Warp w of the group holds rows 16w to 16w + 15 as a fragment.
 #pragma once
 
-#include "../quantize/bytes.cuh"
+#include "prepass/bytes.cuh"
 #include "tile.cuh"
 
 namespace sdpa::hopper {

@@ -1,6 +1,6 @@
 // The dynamic mask's selection: a cutoff for each query and, where queries see nested sets of keys,
 // short lists of the keys that are worth gathering.
-#include "../fragment.cuh"
+#include "common/fragment.cuh"
 #include "rank.cuh"
 
 namespace sdpa {

@@ -1,7 +1,7 @@
 // The tiles of a route that the mask does not hide.
 #pragma once
 
-#include "../route.cuh"
+#include "common/tile_iterator.cuh"
 #include "rows.cuh"
 
 namespace sdpa {

@@ -2,7 +2,7 @@
 // neither side needs a fence, and a sender may exit at once.
 #pragma once
 
-#include "../barrier.cuh"
+#include "common/barrier.cuh"
 
 namespace sdpa {
 

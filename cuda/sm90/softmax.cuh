@@ -7,7 +7,7 @@
 #include <cfloat>
 #include <climits>
 
-#include "../softmax.cuh"
+#include "common/softmax.cuh"
 
 namespace sdpa::hopper {
 

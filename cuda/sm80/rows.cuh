@@ -2,7 +2,7 @@
 // K and V are read once for the whole group.
 #pragma once
 
-#include "../softmax.cuh"
+#include "common/softmax.cuh"
 #include "params.h"
 #include "products.cuh"
 

@@ -6,8 +6,8 @@
 #include <cfloat>
 #include <cstring>
 
-#include "../fragment.cuh"
 #include "bytes.cuh"
+#include "common/fragment.cuh"
 #include "params.h"
 
 namespace sdpa {

@@ -1,7 +1,7 @@
 // What happens to a tile of products before the softmax: the soft cap, the mask, and hiding keys.
 #pragma once
 
-#include "../fragment.cuh"
+#include "common/fragment.cuh"
 #include "shared.cuh"
 
 namespace sdpa::hopper {

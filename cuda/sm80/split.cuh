@@ -2,7 +2,7 @@
 // warp works it out for itself.
 #pragma once
 
-#include "../route.cuh"
+#include "common/tile_iterator.cuh"
 #include "rows.cuh"
 
 namespace sdpa {

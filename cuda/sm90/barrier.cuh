@@ -1,7 +1,7 @@
 // How the warps of a block wait for one another and for the copy engine.
 #pragma once
 
-#include "../barrier.cuh"
+#include "common/barrier.cuh"
 
 namespace sdpa::hopper {
 

@@ -2,7 +2,7 @@
 // 16-bit types, and in plain multiply-adds for f32. A warp has M fragments of 16 rows each.
 #pragma once
 
-#include "../fragment.cuh"
+#include "common/fragment.cuh"
 #include "copy.cuh"
 #include "params.h"
 

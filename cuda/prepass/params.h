@@ -1,7 +1,7 @@
 // The copies on which the 8-bit modes work.
 #pragma once
 
-#include "../params.h"
+#include "common/params.h"
 
 namespace sdpa {
 

@@ -1,7 +1,7 @@
 // Rounding to the 8-bit types.
 #pragma once
 
-#include "../element.cuh"
+#include "common/element.cuh"
 
 namespace sdpa {
 

@@ -1,7 +1,7 @@
 // The sm_80 instructions that the portable kernels are built on.
 #pragma once
 
-#include "../element.cuh"
+#include "common/element.cuh"
 #include "params.h"
 
 namespace sdpa {

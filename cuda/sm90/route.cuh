@@ -1,8 +1,8 @@
 // Which of a work's key tiles are visited, and for which of those the mask must be read.
 #pragma once
 
-#include "../portable/params.h"
-#include "../route.cuh"
+#include "common/tile_iterator.cuh"
+#include "sm80/params.h"
 #include "work.cuh"
 
 namespace sdpa::hopper {

@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "../entry.cuh"
+#include "common/sequence.cuh"
 #include "params.h"
 
 namespace sdpa::hopper {

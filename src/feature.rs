@@ -1,0 +1,93 @@
+//! The features that a problem can need and a kernel can support.
+//!
+//! The build script reads this file too, so it uses nothing else in the crate.
+
+use std::fmt;
+
+macro_rules! features {
+    ($($feature:ident => $name:literal,)+) => {
+        /// Something beyond dense attention on float tensors. A kernel that does not declare it is
+        /// never given a problem that needs it.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Feature {
+            $($feature,)+
+        }
+
+        impl Feature {
+            pub const ALL: &[Self] = &[$(Self::$feature,)+];
+
+            /// What refusals and the manual call it.
+            pub const fn name(self) -> &'static str {
+                match self {
+                    $(Self::$feature => $name,)+
+                }
+            }
+        }
+    };
+}
+
+features! {
+    Lengths => "kv_lens",
+    StartPositions => "start_positions",
+    RightBound => "causality or window_right",
+    LeftBound => "window_left",
+    PackedQueries => "q_offsets",
+    Pages => "page_table",
+    Mask => "attn_mask",
+    Softcap => "softcap",
+    NonPositiveScale => "a scale of 0 or less",
+    Sinks => "sinks",
+    LogSumExp => "lse",
+    KeyScores => "key_scores",
+    TopK => "a keep below the cache's length",
+    QuantizedQueries => "an 8-bit q",
+    QuantizedCache => "an 8-bit k or v",
+    ZeroPoints => "zero points",
+    BatchInvariant => "batch_invariant",
+}
+
+/// A set of [`Feature`]s.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Features(u64);
+
+impl Features {
+    pub const NONE: Self = Self(0);
+
+    /// This set, and those.
+    pub const fn with(self, features: &[Feature]) -> Self {
+        match features {
+            [] => self,
+            [first, rest @ ..] => Self(self.0 | 1 << *first as u32).with(rest),
+        }
+    }
+
+    #[inline(always)]
+    pub const fn with_if(self, feature: Feature, condition: bool) -> Self {
+        Self(self.0 | (condition as u64) << feature as u32)
+    }
+
+    pub const fn contains(self, feature: Feature) -> bool {
+        self.0 >> feature as u32 & 1 != 0
+    }
+
+    /// Those of this set that `supported` lacks.
+    pub const fn outside(self, supported: Self) -> Self {
+        Self(self.0 & !supported.0)
+    }
+
+    pub const fn is_within(self, supported: Self) -> bool {
+        self.outside(supported).0 == 0
+    }
+
+    pub fn iter(self) -> impl Iterator<Item = Feature> {
+        Feature::ALL.iter().copied().filter(move |&feature| self.contains(feature))
+    }
+}
+
+impl fmt::Display for Features {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.iter().enumerate().try_for_each(|(i, feature)| {
+            write!(f, "{}{}", if i == 0 { "" } else { ", " }, feature.name())
+        })
+    }
+}
