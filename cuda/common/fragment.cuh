@@ -60,7 +60,7 @@ SDPA_INLINE float precise_tanh(float x) {
 
 // scores = cap * tanh(scores / cap)
 template <int N>
-SDPA_INLINE void soft_cap(float (&scores)[N], float cap) {
+SDPA_INLINE void apply_softcap(float (&scores)[N], float cap) {
   const float inverse = __frcp_rn(cap);
 #pragma unroll
   for (int i = 0; i < N; ++i) scores[i] = cap * precise_tanh(scores[i] * inverse);

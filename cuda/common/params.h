@@ -40,13 +40,13 @@ struct Params {
   int32_t batch;
   int32_t kv_heads;
   int32_t group;    // query heads for each KV head
-  int32_t queries;  // of each entry; packed: of all entries together
-  int32_t keys;     // the most that an entry can have
+  int32_t queries;  // of each sequence; packed: of all sequences together
+  int32_t keys;     // the most that a sequence can have
   int32_t key_dim;
   int32_t value_dim;
   int32_t page_size;  // 0: not paged
   int32_t pool_pages;
-  // A launch leaves entries with fewer or more queries than these to another kernel.
+  // A launch leaves sequences with fewer or more queries than these to another kernel.
   int32_t min_queries;
   int32_t max_queries;
   int32_t start_from_length;  // the last query sits on the last key, whatever start_pos says
@@ -75,18 +75,27 @@ struct Params {
   View v_zero;
 };
 
+// The mask summary has a byte for each block of kMaskBlock queries and keys. A block is empty (all
+// hidden), full (the mask changes no score), or partial, which has both bits.
+constexpr int32_t kMaskBlock = 64;
+constexpr uint32_t kBlockNotEmpty = 1;
+constexpr uint32_t kBlockNotFull = 2;
+
+constexpr int32_t kTopKThreads = 512;
+constexpr int32_t kMaxListQueries = 512;
+
 // The dynamic mask's choice of keys.
-struct Selection {
-  // Indexed as lse is, with one head for every heads_per_cutoff. Absent: all keys are kept.
-  View cutoffs;
-  // [entry's first list + query / list_queries, KV head, -, keep]: the best keys that the list's
+struct TopK {
+  // Indexed as lse is, with one head for every heads_per_threshold. Absent: all keys are kept.
+  View thresholds;
+  // [sequence's first list + query / list_queries, KV head, -, keep]: the best keys that the list's
   // first query sees; those that all its queries keep come first. Absent: all visible keys are
   // walked.
   View lists;
-  int32_t heads_per_cutoff;
+  int32_t heads_per_threshold;
   int32_t keep;
   int32_t list_queries;
-  int32_t lists_per_entry;  // 0 in a packed batch
+  int32_t lists_per_sequence;  // 0 in a packed batch
 };
 
 }  // namespace sdpa

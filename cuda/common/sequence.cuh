@@ -1,4 +1,4 @@
-// One batch entry: its lengths, which keys each query sees, and where the keys are stored.
+// One sequence: its lengths, which keys each query sees, and where the keys are stored.
 // Lengths and indices come from device memory, so they are checked here.
 #pragma once
 
@@ -21,7 +21,7 @@ SDPA_INLINE int clamp(Wide value, int low, int high) {
   return value < low ? low : (value > high ? high : static_cast<int>(value));
 }
 
-// The rows of a packed tensor that belong to an entry; none if its offsets make no sense.
+// The rows of a packed tensor that belong to a sequence; none if its offsets make no sense.
 SDPA_INLINE Interval packed_rows(const View& offsets, int batch, int total) {
   const int64_t begin = read_index(offsets, batch);
   const int64_t end = read_index(offsets, batch + 1);
@@ -29,16 +29,16 @@ SDPA_INLINE Interval packed_rows(const View& offsets, int batch, int total) {
   return {static_cast<int>(begin), static_cast<int>(end)};
 }
 
-// In a packed batch, tile 0 of an entry is the tile in which its first row would lie, plus one for
-// each entry before it. Some tiles so belong to no entry.
+// In a packed batch, tile 0 of a sequence is the tile in which its first row would lie, plus one
+// for each sequence before it. Some tiles so belong to no sequence.
 SDPA_INLINE int first_packed_tile(int first_row, unsigned tile_rows, int batch) {
   return static_cast<int>(first_row / tile_rows) + batch;
 }
 
-// Turns a tile of a packed batch into one of an entry, and returns the entry, or -1 if there is
-// none. Called by a whole warp.
-SDPA_INLINE int find_packed_entry(const Params& p, unsigned tile_rows, int& tile,
-                                  int rows_per_query = 1) {
+// Turns a tile of a packed batch into one of a sequence, and returns the sequence, or -1 if there
+// is none. Called by a whole warp.
+SDPA_INLINE int find_packed_sequence(const Params& p, unsigned tile_rows, int& tile,
+                                     int rows_per_query = 1) {
   for (int first = 0; first < p.batch; first += 32) {
     const int batch = first + lane_id();
     const Interval queries =
@@ -55,16 +55,16 @@ SDPA_INLINE int find_packed_entry(const Params& p, unsigned tile_rows, int& tile
   return -1;
 }
 
-struct Entry {
+struct Sequence {
   int batch;
   int q_batch;    // query i is at [q_batch, head, first_row + i] of q, out, lse and the mask
   int first_row;  // not 0 in a packed batch
-  int queries;    // 0 if this launch leaves the entry alone
+  int queries;    // 0 if this launch leaves the sequence alone
   int keys;
   int lower;  // query i sees those of the valid keys that lie in [i + lower, i + upper)
   int upper;
 
-  SDPA_INLINE Entry(const Params& p, int index)
+  SDPA_INLINE Sequence(const Params& p, int index)
       : batch(index), q_batch(index), first_row(0), queries(p.queries) {
     if (p.q_offsets.data) {
       const Interval rows = packed_rows(p.q_offsets, batch, p.queries);
@@ -101,7 +101,7 @@ struct Entry {
 
 // A token's place in a cache: [block, head, row].
 struct Slot {
-  int block;  // the batch entry or the page; negative if there is no such slot
+  int block;  // the sequence or the page; negative if there is no such slot
   int row;
 
   SDPA_INLINE bool exists() const { return block >= 0; }

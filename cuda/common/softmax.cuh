@@ -11,17 +11,17 @@ namespace sdpa {
 SDPA_INLINE float weight(float logit, float max) { return fast_exp2((logit - max) * kLog2e); }
 
 // The maximum to subtract: a row that has seen nothing must not compute inf - inf.
-SDPA_INLINE float pivot(float max) { return max == -INFINITY ? 0.0f : max; }
+SDPA_INLINE float safe_max(float max) { return max == -INFINITY ? 0.0f : max; }
 
 // Some of a row's keys: sum = Σ exp(logit - max). Their unnormalised output is in the same unit.
-struct RowState {
+struct SoftmaxState {
   float max = -INFINITY;
   float sum = 0.0f;
 
   // Takes in another part. Returns the factors for this part's output (x) and the other's (y).
-  SDPA_INLINE float2 merge(const RowState& other) {
+  SDPA_INLINE float2 merge(const SoftmaxState& other) {
     const float merged = fmaxf(max, other.max);
-    const float2 factor = {weight(max, pivot(merged)), weight(other.max, pivot(merged))};
+    const float2 factor = {weight(max, safe_max(merged)), weight(other.max, safe_max(merged))};
     max = merged;
     sum = sum * factor.x + other.sum * factor.y;
     return factor;
@@ -56,7 +56,7 @@ struct Softmax {
     for (int half = 0; half < 2; ++half) {
       const float previous = max[half];
       max[half] = fmaxf(previous, row_max<Lanes>(top[half]) * (kFolded ? scale_log2[half] : 1.0f));
-      top[half] = pivot(max[half]);
+      top[half] = safe_max(max[half]);
       rescale[half] = kFolded ? fast_exp2(previous - top[half]) : weight(previous, top[half]);
       sum[half] *= rescale[half];
     }
@@ -70,7 +70,7 @@ struct Softmax {
   }
 
   // The whole warp calls this together.
-  SDPA_INLINE RowState state(int half) const {
+  SDPA_INLINE SoftmaxState state(int half) const {
     return {kFolded ? max[half] * kLn2 : max[half], row_sum<Lanes>(sum[half])};
   }
 };

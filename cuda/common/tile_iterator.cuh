@@ -6,7 +6,7 @@
 namespace sdpa {
 
 // The worst key that a row's dynamic mask keeps. Of equal scores the earlier key is better.
-struct alignas(8) Cutoff {
+struct alignas(8) Threshold {
   float score = -INFINITY;
   int key = INT32_MAX;
 
@@ -15,45 +15,45 @@ struct alignas(8) Cutoff {
   }
 };
 
-// The row of Selection::lists that serves a query.
-SDPA_INLINE int list_index(const Selection& s, const Entry& entry, int query) {
-  const int first = s.lists_per_entry > 0
-                        ? entry.batch * s.lists_per_entry
-                        : first_packed_tile(entry.first_row, s.list_queries, entry.batch);
+// The row of TopK::lists that serves a query.
+SDPA_INLINE int list_index(const TopK& s, const Sequence& sequence, int query) {
+  const int first = s.lists_per_sequence > 0
+                        ? sequence.batch * s.lists_per_sequence
+                        : first_packed_tile(sequence.first_row, s.list_queries, sequence.batch);
   return first + query / s.list_queries;
 }
 
 // How many of a list's keys all of its queries keep: each query can push out only one.
-SDPA_INLINE int safe_keys(const Selection& s, const Entry& entry, int first_query) {
-  return max(s.keep - min(s.list_queries, entry.queries - first_query), 0);
+SDPA_INLINE int safe_keys(const TopK& s, const Sequence& sequence, int first_query) {
+  return max(s.keep - min(s.list_queries, sequence.queries - first_query), 0);
 }
 
 // Steps are keys, unless the dynamic mask has listed the best of the early keys: then the list
 // comes first, and the keys after it follow.
-struct Route {
+struct KvTileIterator {
   Interval steps;
-  Interval whole;  // steps that no row's interval or cutoff hides
+  Interval full;  // steps that no row's interval or threshold hides
   const int* list = nullptr;
   int listed = 0;
   int dropped = 0;
 
-  // `rows` has an entry, a kv_head, a first_query and a last_query.
+  // `rows` has a sequence, a kv_head, a first_query and a last_query.
   template <class Rows>
-  SDPA_INLINE Route(const Selection& s, const Rows& rows)
-      : steps(rows.entry.seen_by_any(rows.first_query, rows.last_query)),
-        whole(rows.entry.seen_by_all(rows.first_query, rows.last_query)) {
-    if (!SDPA_RARELY(s.cutoffs.data) || steps.end - steps.begin <= s.keep) return;
-    whole = {0, 0};
+  SDPA_INLINE KvTileIterator(const TopK& s, const Rows& rows)
+      : steps(rows.sequence.seen_by_any(rows.first_query, rows.last_query)),
+        full(rows.sequence.seen_by_all(rows.first_query, rows.last_query)) {
+    if (!SDPA_RARELY(s.thresholds.data) || steps.end - steps.begin <= s.keep) return;
+    full = {0, 0};
     if (!s.lists.data) return;
     const int first_query = rows.first_query / s.list_queries * s.list_queries;
-    const int early = rows.entry.visible(first_query).end;
+    const int early = rows.sequence.visible(first_query).end;
     if (early <= s.keep) return;
     list = reinterpret_cast<const int*>(
-        at(s.lists, list_index(s, rows.entry, first_query), rows.kv_head));
+        at(s.lists, list_index(s, rows.sequence, first_query), rows.kv_head));
     listed = s.keep;
     dropped = early - s.keep;
     steps.end -= dropped;
-    whole.end = safe_keys(s, rows.entry, first_query);
+    full.end = safe_keys(s, rows.sequence, first_query);
   }
 
   SDPA_INLINE int key(int step) const { return step < listed ? list[step] : step + dropped; }

@@ -49,8 +49,8 @@ SDPA_INLINE void copy_row(const char* from, char* to, int64_t bytes) {
     write(to + i, read<Piece>(from + i));
 }
 
-// The last entry of a packed batch that starts at or before `token`.
-SDPA_INLINE int find_entry(const Append& p, int token) {
+// The last sequence of a packed batch that starts at or before `token`.
+SDPA_INLINE int find_sequence(const Append& p, int token) {
   int low = 0;
   for (int high = p.batch; high - low > 1;) {
     const int middle = low + (high - low) / 2;
@@ -62,7 +62,7 @@ SDPA_INLINE int find_entry(const Append& p, int token) {
 // The whole block calls this together.
 SDPA_INLINE Slot find_slot(const Append& p, int tensor_batch, int token) {
   constexpr Slot kNowhere = {-1, 0};
-  const int batch = p.q_offsets.data ? find_entry(p, token) : tensor_batch;
+  const int batch = p.q_offsets.data ? find_sequence(p, token) : tensor_batch;
   const Interval tokens =
       p.q_offsets.data ? packed_rows(p.q_offsets, batch, p.tokens) : Interval{0, p.tokens};
   if (!tokens.contains(token)) return kNowhere;

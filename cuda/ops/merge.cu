@@ -17,8 +17,8 @@ extern "C" __global__ void __launch_bounds__(kOpThreads)
                           ? read<float>(at(parts.lses[lane_id()], batch, head, token))
                           : -INFINITY;
     const float top = across_warp(lse, [](float a, float b) { return fmaxf(a, b); });
-    const float own_weight = weight(lse, pivot(top));
-    const RowState state = {top, warp_sum(own_weight)};
+    const float own_weight = weight(lse, safe_max(top));
+    const SoftmaxState state = {top, warp_sum(own_weight)};
     const unsigned counted = __ballot_sync(kAllLanes, lse != -INFINITY);
     if (p.lse.data && lane_id() == 0) write(at(p.lse, batch, head, token), state.log_sum_exp());
 

@@ -8,16 +8,17 @@ namespace sdpa {
 // Q, K and V are copied in square tiles of this size padded with zeros.
 constexpr int32_t kByteTile = 128;
 constexpr int32_t kQuantizeThreads = 512;
-constexpr int32_t kMaxSurveyParts = 32;
+constexpr int32_t kMaxStatisticsParts = 32;
 
 struct Quantized {
   View q;
   View k;
-  View v;         // bf16; or e4m3, with each tile transposed
-  View q_notes;   // for each row: its scale times scale * log2(e), and scale * q . mean(K)
-  View k_scales;  // [batch, KV head, tile]
-  View v_scales;  // [batch, KV head, -, channel]
-  View survey;    // [batch, KV head, part, channel]: sums of K; in the next `parts`, maxima of |V|
+  View v;           // bf16; or e4m3, with each tile transposed
+  View q_metadata;  // for each row: its scale times scale * log2(e), and scale * q . mean(K)
+  View k_scales;    // [batch, KV head, tile]
+  View v_scales;    // [batch, KV head, -, channel]
+  // [batch, KV head, part, channel]: sums of K; in the next `parts`, maxima of |V|
+  View statistics;
   int32_t parts;
   int32_t key_tiles;
   int32_t query_tiles;

@@ -96,16 +96,17 @@ SDPA_INLINE float combine(bool maxima, float a, float b) {
 
 // Leaves in `result` each channel's mean of K or, with `maxima`, the scale of V.
 SDPA_INLINE void finish_survey(float* result, const Params& p, const Quantized& z, bool maxima,
-                               const Entry& entry, int kv_head) {
+                               const Sequence& sequence, int kv_head) {
   if (threadIdx.x < kByteTile) {
-    const char* first = at(z.survey, entry.batch, kv_head, maxima ? z.parts : 0);
+    const char* first = at(z.statistics, sequence.batch, kv_head, maxima ? z.parts : 0);
     float total = 0.0f;
 #pragma unroll 8
     for (int part = 0; part < ((maxima ? z.keeps_v : z.keeps_qk) ? 0 : z.parts); ++part) {
-      total = combine(maxima, total, read<float>(first + part * z.survey.row + 4 * threadIdx.x));
+      total =
+          combine(maxima, total, read<float>(first + part * z.statistics.row + 4 * threadIdx.x));
     }
-    total /= maxima ? kFp8Max : static_cast<float>(max(entry.keys, 1));
-    result[threadIdx.x] = maxima && z.keeps_v ? values(p).scale(entry.batch, kv_head, 0) : total;
+    total /= maxima ? kFp8Max : static_cast<float>(max(sequence.keys, 1));
+    result[threadIdx.x] = maxima && z.keeps_v ? values(p).scale(sequence.batch, kv_head, 0) : total;
   }
   __syncthreads();
 }
@@ -179,25 +180,25 @@ SDPA_INLINE void store_bytes(char* row, int32_t dtype, Channels& x, float factor
 SDPA_INLINE void quantize_queries(const Params& p, const Quantized& z, int batch, int head,
                                   int tile) {
   __shared__ float mean[kByteTile];
-  if (p.q_offsets.data) batch = find_packed_entry(p, kByteTile, tile);
+  if (p.q_offsets.data) batch = find_packed_sequence(p, kByteTile, tile);
   if (batch < 0) return;
-  const Entry entry(p, batch);
+  const Sequence sequence(p, batch);
   const int query = tile * kByteTile + tile_row();
-  const int row = entry.first_row + query;
-  const bool exists = query < entry.queries;
+  const int row = sequence.first_row + query;
+  const bool exists = query < sequence.queries;
   Channels x;
-  queries(p).load(x, exists, entry.q_batch, head, row);
+  queries(p).load(x, exists, sequence.q_batch, head, row);
 
   float shift = 0.0f;
   if (p.lse.data || p.sinks.data) {
-    finish_survey(mean, p, z, false, entry, head / p.group);
+    finish_survey(mean, p, z, false, sequence, head / p.group);
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) shift = fmaf(x[i], mean[channel(i)], shift);
     shift = row_sum(shift) * p.scale;
   }
   float scale;
   if (z.keeps_qk) {
-    scale = exists ? queries(p).scale(entry.q_batch, head, row) : 0.0f;
+    scale = exists ? queries(p).scale(sequence.q_batch, head, row) : 0.0f;
   } else {
     rotate(p, x);
     uint32_t top = largest(x);
@@ -207,59 +208,60 @@ SDPA_INLINE void quantize_queries(const Params& p, const Quantized& z, int batch
   if (!exists) return;
   // The softmax needs a positive factor, so its sign goes into the values.
   scale = copysignf(scale, p.scale);
-  store_bytes(at(z.q, entry.q_batch, head, row), z.q.dtype, x, inverse(scale));
+  store_bytes(at(z.q, sequence.q_batch, head, row), z.q.dtype, x, inverse(scale));
   const float factor = scale * p.scale * kLog2e * (z.keeps_qk ? 1.0f : inverse_gain(p));
-  if (MmaLanes::quad() == 0) write(at(z.q_notes, entry.q_batch, head, row), float2{factor, shift});
+  if (MmaLanes::quad() == 0)
+    write(at(z.q_metadata, sequence.q_batch, head, row), float2{factor, shift});
 }
 
 // The tile has one scale, which the softmax folds into its multiply-add.
-SDPA_INLINE void quantize_keys(const Params& p, const Quantized& z, const Entry& entry, int head,
-                               int tile) {
+SDPA_INLINE void quantize_keys(const Params& p, const Quantized& z, const Sequence& sequence,
+                               int head, int tile) {
   __shared__ float mean[kByteTile];
   __shared__ uint32_t tops[kWarps];
   const int key = tile * kByteTile + tile_row();
   Channels x;
-  keys(p).load(x, key < entry.keys, entry.batch, head, key);
+  keys(p).load(x, key < sequence.keys, sequence.batch, head, key);
   float scale;
   if (z.keeps_qk) {
-    scale = fabsf(keys(p).scale(entry.batch, head, 0));
+    scale = fabsf(keys(p).scale(sequence.batch, head, 0));
   } else {
-    finish_survey(mean, p, z, false, entry, head);
+    finish_survey(mean, p, z, false, sequence, head);
 #pragma unroll
-    for (int i = 0; i < kOwn; ++i) x[i] -= key < entry.keys ? mean[channel(i)] : 0.0f;
+    for (int i = 0; i < kOwn; ++i) x[i] -= key < sequence.keys ? mean[channel(i)] : 0.0f;
     rotate(p, x);
     const uint32_t top = __reduce_max_sync(kAllLanes, largest(x));
     if (lane_id() == 0) tops[warp_id()] = top;
     __syncthreads();
     scale = scale_for(__reduce_max_sync(kAllLanes, tops[lane_id() % kWarps]), z.k.dtype);
   }
-  store_bytes(at(z.k, entry.batch, head, key), z.k.dtype, x, inverse(scale));
-  if (threadIdx.x == 0) write(at(z.k_scales, entry.batch, head, tile), scale);
+  store_bytes(at(z.k, sequence.batch, head, key), z.k.dtype, x, inverse(scale));
+  if (threadIdx.x == 0) write(at(z.k_scales, sequence.batch, head, tile), scale);
 }
 
 // As bf16; or as e4m3 with a scale for each channel and transposed, since the tensor cores
 // transpose only 16-bit operands.
-SDPA_INLINE void quantize_values(const Params& p, const Quantized& z, const Entry& entry, int head,
-                                 int tile) {
+SDPA_INLINE void quantize_values(const Params& p, const Quantized& z, const Sequence& sequence,
+                                 int head, int tile) {
   __shared__ float factors[kByteTile];
   __shared__ uint32_t turned[kByteTile][kByteTile / 4 + 1];
   const int key = tile * kByteTile + tile_row();
   Channels x;
-  values(p).load(x, key < entry.keys, entry.batch, head, key);
+  values(p).load(x, key < sequence.keys, sequence.batch, head, key);
   if (z.v.dtype == kBf16) {
 #pragma unroll
     for (int i = 0; i < kOwn; i += 8) {
-      write(at(z.v, entry.batch, head, key) + 2 * channel(i),
+      write(at(z.v, sequence.batch, head, key) + 2 * channel(i),
             uint4{pack<bf16>(x[i], x[i + 1]), pack<bf16>(x[i + 2], x[i + 3]),
                   pack<bf16>(x[i + 4], x[i + 5]), pack<bf16>(x[i + 6], x[i + 7])});
     }
     return;
   }
 
-  finish_survey(factors, p, z, true, entry, head);
+  finish_survey(factors, p, z, true, sequence, head);
   if (threadIdx.x < kByteTile) {
     float& factor = factors[threadIdx.x];
-    if (tile == 0) write(at(z.v_scales, entry.batch, head) + 4 * threadIdx.x, factor);
+    if (tile == 0) write(at(z.v_scales, sequence.batch, head) + 4 * threadIdx.x, factor);
     factor = inverse(factor);
   }
   __syncthreads();
@@ -273,7 +275,7 @@ SDPA_INLINE void quantize_values(const Params& p, const Quantized& z, const Entr
   __syncthreads();
 #pragma unroll
   for (int row = warp_id(); row < kByteTile; row += kWarps) {
-    write(at(z.v, entry.batch, head, tile * kByteTile + row) + 4 * lane_id(),
+    write(at(z.v, sequence.batch, head, tile * kByteTile + row) + 4 * lane_id(),
           turned[row][lane_id()]);
   }
 }
@@ -288,7 +290,7 @@ struct Job {
 
 }  // namespace
 
-// Part i of a head takes tiles i, i + kMaxSurveyParts and so on. Row 0 of the grid sums K, and
+// Part i of a head takes tiles i, i + kMaxStatisticsParts and so on. Row 0 of the grid sums K, and
 // row 1, if there is one, finds V's maxima.
 extern "C" __global__ void __launch_bounds__(kQuantizeThreads)
     survey(const __grid_constant__ Params p, const __grid_constant__ Quantized z) {
@@ -297,13 +299,14 @@ extern "C" __global__ void __launch_bounds__(kQuantizeThreads)
   const Job job(blockIdx.x, p.kv_heads, z.parts);
   await_earlier_kernels();
   admit_next_kernel();
-  const Entry entry(p, job.batch);
+  const Sequence sequence(p, job.batch);
 
   Channels total = {};
-  for (int tile = job.item; tile < ceil_div(entry.keys, kByteTile); tile += kMaxSurveyParts) {
+  for (int tile = job.item; tile < ceil_div(sequence.keys, kByteTile);
+       tile += kMaxStatisticsParts) {
     const int key = tile * kByteTile + tile_row();
     Channels x;
-    (maxima ? values(p) : keys(p)).load(x, key < entry.keys, job.batch, job.head, key);
+    (maxima ? values(p) : keys(p)).load(x, key < sequence.keys, job.batch, job.head, key);
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) total[i] = combine(maxima, total[i], x[i]);
   }
@@ -320,7 +323,7 @@ extern "C" __global__ void __launch_bounds__(kQuantizeThreads)
   float result = 0.0f;
   for (const auto& warp : partial) result = combine(maxima, result, warp[threadIdx.x]);
   const int part = (maxima ? z.parts : 0) + job.item;
-  write(at(z.survey, job.batch, job.head, part) + 4 * threadIdx.x, result);
+  write(at(z.statistics, job.batch, job.head, part) + 4 * threadIdx.x, result);
 }
 
 // The grid holds the tiles of K, then those of V unless it is borrowed, then those of Q.
@@ -335,12 +338,12 @@ extern "C" __global__ void __launch_bounds__(kQuantizeThreads, 2)
     return quantize_queries(p, z, job.batch, job.head, job.item);
   }
   const Job job(blockIdx.x % key_blocks, p.kv_heads, z.key_tiles);
-  const Entry entry(p, job.batch);
-  if (job.item > 0 && job.item * kByteTile >= entry.keys) return;
+  const Sequence sequence(p, job.batch);
+  if (job.item > 0 && job.item * kByteTile >= sequence.keys) return;
   if (blockIdx.x < key_blocks) {
-    quantize_keys(p, z, entry, job.head, job.item);
+    quantize_keys(p, z, sequence, job.head, job.item);
   } else {
-    quantize_values(p, z, entry, job.head, job.item);
+    quantize_values(p, z, sequence, job.head, job.item);
   }
 }
 

@@ -17,7 +17,7 @@ SDPA_INLINE Rank rank_of(float score, int key) {
 }
 
 // Drops the keys that rank below `bound`.
-SDPA_INLINE Cutoff cutoff_at(Rank bound) {
+SDPA_INLINE Threshold threshold_at(Rank bound) {
   const auto ordered = static_cast<uint32_t>(bound >> 32);
   return {__uint_as_float(ordered >> 31 ? ordered & INT32_MAX : ~ordered),
           INT32_MAX - static_cast<int>(bound & INT32_MAX)};
@@ -40,7 +40,7 @@ class Ranker {
       counts_[digit] = counts_[digit - 1] = 0;
       __syncthreads();
 #pragma unroll 2
-      for (unsigned i = threadIdx.x; i < static_cast<unsigned>(items); i += kSelectThreads) {
+      for (unsigned i = threadIdx.x; i < static_cast<unsigned>(items); i += kTopKThreads) {
         const Rank r = rank(static_cast<int>(i));
         if ((r & settled) == bound) atomicAdd(&counts_[(r >> shift) % kDigits], 1);
       }
@@ -64,20 +64,19 @@ class Ranker {
   SDPA_INLINE int gather(int items, Test test, Take take) {
     int total = 0;
 #pragma unroll 1
-    for (int left = items; left > 0; left -= kBatch * kSelectThreads) {
+    for (int left = items; left > 0; left -= kBatch * kTopKThreads) {
       const unsigned first = items - left + threadIdx.x;
       unsigned passed = 0;
 #pragma unroll
       for (int j = 0; j < kBatch; ++j) {
-        const unsigned i = first + j * kSelectThreads;
+        const unsigned i = first + j * kTopKThreads;
         passed |= static_cast<unsigned>(test(static_cast<int>(min(i, items - 1U))) &&
                                         i < static_cast<unsigned>(items))
                   << j;
       }
       const int2 sum = sums(__popc(passed));
       for (int place = total + sum.x; passed != 0; passed &= passed - 1, ++place) {
-        take(place,
-             static_cast<int>(first) + (__ffs(static_cast<int>(passed)) - 1) * kSelectThreads);
+        take(place, static_cast<int>(first) + (__ffs(static_cast<int>(passed)) - 1) * kTopKThreads);
       }
       total += sum.y;
       __syncthreads();
@@ -87,8 +86,8 @@ class Ranker {
 
  private:
   static constexpr int kDigitBits = 10;
-  static constexpr int kDigits = 2 * kSelectThreads;
-  static constexpr int kWarps = kSelectThreads / 32;
+  static constexpr int kDigits = 2 * kTopKThreads;
+  static constexpr int kWarps = kTopKThreads / 32;
   static_assert(kDigits == 1 << kDigitBits);
 
   // The sums of `x` over the threads before this one (x) and over all (y).

@@ -1,5 +1,5 @@
-// The dynamic mask's selection: a cutoff for each query and, where queries see nested sets of keys,
-// short lists of the keys that are worth gathering.
+// The dynamic mask's selection: a threshold for each query and, where queries see nested sets of
+// keys, short lists of the keys that are worth gathering.
 #include "common/fragment.cuh"
 #include "rank.cuh"
 
@@ -8,10 +8,10 @@ namespace {
 
 constexpr int kMaxCandidates = 4032;  // what 48 KiB of shared memory leave room for
 
-// Which entry and which run of its queries a block takes. False if none.
+// Which sequence and which run of its queries a block takes. False if none.
 SDPA_INLINE bool find_run(const Params& p, int run_queries, int& run, int& batch) {
   if (p.q_offsets.data) {
-    batch = find_packed_entry(p, run_queries, run);
+    batch = find_packed_sequence(p, run_queries, run);
     return batch >= 0;
   }
   const int runs = ceil_div(p.queries, run_queries);
@@ -22,7 +22,7 @@ SDPA_INLINE bool find_run(const Params& p, int run_queries, int& run, int& batch
 
 // Without a mask or a left bound, a run of queries sees its first query's keys, the early ones, and
 // up to one new key for each further query. Only the best `keep` early keys can be kept at all, and
-// only the worst of those can be pushed out, so the cutoffs come from a short contest.
+// only the worst of those can be pushed out, so the thresholds come from a short contest.
 class RunSelector {
  public:
   struct Shared {
@@ -32,31 +32,32 @@ class RunSelector {
     Rank bounds[kMaxListQueries];  // with so many new keys in sight
   };
 
-  SDPA_INLINE RunSelector(const Params& p, const Selection& s, Shared& shared, int batch, int head)
+  SDPA_INLINE RunSelector(const Params& p, const TopK& s, Shared& shared, int batch, int head)
       : p_(p),
         s_(s),
         shared_(shared),
-        entry_(p, batch),
+        sequence_(p, batch),
         head_(head),
         scores_(at(p.key_scores, batch, head)) {}
 
   SDPA_INLINE void select(int first_query) {
-    const int queries = min(s_.list_queries, entry_.queries - first_query);
+    const int queries = min(s_.list_queries, sequence_.queries - first_query);
     if (queries <= 0) return;
-    const int early = entry_.visible(first_query).end;
-    const int fresh = entry_.visible(first_query + queries - 1).end - early;
+    const int early = sequence_.visible(first_query).end;
+    const int fresh = sequence_.visible(first_query + queries - 1).end - early;
     shared_.bounds[thread()] = 0;
     if (early + fresh > s_.keep) {
-      const int safe = min(fresh == 0 ? s_.keep : safe_keys(s_, entry_, first_query), early);
-      int* list = reinterpret_cast<int*>(at(s_.lists, list_index(s_, entry_, first_query), head_));
+      const int safe = min(fresh == 0 ? s_.keep : safe_keys(s_, sequence_, first_query), early);
+      int* list =
+          reinterpret_cast<int*>(at(s_.lists, list_index(s_, sequence_, first_query), head_));
       list_best(early, safe, list);
       if (fresh > 0) hold_contest(early, fresh, safe);
     }
     __syncthreads();
     if (thread() < queries) {
       const int query = first_query + thread();
-      write(at(s_.cutoffs, entry_.q_batch, head_, entry_.first_row + query),
-            cutoff_at(shared_.bounds[entry_.visible(query).end - early]));
+      write(at(s_.thresholds, sequence_.q_batch, head_, sequence_.first_row + query),
+            threshold_at(shared_.bounds[sequence_.visible(query).end - early]));
     }
   }
 
@@ -76,52 +77,52 @@ class RunSelector {
     const Rank safe_bound = ranker.bound(items, safe, item);
     ranker.gather<4>(
         items, [&](int i) { return item(i) >= safe_bound; },
-        [&](int place, int i) { list[place] = cutoff_at(item(i)).key; });
+        [&](int place, int i) { list[place] = threshold_at(item(i)).key; });
     if (safe == s_.keep) return;
     const Rank bound = ranker.bound(items, s_.keep, item);
     ranker.gather<4>(
         items, [&](int i) { return item(i) >= bound && item(i) < safe_bound; },
         [&](int place, int i) {
           shared_.contest[place] = item(i);
-          list[safe + place] = cutoff_at(item(i)).key;
+          list[safe + place] = threshold_at(item(i)).key;
         });
   }
 
-  // Selection takes several passes, so it pays to make just one over all the keys, with a bound
+  // TopK takes several passes, so it pays to make just one over all the keys, with a bound
   // that a sample suggests. Returns how many candidates that left, or 0 if too few or too many.
   SDPA_INLINE int shortlist(int early) {
     if (s_.keep > kMaxCandidates * 5 / 8) return 0;
-    Cutoff cutoff;
+    Threshold threshold;
     if (early > kMaxCandidates) {
       const int spacing = max(ceil_div(early, kMaxCandidates), 16);
       const int samples = early / spacing;
-      for (int i = thread(); i < samples; i += kSelectThreads) {
+      for (int i = thread(); i < samples; i += kTopKThreads) {
         const auto jitter =
             static_cast<int>(__umulhi(i * 0x9e3779b9U, spacing));  // against periodic scores
         shared_.candidates[i] = rank(i * spacing + jitter);
       }
       const float expected = static_cast<float>(s_.keep) / static_cast<float>(spacing);
       const int wanted = static_cast<int>(expected + 4.0f * __fsqrt_rn(expected)) + 5;
-      cutoff = cutoff_at(
+      threshold = threshold_at(
           shared_.ranker.bound(samples, wanted, [&](int i) { return shared_.candidates[i]; }));
       __syncthreads();
     }
     const int32_t dtype = p_.key_scores.dtype;
-    const int count =
-        dtype == kF32 ? filter<f32>(early, cutoff)
-                      : (dtype == kF16 ? filter<f16>(early, cutoff) : filter<bf16>(early, cutoff));
+    const int count = dtype == kF32 ? filter<f32>(early, threshold)
+                                    : (dtype == kF16 ? filter<f16>(early, threshold)
+                                                     : filter<bf16>(early, threshold));
     if (count < min(s_.keep, early) || count > kMaxCandidates) return 0;
-    for (int i = thread(); i < count; i += kSelectThreads)
+    for (int i = thread(); i < count; i += kTopKThreads)
       shared_.candidates[i] = rank(static_cast<int>(shared_.candidates[i]));
     __syncthreads();
     return count;
   }
 
   template <class Score>
-  SDPA_INLINE int filter(int early, Cutoff cutoff) {
+  SDPA_INLINE int filter(int early, Threshold threshold) {
     const auto stride = static_cast<uint64_t>(p_.key_scores.row);
     const auto passes = [&](int key) {
-      return !cutoff.drops(
+      return !threshold.drops(
           static_cast<float>(read<Score>(scores_ + static_cast<uint32_t>(key) * stride)), key);
     };
     return shared_.ranker.gather<32>(early, passes, [&](int place, int key) {
@@ -129,13 +130,13 @@ class RunSelector {
     });
   }
 
-  // A key is the cutoff while it is in sight and keep - 1 keys are better.
+  // A key is the threshold while it is in sight and keep - 1 keys are better.
   SDPA_INLINE void hold_contest(int early, int fresh, int safe) {
     Rank* contest = shared_.contest;
     const int old = min(early, s_.keep) - safe;
     if (thread() < fresh) contest[old + thread()] = rank(early + thread());
     __syncthreads();
-    for (int i = thread(); i < old + fresh; i += kSelectThreads) {
+    for (int i = thread(); i < old + fresh; i += kTopKThreads) {
       const Rank mine = contest[i];
       int better = safe;
 #pragma unroll 8
@@ -153,9 +154,9 @@ class RunSelector {
   }
 
   const Params& p_;
-  const Selection& s_;
+  const TopK& s_;
   Shared& shared_;
-  Entry entry_;
+  Sequence sequence_;
   int head_;
   const char* scores_;
 };
@@ -163,9 +164,9 @@ class RunSelector {
 }  // namespace
 
 // One block for each KV head and run of list_queries queries.
-extern "C" __global__ void __launch_bounds__(kSelectThreads, 2)
-    select_lists(const __grid_constant__ Params p, const __grid_constant__ Selection s) {
-  static_assert(kMaxListQueries == kSelectThreads);
+extern "C" __global__ void __launch_bounds__(kTopKThreads, 2)
+    select_lists(const __grid_constant__ Params p, const __grid_constant__ TopK s) {
+  static_assert(kMaxListQueries == kTopKThreads);
   __shared__ RunSelector::Shared shared;
   int run = static_cast<int>((gridDim.x - 1 - blockIdx.x) / p.kv_heads);  // longest first
   int batch;
@@ -175,20 +176,20 @@ extern "C" __global__ void __launch_bounds__(kSelectThreads, 2)
       .select(run * s.list_queries);
 }
 
-// One block for each cutoff, for any mask and window.
-extern "C" __global__ void __launch_bounds__(kSelectThreads)
-    select_cutoffs(const __grid_constant__ Params p, const __grid_constant__ Selection s) {
+// One block for each threshold, for any mask and window.
+extern "C" __global__ void __launch_bounds__(kTopKThreads)
+    select_cutoffs(const __grid_constant__ Params p, const __grid_constant__ TopK s) {
   __shared__ Ranker ranker;
-  const int heads = p.kv_heads * p.group / s.heads_per_cutoff;
-  const int cutoff_head = static_cast<int>(blockIdx.x % heads);
-  const int head = cutoff_head * s.heads_per_cutoff;
+  const int heads = p.kv_heads * p.group / s.heads_per_threshold;
+  const int threshold_head = static_cast<int>(blockIdx.x % heads);
+  const int head = threshold_head * s.heads_per_threshold;
   int query = static_cast<int>(blockIdx.x / heads);
   int batch;
   await_earlier_kernels();
   if (!find_run(p, 1, query, batch)) return;
-  const Entry entry(p, batch);
-  const Interval keys = entry.visible(query);
-  const char* mask = at(p.mask, entry.q_batch, head, entry.first_row + query);
+  const Sequence sequence(p, batch);
+  const Interval keys = sequence.visible(query);
+  const char* mask = at(p.mask, sequence.q_batch, head, sequence.first_row + query);
 
   const Rank bound = ranker.bound(keys.end - keys.begin, s.keep, [&](int i) -> Rank {
     const int key = keys.begin + i;
@@ -197,7 +198,8 @@ extern "C" __global__ void __launch_bounds__(kSelectThreads)
                    key);
   });
   if (threadIdx.x == 0)
-    write(at(s.cutoffs, entry.q_batch, cutoff_head, entry.first_row + query), cutoff_at(bound));
+    write(at(s.thresholds, sequence.q_batch, threshold_head, sequence.first_row + query),
+          threshold_at(bound));
 }
 
 }  // namespace sdpa

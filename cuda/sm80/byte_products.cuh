@@ -4,8 +4,8 @@
 // products take Q's dimensions in the order in which K's arrive, and leave the output's permuted.
 #pragma once
 
-#include "logits.cuh"
 #include "products.cuh"
+#include "score_modifiers.cuh"
 
 namespace sdpa {
 

@@ -2,9 +2,9 @@
 // parts are merged in the same launch, always in the same order.
 #pragma once
 
-#include "merger.cuh"
-#include "plain_decode.cuh"
-#include "walk.cuh"
+#include "combine.cuh"
+#include "decode_base.cuh"
+#include "mainloop.cuh"
 
 namespace sdpa {
 
@@ -16,11 +16,11 @@ SDPA_INLINE void decode(const Params& p, const Tiling& t, const Split& split, ch
   const int first_column = kSliced ? seat.member % t.value_slices * S::kColumns : 0;
   const int warps = static_cast<int>(blockDim.x / 32);
   // Once a walk is over, the warps' rows take the place of its stages.
-  char* stages = Tile::padded(shared, S::kQueryBytes, kQueryNoteBytes).row(t.tile_rows);
+  char* stages = Tile::padded(shared, S::kQueryBytes, kQueryMetadataBytes).row(t.tile_rows);
   const Merger<typename S::Type, S::kColumns> merger(p, t, split, seat, shared);
 
-  Shares shares(p, t, t.selection, split, seat.worker, head_tile % t.row_tiles);
-  shares.for_each(head_tile / t.row_tiles, [&](const RowTile& rows, const Route& route,
+  Shares shares(p, t, t.topk, split, seat.partition, head_tile % t.row_tiles);
+  shares.for_each(head_tile / t.row_tiles, [&](const RowTile& rows, const KvTileIterator& route,
                                                const Share& share) {
     const int log_row_warps = 32 - __clz((rows.count - 1) / S::kRows);
     Walk<S, S::kKeys> walk(p, t, rows, first_column, warps, 1 << log_row_warps, shared);
@@ -50,7 +50,7 @@ SDPA_INLINE void decode(const Params& p, const Tiling& t, const Split& split, ch
 #define SDPA_DECODE(...) SDPA_DECODE_WITH(decode, 256, __VA_ARGS__)
 
 #define SDPA_PLAIN_DECODE(T, ...) \
-  SDPA_DECODE_WITH(plain_decode, 32 * sdpa::kPlainDecodeWarps, plain_decode_##T, T, __VA_ARGS__)
+  SDPA_DECODE_WITH(base_decode, 32 * sdpa::kBaseDecodeWarps, plain_decode_##T, T, __VA_ARGS__)
 
 #define SDPA_DECODE_BYTES(family, T, cache)     \
   SDPA_DECODE(family, T, cache, 64, 16, 32, 2)  \

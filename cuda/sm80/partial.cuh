@@ -2,7 +2,7 @@
 #pragma once
 
 #include "byte_products.cuh"
-#include "rows.cuh"
+#include "row_tile.cuh"
 
 namespace sdpa {
 
@@ -11,7 +11,7 @@ namespace sdpa {
 template <int kColumns>
 struct Partial {
   static constexpr int kPitch = kColumns + kStateFloats;
-  RowState state;
+  SoftmaxState state;
   float4 out = {};
 
   // Loads kAtOnce parts before it uses any, so that their latencies overlap. `row_of` gives a
@@ -39,7 +39,7 @@ struct Partial {
       if (first > 0) total.add(earlier.out, total.state.merge(earlier.state).y);
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        const float factor = weight(states[i].x, pivot(total.state.max));
+        const float factor = weight(states[i].x, safe_max(total.state.max));
         total.state.sum += factor * states[i].y;
         total.add(outs[i], factor);
       }
@@ -80,7 +80,7 @@ SDPA_INLINE void save_fragment(float* to, int pitch, int rows, const Softmax<fal
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     if (8 * half >= rows) return;
-    const RowState state = softmax.state(half);
+    const SoftmaxState state = softmax.state(half);
     if (Lanes::row() + 8 * half >= rows) continue;
     float* row = to + (Lanes::row() + 8 * half) * pitch;
     if (Lanes::quad() == 0) write(row + S::kColumns, float2{state.max, state.sum});

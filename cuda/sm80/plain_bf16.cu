@@ -1,3 +1,3 @@
-#include "plain.cuh"
+#include "prefill_base.cuh"
 
 SDPA_PLAIN_16_BIT(bf16)

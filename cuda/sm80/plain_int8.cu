@@ -1,82 +1,13 @@
-// SageAttention on the quantised copies: Q·K in int8, and P·V in bf16.
-#include <cfloat>
-
-#include "plain.cuh"
-#include "prepass/params.h"
+#include "prefill_int8.cuh"
 
 namespace sdpa {
-namespace {
-
-template <class S>
-class Int8Operands {
- public:
-  static constexpr int kKeyBytes = kByteTile;
-  static constexpr int kKeyAlignment = S::kKeys;  // so that a tile has one scale
-  static_assert(kByteTile % S::kKeys == 0);
-
-  SDPA_INLINE Int8Operands(const Params& p, const Quantized& z) : p_(p), z_(z) {}
-
-  SDPA_INLINE const View& q() const { return z_.q; }
-  SDPA_INLINE const View& k() const { return z_.k; }
-  SDPA_INLINE const View& v() const { return z_.v; }
-  SDPA_INLINE int key_bytes() const { return kKeyBytes; }
-
-  SDPA_INLINE void begin(const Tiling& t, const RowTile& rows, int first_row) {
-    key_scales_ = at(z_.k_scales, rows.entry.batch, rows.kv_head);
-#pragma unroll
-    for (int i = 0; i < 2 * S::kFragments; ++i) row_scales_[i] = note(t, rows, first_row + 8 * i).x;
-  }
-
-  // Sums that start from the bits of 1.5 * 2^23 are floats already, but for that offset.
-  template <int M, int N>
-  SDPA_INLINE void multiply(float (&scores)[M][N], Tile q, Tile k, int first_key) {
-    constexpr float kOffset = 12582912.0f;
-    key_scale_ = read<float>(key_scales_ + first_key / kByteTile * z_.k_scales.row);
-    int sums[M][N];
-#pragma unroll
-    for (int i = 0; i < M * N; ++i) sums[i / N][i % N] = __float_as_int(kOffset);
-    Products<int8_t>::add_scores<kByteTile>(sums, q, k);
-#pragma unroll
-    for (int i = 0; i < M * N; ++i)
-      scores[i / N][i % N] = __int_as_float(sums[i / N][i % N]) - kOffset;
-  }
-
-  // Never 0, which would turn a hidden key's -inf into NaN.
-  SDPA_INLINE float scale(int row) const { return fmaf(row_scales_[row], key_scale_, FLT_MIN); }
-
-  template <int kOut>
-  SDPA_INLINE void store(const Tiling& t, const RowTile& rows, int first_row,
-                         Softmax<true>& softmax, const float (&out)[kOut]) const {
-    // The logits get back what K's mean took from them.
-    softmax.max[0] += kLog2e * note(t, rows, first_row).y;
-    softmax.max[1] += kLog2e * note(t, rows, first_row + 8).y;
-    if (p_.out.dtype == kF32)
-      store_fragment<f32, true, bf16>(p_, t, rows, first_row, 0, softmax, out);
-    if (p_.out.dtype == kF16)
-      store_fragment<f16, true, bf16>(p_, t, rows, first_row, 0, softmax, out);
-    if (p_.out.dtype == kBf16) store_fragment<bf16, true>(p_, t, rows, first_row, 0, softmax, out);
-  }
-
- private:
-  SDPA_INLINE float2 note(const Tiling& t, const RowTile& rows, int first_row) const {
-    return read<float2>(rows.in(z_.q_notes, rows.row(t, first_row + MmaLanes::row())));
-  }
-
-  const Params& p_;
-  const Quantized& z_;
-  const char* key_scales_ = nullptr;
-  float key_scale_ = 0.0f;
-  float row_scales_[2 * S::kFragments] = {};
-};
-
-}  // namespace
 
 extern "C" __global__ void __launch_bounds__(32 * kPrefillWarps)
     SDPA_KERNEL(plain_int8, 128, 32, 64, 1)(const __grid_constant__ Params p,
                                             const __grid_constant__ Tiling t,
                                             const __grid_constant__ Quantized z) {
   using S = Shape<bf16, 128, 32, 64, 1>;
-  plain_prefill<S>(p, t, Int8Operands<S>(p, z));
+  base_prefill<S>(p, t, Int8Operands<S>(p, z));
 }
 
 }  // namespace sdpa

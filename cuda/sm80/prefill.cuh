@@ -1,7 +1,7 @@
 // Prefill with every feature, head size and alignment: one block for each row tile.
 #pragma once
 
-#include "walk.cuh"
+#include "mainloop.cuh"
 
 namespace sdpa {
 
@@ -18,7 +18,7 @@ SDPA_INLINE void prefill(const Params& p, const Tiling& t) {
   const int first_column = place.slice * S::kColumns;
   Walk<S, S::kKeys / kPrefillWarps> walk(p, t, rows, first_column, kPrefillWarps, kPrefillWarps,
                                          shared);
-  walk.run(Route(t.selection, rows));
+  walk.run(KvTileIterator(t.topk, rows));
 #pragma unroll
   for (int m = 0; m < S::kFragments; ++m) {
     const int row = walk.first_row() + 16 * m;

@@ -21,7 +21,7 @@ struct Tile {
   // The rows stay on 128-byte lines, and each has its pieces in another order. Copies into a padded
   // tile fetch half as many sectors again from L2.
   static SDPA_INLINE Tile dense(char* data, int row_bytes, char* notes) {
-    return {data, row_bytes, true, notes, kKeyNoteBytes};
+    return {data, row_bytes, true, notes, kKeyMetadataBytes};
   }
 
   // In a dense tile, `index` is a multiple of 8.

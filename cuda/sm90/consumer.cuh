@@ -174,7 +174,7 @@ class Consumer {
     softmax_ = {};
     if constexpr (Config::kQuantized) {
       const auto scale_of = [&](const Row& own) {
-        return own.exists ? read<float>(own.in(call_.quantized.q_notes, work)) : 0.0f;
+        return own.exists ? read<float>(own.in(call_.quantized.q_metadata, work)) : 0.0f;
       };
       shared_.row_scales[threadIdx.x] = {scale_of({call_.schedule, work, row()}),
                                          scale_of({call_.schedule, work, row() + 8})};

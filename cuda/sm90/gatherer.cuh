@@ -29,7 +29,7 @@ SDPA_INLINE void gather_rows(const Call& call, Shared<Config>& shared, bool valu
 #pragma unroll
     for (int i = 0; i < Config::kKeys / 32; ++i)
       keys[i] = route.key(work, work.first_key<Config::kKeys>(tile) + 32 * i + lane_id());
-    const char* head = at(tensor, work.entry.batch, work.kv_head) + byte;
+    const char* head = at(tensor, work.sequence.batch, work.kv_head) + byte;
     Rows& rows = (values ? shared.v : shared.k)[ring.slot(tiles)];
     hand_over();
     ring.reserve(tiles++);
@@ -62,11 +62,11 @@ template <class Contest>
 SDPA_INLINE void enter_tokens(const Call& call, const Work& work, Contest& contest) {
 #pragma unroll 1
   for (int token = lane_id(); token < call.schedule.block_tokens; token += 32) {
-    const int query = min(work.first_query + token, work.entry.queries - 1);
-    const char* cutoff =
-        at(call.selection.cutoffs, work.entry.q_batch, work.kv_head, work.entry.first_row + query);
-    contest.tokens[token] = {read<Cutoff>(cutoff),
-                             static_cast<unsigned>(work.entry.visible(query).end)};
+    const int query = min(work.first_query + token, work.sequence.queries - 1);
+    const char* threshold = at(call.topk.thresholds, work.sequence.q_batch, work.kv_head,
+                               work.sequence.first_row + query);
+    contest.tokens[token] = {read<Threshold>(threshold),
+                             static_cast<unsigned>(work.sequence.visible(query).end)};
   }
 }
 
@@ -88,11 +88,11 @@ SDPA_INLINE void feed_key_scores(const Call& call, Shared<Config>& shared) {
     // A short work would otherwise wait for its second tile's scores.
     if (!Config::kListed && keys[0] >= kKeys) {
       asm volatile("prefetch.global.L1 [%0];" ::"l"(
-          at(all, work.entry.batch, work.kv_head, keys[0] - kKeys)));
+          at(all, work.sequence.batch, work.kv_head, keys[0] - kKeys)));
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const char* score = at(all, work.entry.batch, work.kv_head, keys[i]);
+      const char* score = at(all, work.sequence.batch, work.kv_head, keys[i]);
       scores[i] = keys[i] < 0         ? -INFINITY
                   : all.dtype == kF32 ? read<float>(score)
                                       : static_cast<float>(read<typename Config::Key>(score));

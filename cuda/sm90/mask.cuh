@@ -108,7 +108,7 @@ SDPA_INLINE void hide_dropped(float (&scores)[N], const Contest& contest, const 
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const auto drops = [&](float score, int key) -> uint32_t {
-        return tokens[half].cutoff.drops(score, key) |
+        return tokens[half].threshold.drops(score, key) |
                (static_cast<unsigned>(key) >= tokens[half].key_end);
       };
       dropped[half] = dropped[half] << 4 | drops(of.x, keys.x) | drops(of.y, keys.y) << 1 |
@@ -136,8 +136,8 @@ template <int N>
 SDPA_INLINE void hide_edges(float (&scores)[N], float hidden, const Note& note,
                             const Schedule& schedule, const Work& work, int row) {
   if (!(note.flags & (Note::kLeftEdge | Note::kRightEdge))) return;
-  const Interval visible[2] = {work.entry.visible(Row(schedule, work, row).query),
-                               work.entry.visible(Row(schedule, work, row + 8).query)};
+  const Interval visible[2] = {work.sequence.visible(Row(schedule, work, row).query),
+                               work.sequence.visible(Row(schedule, work, row + 8).query)};
   const int origin = note.first_key + 2 * MmaLanes::quad();
   if (note.flags & Note::kRightEdge) {
 #pragma unroll

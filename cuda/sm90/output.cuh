@@ -63,14 +63,14 @@ SDPA_INLINE void write_rows(const Call& call, const Work& work, int row, float (
                             const Softmax& softmax) {
   const Params& p = call.params;
   if constexpr (Config::kFp8Values) {
-    scale_columns(output, at(call.quantized.v_scales, work.entry.batch, work.kv_head));
+    scale_columns(output, at(call.quantized.v_scales, work.sequence.batch, work.kv_head));
   }
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const Row target(call.schedule, work, row + 8 * half);
-    RowState state = softmax.state(half, Config::kGeneral && call.schedule.unfolded);
+    SoftmaxState state = softmax.state(half, Config::kGeneral && call.schedule.unfolded);
     if (Config::kQuantized && (p.lse.data || p.sinks.data) && target.exists) {
-      state.max += read<float2>(target.in(call.quantized.q_notes, work)).y;
+      state.max += read<float2>(target.in(call.quantized.q_metadata, work)).y;
     }
     const float factor = state.finish(p, target.head);
     if (p.lse.data && target.exists && MmaLanes::quad() == 0) {

@@ -8,16 +8,16 @@ namespace sdpa {
 constexpr int32_t kHopperSharedBytes = 232448;
 
 // How a call is cut into works. A work is one block of query tokens of one unit, and a unit is
-// `pack` query heads of one KV head and one batch entry.
+// `pack` query heads of one KV head and one sequence.
 struct Schedule {
-  uint32_t* tickets;  // counts the works handed out; 0 between launches
-  View mask_cells;    // the mask's summary, if one was made
-  int32_t works;
+  uint32_t* tile_counter;  // counts the works handed out; 0 between launches
+  View mask_blocks;        // the mask's summary, if one was made
+  int32_t work_tiles;
   int32_t blocks;  // of each unit
   int32_t units;
   int32_t section_units;  // so many units run side by side and share the L2 cache
   int32_t sections;       // the last one takes the units that are left over
-  int32_t entry_units;
+  int32_t sequence_units;
   int32_t pack;
   int32_t pack_inverse;  // 65536 / pack, rounded up
   int32_t block_tokens;

@@ -37,7 +37,7 @@ class Producer {
     const Params& p = call_.params;
     if (p.q_offsets.data || p.kv_lens.data || p.start_positions.data) await_earlier_kernels();
 #pragma unroll 1
-    for (unsigned index = blockIdx.x; index < schedule.works; index = next_index(schedule)) {
+    for (unsigned index = blockIdx.x; index < schedule.work_tiles; index = next_index(schedule)) {
       const Work work = work_at<kKeys>(p, schedule, index);
       await_earlier_kernels();
       if (work.tiles > 0) feed_work(work, count++);
@@ -107,7 +107,8 @@ class Producer {
       note.flags |= Note::kDeposit;
     if (Config::kQuantized && note.first_key >= 0) {
       const View& scales = call_.quantized.k_scales;
-      note.scale = read<float>(at(scales, work.entry.batch, work.kv_head, note.first_key / kKeys));
+      note.scale =
+          read<float>(at(scales, work.sequence.batch, work.kv_head, note.first_key / kKeys));
     }
     return note;
   }
@@ -117,9 +118,9 @@ class Producer {
     const View& mask = call_.params.mask;
     const int size = static_cast<int>(mask.column);
     Corner at = {first_key * size, 0, 0, 0};
-    if (mask.row != 0) at.y = work.entry.first_row + work.first_query + 64 * group;
+    if (mask.row != 0) at.y = work.sequence.first_row + work.first_query + 64 * group;
     if (mask.head != 0) at.z = work.first_head;
-    if (mask.batch != 0) at.w = work.entry.q_batch;
+    if (mask.batch != 0) at.w = work.sequence.q_batch;
 
     Barrier& landed = shared_.mask_rings[group].reserve(tiles_++);
     if (!elect_one()) return;
@@ -136,9 +137,9 @@ class Producer {
     if (!elect_one()) return;
     const int rows = call_.schedule.block_tokens * call_.schedule.pack;
     landed.arrive_expecting(rows * shared_.q.kSlabs * kSlabBytes);
-    const int token = work.entry.first_row + work.first_query;
+    const int token = work.sequence.first_row + work.first_query;
     copy_rows<Config::kKeyBytes>(shared_.q, 0, call_.q,
-                                 {0, work.first_head, token, work.entry.q_batch}, landed);
+                                 {0, work.first_head, token, work.sequence.q_batch}, landed);
   }
 
   template <bool kValues>
@@ -163,7 +164,7 @@ class Producer {
         if (!kValues) shared_.notes[ring.slot(tiles_)] = note;
         landed.arrive_expecting(sizeof(destination));
         copy_rows<kBytes<kValues>>(destination, 0, kValues ? call_.v : call_.k,
-                                   {0, note.first_key, work.kv_head, work.entry.batch}, landed);
+                                   {0, note.first_key, work.kv_head, work.sequence.batch}, landed);
       }
     }
     ++tiles_;
@@ -177,10 +178,10 @@ class Producer {
     const int piece = call_.schedule.piece_keys;
     const int row = 8 * lane_id();
     const int key = note.first_key + row;
-    const int valid = work.entry.keys - key;
+    const int valid = work.sequence.keys - key;
     Slot slot = {-1, 0};
     if (row < kKeys && key >= 0 && valid > 0) {
-      slot = locate(p.page_table, p.page_size, p.pool_pages, work.entry.batch, key);
+      slot = locate(p.page_table, p.page_size, p.pool_pages, work.sequence.batch, key);
     }
     note.missing = __ballot_sync(kAllLanes, row < kKeys && !slot.exists());
 

@@ -25,17 +25,17 @@ SDPA_INLINE Place place_of(const Schedule& s, unsigned index) {
 template <int kKeys>
 SDPA_INLINE Work work_at(const Params& p, const Schedule& s, unsigned index) {
   auto [unit, block] = place_of(s, index);
-  int batch = static_cast<int>(static_cast<unsigned>(unit) / s.entry_units);
-  const int first_head = (unit - batch * s.entry_units) * s.pack;
-  if (p.q_offsets.data) batch = find_packed_entry(p, s.block_tokens, block);
+  int batch = static_cast<int>(static_cast<unsigned>(unit) / s.sequence_units);
+  const int first_head = (unit - batch * s.sequence_units) * s.pack;
+  if (p.q_offsets.data) batch = find_packed_sequence(p, s.block_tokens, block);
 
   const int kv_head = static_cast<int>(static_cast<unsigned>(first_head) / p.group);
-  Work work{Entry(p, max(batch, 0)), first_head, kv_head, block * s.block_tokens};
-  if (batch < 0 || work.first_query >= work.entry.queries) return work;
+  Work work{Sequence(p, max(batch, 0)), first_head, kv_head, block * s.block_tokens};
+  if (batch < 0 || work.first_query >= work.sequence.queries) return work;
 
   const int last_query = work.last_query(s);
-  const Interval keys = work.entry.seen_by_any(work.first_query, last_query);
-  work.open = work.entry.seen_by_all(work.first_query, last_query);
+  const Interval keys = work.sequence.seen_by_any(work.first_query, last_query);
+  work.open = work.sequence.seen_by_all(work.first_query, last_query);
   work.key_end = (keys.end + s.key_alignment - 1) & -s.key_alignment;
   // Rows that see nothing still pass through one hidden tile, to have their zeros written.
   work.tiles = ceil_div(max(work.key_end - keys.begin, 1), kKeys);
@@ -44,8 +44,8 @@ SDPA_INLINE Work work_at(const Params& p, const Schedule& s, unsigned index) {
 
 // Every work draws one ticket, so the last draw wraps the counter to 0. Called by a whole warp.
 SDPA_INLINE unsigned next_index(const Schedule& s) {
-  if (s.works <= gridDim.x) return s.works;
-  const unsigned ticket = lane_id() == 0 ? atomicInc(s.tickets, s.works - 1) : 0;
+  if (s.work_tiles <= gridDim.x) return s.work_tiles;
+  const unsigned ticket = lane_id() == 0 ? atomicInc(s.tile_counter, s.work_tiles - 1) : 0;
   return gridDim.x + __shfl_sync(kAllLanes, ticket, 0);
 }
 

@@ -83,7 +83,7 @@ struct alignas(16) Note {
 template <int kKeys, int kTokens>
 struct Contest {
   struct alignas(16) Token {
-    Cutoff cutoff;
+    Threshold threshold;
     unsigned key_end;  // so that a key of -1 is past it
   };
 

@@ -124,7 +124,7 @@ class LazySoftmax {
   }
 
   // The whole warp calls this together.
-  SDPA_INLINE RowState state(int half, bool unfolded) const {
+  SDPA_INLINE SoftmaxState state(int half, bool unfolded) const {
     const float total = row_sum(sum_[half]);
     return {total == 0.0f ? -INFINITY : reference_[half] * (unfolded ? 1.0f : kLn2), total};
   }

@@ -19,7 +19,7 @@ struct Call {
   Params params;
   Schedule schedule;
   Quantized quantized;
-  Selection selection;
+  TopK topk;
 };
 
 // A block of query rows against all the keys that they see. Row r is token r / pack of the block,
@@ -28,7 +28,7 @@ struct Call {
 // Key tiles are laid backwards from the last visible key. So no copy reaches the slots past the
 // valid length, and the tile that overhangs is the one at key 0, which the copy engine pads.
 struct Work {
-  Entry entry;
+  Sequence sequence;
   int first_head;
   int kv_head;
   int first_query;
@@ -42,7 +42,7 @@ struct Work {
   }
 
   SDPA_INLINE int last_query(const Schedule& schedule) const {
-    return min(first_query + schedule.block_tokens, entry.queries) - 1;
+    return min(first_query + schedule.block_tokens, sequence.queries) - 1;
   }
 };
 
@@ -61,12 +61,12 @@ struct Row {
     const int token = Row::token(schedule, row);
     query = work.first_query + token;
     head = work.first_head + row - token * schedule.pack;
-    exists = token < schedule.block_tokens && query < work.entry.queries;
+    exists = token < schedule.block_tokens && query < work.sequence.queries;
   }
 
   // In a tensor that is indexed as Q.
   SDPA_INLINE char* in(const View& view, const Work& work) const {
-    return at(view, work.entry.q_batch, head, work.entry.first_row + query);
+    return at(view, work.sequence.q_batch, head, work.sequence.first_row + query);
   }
 };
 

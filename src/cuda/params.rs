@@ -115,31 +115,31 @@ impl Params {
         params
     }
 
-    /// Limits a launch to the entries with up to this many queries.
+    /// Limits a launch to the sequences with up to this many queries.
     pub fn with_up_to(&mut self, queries: i32) -> &Self {
         (self.min_queries, self.max_queries) = (0, queries);
         self
     }
 
-    /// Limits a launch to the entries with more queries than this.
+    /// Limits a launch to the sequences with more queries than this.
     pub fn with_more_than(&mut self, queries: i32) -> &Self {
         (self.min_queries, self.max_queries) = (queries + 1, i32::MAX);
         self
     }
 
-    /// The most rows that an entry can have for one KV head in this launch.
+    /// The most rows that a sequence can have for one KV head in this launch.
     pub fn most_rows(&self) -> usize {
         self.queries.min(self.max_queries) as usize * self.group as usize
     }
 
-    /// Entries may differ in what they see, in ways that only the device knows.
+    /// Sequences may differ in what they see, in ways that only the device knows.
     pub fn is_ragged(&self) -> bool {
         self.kv_lens.is_present()
             || self.start_positions.is_present()
             || self.q_offsets.is_present()
     }
 
-    /// The most keys that the queries of one entry can see together.
+    /// The most keys that the queries of one sequence can see together.
     pub fn most_keys(&self) -> usize {
         let reach = |present, bound| if present == 0 { 1 << 65 } else { i128::from(bound) };
         let (left, right) = (reach(self.has_left, self.left), reach(self.has_right, self.right));
@@ -157,7 +157,7 @@ impl Params {
         if self.q_offsets.is_present() { 1 } else { self.batch as usize }
     }
 
-    /// The tiles of `tile` rows that cover one of [`Self::query_batches`]. Each packed entry starts
+    /// The tiles of `tile` rows that cover one of [`Self::query_batches`]. Each packed sequence starts
     /// a new one.
     pub fn tiles(&self, rows_per_query: usize, tile: usize) -> usize {
         let rows = self.queries as usize * rows_per_query;

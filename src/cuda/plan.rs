@@ -16,12 +16,12 @@ enum Wide {
     Portable(Prefill),
 }
 
-/// Entries with many rows go to a wide kernel, and those with few to the decode kernel. Only a
+/// Sequences with many rows go to a wide kernel, and those with few to the decode kernel. Only a
 /// packed batch can need both.
 #[derive(Default)]
 pub struct Plan {
     pub needs: Needs,
-    /// The most queries of an entry that the decode kernel takes.
+    /// The most queries of a sequence that the decode kernel takes.
     few_queries: i32,
     prepass: Prepass,
     wide: Option<Wide>,
@@ -153,7 +153,7 @@ impl Plan {
             match &mut self.wide {
                 Some(Wide::Hopper(plan)) => plan.launch(
                     params.with_more_than(*few_queries),
-                    prepass.mask_cells(scratch),
+                    prepass.mask_blocks(scratch),
                     prepass.selection(scratch),
                     queue,
                     scratch,

@@ -41,7 +41,7 @@ impl Quantizer {
         let (query_batches, heads) = (params.query_batches(), kv_heads * params.group as usize);
         let (key_tiles, query_tiles) =
             ((params.keys as usize).div_ceil(TILE), params.tiles(1, TILE));
-        let parts = key_tiles.min(MAX_SURVEY_PARTS as usize);
+        let parts = key_tiles.min(MAX_STATISTICS_PARTS as usize);
         let shape = |blocks| Shape::new(blocks, QUANTIZE_THREADS as usize, 0).ok();
         let key_blocks =
             (batch * kv_heads).checked_mul(if borrows_v { key_tiles } else { 2 * key_tiles })?;
@@ -60,10 +60,10 @@ impl Quantizer {
             q: copy(of_queries, key_type),
             k: copy(of_keys(key_tiles * TILE), key_type),
             v: copy(of_keys(if borrows_v { 0 } else { key_tiles * TILE }), value_type),
-            q_notes: needs.reserve_rows(of_queries, 2 * size_of::<f32>()),
+            q_metadata: needs.reserve_rows(of_queries, 2 * size_of::<f32>()),
             k_scales: needs.reserve_rows(of_keys(key_tiles), size_of::<f32>()),
             v_scales: needs.reserve_rows(of_keys(1), TILE * size_of::<f32>()),
-            survey: needs.reserve_rows(of_keys(2 * parts), TILE * size_of::<f32>()),
+            statistics: needs.reserve_rows(of_keys(2 * parts), TILE * size_of::<f32>()),
             parts: parts as i32,
             key_tiles: key_tiles as i32,
             query_tiles: query_tiles as i32,
@@ -80,8 +80,8 @@ impl Quantizer {
 
     pub fn copies(&self, scratch: Scratch) -> Quantized {
         let mut copies = self.copies;
-        let Quantized { q, k, v, q_notes, k_scales, v_scales, survey, .. } = &mut copies;
-        for view in [q, k, v, q_notes, k_scales, v_scales, survey] {
+        let Quantized { q, k, v, q_metadata, k_scales, v_scales, statistics, .. } = &mut copies;
+        for view in [q, k, v, q_metadata, k_scales, v_scales, statistics] {
             *view = scratch.place(*view);
         }
         copies

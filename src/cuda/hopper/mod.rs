@@ -8,7 +8,7 @@ use cudarc::driver::sys::CUtensorMap;
 
 use super::driver::Device;
 use super::launch::{Kernel, Queue, Shape, arg};
-use super::params::{INT8, Params, Selection, View};
+use super::params::{INT8, Params, TopK, View};
 use super::quantize::{BYTE_TILE, Quantized, Quantizer};
 use super::scratch::{Needs, Scratch};
 use crate::error::Result;
@@ -19,7 +19,7 @@ use tiles::Choice;
 
 include!(concat!(env!("OUT_DIR"), "/sm90_params.rs"));
 
-/// Leaves room for a tile past the last key, and for the tickets drawn past the last work.
+/// Leaves room for a tile past the last key, and for the tile_counter drawn past the last work.
 const MAX_COUNT: i32 = i32::MAX - 1024;
 /// A copy from a page takes between these numbers of keys.
 const MIN_PIECE: i32 = 8;
@@ -37,7 +37,7 @@ struct Call {
     params: Params,
     schedule: Schedule,
     quantized: Quantized,
-    selection: Selection,
+    topk: TopK,
 }
 
 pub struct Plan {
@@ -85,7 +85,7 @@ impl Plan {
         };
         let choice = Choice::new(tiles, params, packable, device, problem.batch_invariant)?;
         let mut schedule = Schedule::new(params, choice, device)?;
-        let works = schedule.works as usize;
+        let works = schedule.work_tiles as usize;
         let threads = (choice.tile.rows / GROUP_ROWS + 1) * 128;
         let shape =
             Shape::new(works.min(device.sm_count), threads, HOPPER_SHARED_BYTES as usize).ok()?;
@@ -112,19 +112,19 @@ impl Plan {
     }
 
     /// # Safety
-    /// This plan was made for the parameters, and the scratch meets its needs. `mask_cells` is
-    /// absent, or the summary of their mask, and `selection` is that of their keys.
+    /// This plan was made for the parameters, and the scratch meets its needs. `mask_blocks` is
+    /// absent, or the summary of their mask, and `topk` is that of their keys.
     pub unsafe fn launch(
         &mut self,
         params: &Params,
-        mask_cells: View,
-        selection: Selection,
+        mask_blocks: View,
+        topk: TopK,
         queue: &Queue,
         scratch: Scratch,
     ) -> Result<()> {
         let call = &mut self.call;
-        (call.params, call.selection) = (*params, selection);
-        (call.schedule.tickets, call.schedule.mask_cells) = (scratch.counters, mask_cells);
+        (call.params, call.topk) = (*params, topk);
+        (call.schedule.tile_counter, call.schedule.mask_blocks) = (scratch.counters, mask_blocks);
         match &self.quantizer {
             Some(quantizer) => {
                 call.quantized = quantizer.copies(scratch);
@@ -194,12 +194,12 @@ impl Schedule {
         };
         let factor = if params.softcap == 0.0 { params.scale } else { params.softcap };
         Some(Self {
-            works: works as i32,
+            work_tiles: works as i32,
             blocks: blocks as i32,
             units: units as i32,
             section_units: section_units as i32,
             sections: (units / section_units) as i32,
-            entry_units: (units / params.query_batches()) as i32,
+            sequence_units: (units / params.query_batches()) as i32,
             pack,
             pack_inverse: 65536_u32.div_ceil(pack as u32) as i32,
             block_tokens: choice.block_tokens() as i32,

@@ -168,7 +168,7 @@ struct Load<'a> {
     params: &'a Params,
     sm_count: usize,
     keys: usize,
-    /// Of an average entry.
+    /// Of an average sequence.
     queries: usize,
 }
 

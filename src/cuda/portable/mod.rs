@@ -12,11 +12,11 @@ use std::ffi::CStr;
 
 use super::driver::Device;
 use super::launch::{Kernel, Module};
-use super::params::{Params, Selection, View};
+use super::params::{Params, TopK, View};
 
 #[allow(dead_code, reason = "the host needs only some of the constants")]
 mod mirrored {
-    use super::{Selection, View};
+    use super::{TopK, View};
     include!(concat!(env!("OUT_DIR"), "/sm80_params.rs"));
 }
 use mirrored::*;
@@ -83,7 +83,7 @@ impl Variant {
 
     /// Shared memory for rows of Q.
     fn query_bytes(&self, rows: usize, params: &Params) -> usize {
-        rows * (self.dim * params.out.element_size() + QUERY_NOTE_BYTES as usize)
+        rows * (self.dim * params.out.element_size() + QUERY_METADATA_BYTES as usize)
     }
 
     fn partial_bytes(&self, rows: usize) -> usize {
@@ -92,7 +92,8 @@ impl Variant {
 
     /// Shared memory for all stages of K and V.
     fn ring_bytes(&self, tile_keys: usize, element_size: usize) -> usize {
-        let key_bytes = (self.dim + self.columns()) * element_size + 2 * KEY_NOTE_BYTES as usize;
+        let key_bytes =
+            (self.dim + self.columns()) * element_size + 2 * KEY_METADATA_BYTES as usize;
         self.stages * tile_keys * key_bytes
     }
 }

@@ -1,7 +1,7 @@
 //! Many rows: a block for each row tile.
 
 use super::{
-    Divisor, KEY_NOTE_BYTES, PREFILL_WARPS, Prepass, Tiling, Variant, variants, variants_16_bit,
+    Divisor, KEY_METADATA_BYTES, PREFILL_WARPS, Prepass, Tiling, Variant, variants, variants_16_bit,
 };
 use crate::cuda::driver::Device;
 use crate::cuda::launch::{Kernel, Queue, Shape, arg};
@@ -112,7 +112,7 @@ fn plain_block(variants: &[Variant], params: &Params, key_size: usize) -> Option
         Variant::choose(variants, params).filter(|_| !featured && params.out.vectorizable != 0)?;
     let (rows, keys) = (WARPS * variant.warp_rows, variant.warp_keys);
     let tile_bytes = ((rows + keys) * key_size + keys * 2) * variant.dim;
-    Some(Block { variant, rows, shared_bytes: tile_bytes + rows * KEY_NOTE_BYTES as usize })
+    Some(Block { variant, rows, shared_bytes: tile_bytes + rows * KEY_METADATA_BYTES as usize })
 }
 
 /// Where shared memory is short, some warps get no rows and only help to fetch.

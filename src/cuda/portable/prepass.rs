@@ -1,9 +1,9 @@
 //! The small kernels that tell the attention kernels which keys to leave out: the dynamic mask's
 //! selection, and the summary of a mask.
 
-use super::{MASK_CELL, MAX_LIST_QUERIES, SELECT_THREADS, Tiling};
+use super::Tiling;
 use crate::cuda::launch::{Kernel, Module, Queue, Shape, arg};
-use crate::cuda::params::{Params, Selection, View};
+use crate::cuda::params::{MASK_BLOCK, MAX_LIST_QUERIES, Params, TOP_K_THREADS, TopK, View};
 use crate::cuda::scratch::{Needs, Scratch};
 use crate::error::Result;
 
@@ -25,7 +25,7 @@ pub struct Prepass {
 struct Select {
     kernel: Kernel,
     shape: Shape,
-    selection: Selection,
+    selection: TopK,
 }
 
 struct Summary {
@@ -43,12 +43,12 @@ impl Prepass {
         }
         let Params { mask, group, kv_heads, .. } = *params;
         let nested = !mask.is_present() && params.has_left == 0;
-        let heads_per_cutoff = if mask.head == 0 { group } else { 1 };
-        let heads = (kv_heads * group / heads_per_cutoff) as usize;
-        let cutoffs =
+        let heads_per_threshold = if mask.head == 0 { group } else { 1 };
+        let heads = (kv_heads * group / heads_per_threshold) as usize;
+        let thresholds =
             needs.reserve_rows([params.query_batches(), heads, params.queries as usize], 8);
         let mut selection =
-            Selection { cutoffs, heads_per_cutoff, keep: keep as i32, ..Selection::default() };
+            TopK { thresholds, heads_per_threshold, keep: keep as i32, ..TopK::default() };
 
         // A run adds its length to the keys of each of its tiles, and costs a list.
         let run = if nested {
@@ -63,11 +63,11 @@ impl Prepass {
             selection.lists = needs.reserve_rows([runs, heads, 1], keep * size_of::<i32>());
             selection.list_queries = run as i32;
             if !params.q_offsets.is_present() {
-                selection.lists_per_entry = params.tiles(1, run) as i32;
+                selection.lists_per_sequence = params.tiles(1, run) as i32;
             }
         }
         let name = if nested { c"select_lists" } else { c"select_cutoffs" };
-        let shape = Shape::new(runs * heads, SELECT_THREADS as usize, 0)?;
+        let shape = Shape::new(runs * heads, TOP_K_THREADS as usize, 0)?;
         self.select =
             Some(Select { kernel: Kernel { module: Module::PrepassTopk, name }, shape, selection });
         Ok(())
@@ -76,7 +76,7 @@ impl Prepass {
     /// Plans the summary of the mask, if there is one and the call is large enough.
     pub fn summarise(&mut self, params: &Params, needs: &mut Needs) -> Result<()> {
         let Params { mask, queries, keys, .. } = *params;
-        let (queries, keys, cell) = (queries as usize, keys as usize, MASK_CELL as usize);
+        let (queries, keys, cell) = (queries as usize, keys as usize, MASK_BLOCK as usize);
         let heads = params.kv_heads as usize * params.group as usize;
         let pairs = (params.query_batches() * heads * queries).saturating_mul(keys);
         if mask.column == 0 || keys < SUMMARY_MIN_KEYS || pairs < SUMMARY_MIN_PAIRS {
@@ -101,20 +101,20 @@ impl Prepass {
         self.select.is_some()
     }
 
-    /// Selection also lists the keys that are worth gathering.
+    /// TopK also lists the keys that are worth gathering.
     pub fn lists(&self) -> bool {
         self.select.as_ref().is_some_and(|select| select.selection.list_queries > 0)
     }
 
     /// Empty unless keys are selected.
-    pub fn selection(&self, scratch: Scratch) -> Selection {
-        self.select.as_ref().map_or_else(Selection::default, |select| select.placed(scratch))
+    pub fn selection(&self, scratch: Scratch) -> TopK {
+        self.select.as_ref().map_or_else(TopK::default, |select| select.placed(scratch))
     }
 
     /// The most keys that a row tile walks.
     pub fn most_keys(&self, params: &Params) -> usize {
         match &self.select {
-            Some(Select { selection: Selection { keep, list_queries: run @ 1.., .. }, .. }) => {
+            Some(Select { selection: TopK { keep, list_queries: run @ 1.., .. }, .. }) => {
                 params.most_keys().min(*keep as usize + *run.min(&params.queries) as usize - 1)
             }
             _ => params.most_keys(),
@@ -126,16 +126,16 @@ impl Prepass {
     }
 
     /// Absent unless a summary is made.
-    pub fn mask_cells(&self, scratch: Scratch) -> View {
+    pub fn mask_blocks(&self, scratch: Scratch) -> View {
         self.summary.as_ref().map_or_else(View::default, |summary| scratch.place(summary.cells))
     }
 
     /// Points a tiling at the results.
     pub(super) fn attach(&self, mut tiling: Tiling, scratch: Scratch) -> Tiling {
         if let Some(select) = &self.select {
-            tiling.selection = select.placed(scratch);
+            tiling.topk = select.placed(scratch);
         }
-        Tiling { mask_cells: self.mask_cells(scratch), ..tiling }
+        Tiling { mask_blocks: self.mask_blocks(scratch), ..tiling }
     }
 
     /// # Safety
@@ -162,9 +162,9 @@ impl Prepass {
 }
 
 impl Select {
-    fn placed(&self, scratch: Scratch) -> Selection {
-        let Selection { cutoffs, lists, list_queries, .. } = self.selection;
+    fn placed(&self, scratch: Scratch) -> TopK {
+        let TopK { thresholds, lists, list_queries, .. } = self.selection;
         let lists = if list_queries > 0 { scratch.place(lists) } else { lists };
-        Selection { cutoffs: scratch.place(cutoffs), lists, ..self.selection }
+        TopK { thresholds: scratch.place(thresholds), lists, ..self.selection }
     }
 }

@@ -3,7 +3,7 @@
 use crate::cuda::driver::Device;
 use crate::cuda::params::{F32, FP8, INT8, Params};
 use crate::cuda::portable::{
-    GRANULE, PLAIN_DECODE_WARPS, Variant, resident_blocks, variants, variants_16_bit,
+    BASE_DECODE_WARPS, GRANULE, Variant, resident_blocks, variants, variants_16_bit,
 };
 
 /// The most rows that one block takes.
@@ -32,7 +32,7 @@ impl Block {
         let variants = variants_16_bit!(params, Sm80DecodeF16, "plain_decode_f16", Sm80DecodeBf16, "plain_decode_bf16":
         (64, 16, 32, 2), (128, 16, 16, 2));
         let variant = Variant::choose(variants, params)?;
-        let (warps, rows) = (PLAIN_DECODE_WARPS as usize, variant.warp_rows);
+        let (warps, rows) = (BASE_DECODE_WARPS as usize, variant.warp_rows);
         let rings = warps * variant.stages * variant.warp_keys * 4 * variant.dim;
         let resident = resident_blocks(device, rings).min(RESIDENT_WARPS / warps);
         // If one more block fitted, they could be dealt out unevenly, and equal shares would not be.
@@ -64,7 +64,7 @@ impl Block {
         blocks.find(|block| block.resident > 0)
     }
 
-    /// Room for all the parts of the rows that one block finishes, however few of `parts` an entry has.
+    /// Room for all the parts of the rows that one block finishes, however few of `parts` a sequence has.
     pub fn inbox_bytes(&self, params: &Params, parts: usize) -> usize {
         let rows = params.most_rows().min(self.rows);
         let most = (1..=parts).map(|parts| rows.div_ceil(1 << parts.ilog2()) * parts).max();

@@ -22,7 +22,7 @@ pub struct Decode {
 }
 
 impl Decode {
-    /// No entry walks more than `keys` keys.
+    /// No sequence walks more than `keys` keys.
     pub fn plan(
         params: &Params,
         keys: usize,
@@ -44,23 +44,23 @@ impl Decode {
             )
         })?;
         let tiling = Tiling::new(params, &block.variant, block.rows, block.element_size);
-        let team = params.kv_heads as usize
+        let blocks_per_partition = params.kv_heads as usize
             * tiling.row_tiles.value as usize
             * tiling.value_slices.value as usize;
         let granules = keys.div_ceil(GRANULE as usize).max(1);
         let mut split = if invariant {
             split::invariant(params, granules)
         } else {
-            split::quickest(params, granules, &block, team, device)
+            split::quickest(params, granules, &block, blocks_per_partition, device)
         };
-        split.team = Divisor::new(team);
-        let blocks = split.workers as usize * team;
+        split.blocks_per_partition = Divisor::new(blocks_per_partition);
+        let blocks = split.partitions as usize * blocks_per_partition;
         let mut shape = Shape::new(blocks, 32 * block.warps, block.shared_bytes)?;
 
-        if split.inbox != 0 {
-            shape.cluster = split.parts_per_entry.value as u32;
+        if split.cluster_buffer != 0 {
+            shape.cluster = split.splits_per_sequence.value as u32;
             shape.shared_bytes += block.inbox_bytes(params, shape.cluster as usize) as u32;
-        } else if split.parts_per_entry.value != 1 {
+        } else if split.splits_per_sequence.value != 1 {
             split.partial_rows = rows.min(block.rows) as i32;
             split.partials = needs
                 .reserve(block.variant.partial_bytes(2 * blocks * split.partial_rows as usize));

@@ -2,19 +2,19 @@
 // note in shared memory, and so costs no registers.
 #pragma once
 
-#include "keys.cuh"
+#include "kv_loader.cuh"
 
 namespace sdpa {
 
 struct alignas(16) QueryNote {
   Interval visible;
-  Cutoff cutoff;
+  Threshold threshold;
   float scale;
   float zero;
   const char* mask;
   char stagger[16];
 };
-static_assert(sizeof(QueryNote) == kQueryNoteBytes);
+static_assert(sizeof(QueryNote) == kQueryMetadataBytes);
 
 // A warp starts copying its rows of Q, from the tile's row `first` on.
 template <class S>
@@ -32,15 +32,15 @@ SDPA_INLINE void note_queries(const Params& p, const Tiling& t, const RowTile& r
   if (lane_id() >= S::kRows) return;
   const Row row = rows.row(t, first + lane_id());
 
-  QueryNote note = {rows.entry.visible(row.query), {}, p.scale, 0.0f, rows.in(p.mask, row)};
+  QueryNote note = {rows.sequence.visible(row.query), {}, p.scale, 0.0f, rows.in(p.mask, row)};
   if (p.q_scale.data) {
     const Row scaled = {row.query, row.head / p.heads_per_q_scale};
     note.scale *= read<float>(rows.in(p.q_scale, scaled));
     if (p.q_zero.data) note.zero = read<int8_t>(rows.in(p.q_zero, scaled));
   }
-  if (const Selection& selection = t.selection; selection.cutoffs.data) {
-    note.cutoff = read<Cutoff>(
-        rows.in(selection.cutoffs, {row.query, row.head / selection.heads_per_cutoff}));
+  if (const TopK& topk = t.topk; topk.thresholds.data) {
+    note.threshold =
+        read<Threshold>(rows.in(topk.thresholds, {row.query, row.head / topk.heads_per_threshold}));
   }
   q.note<QueryNote>(lane_id()) = note;
 }
@@ -72,7 +72,7 @@ SDPA_INLINE void treat(const Params& p, float (&scores)[N], Notes<Lanes> notes,
                        const Treatment& treatment) {
 #pragma unroll
   for (int i = 0; i < N; ++i) scores[i] *= notes.row(i).scale;
-  if (p.softcap != 0.0f) soft_cap(scores, p.softcap);
+  if (p.softcap != 0.0f) apply_softcap(scores, p.softcap);
   if (treatment.masked) {
     add_mask<T, Lanes>(scores, p.mask, {notes.row(0).mask, notes.row(2).mask}, treatment.first_key,
                        treatment.keys);
@@ -82,8 +82,8 @@ SDPA_INLINE void treat(const Params& p, float (&scores)[N], Notes<Lanes> notes,
     for (int i = 0; i < N; ++i) {
       const KeyNote key = notes.key(i);
       const Interval visible = notes.row(i).visible;
-      const Cutoff cutoff = notes.row(i).cutoff;
-      if (cutoff.drops(key.bias, key.key)) scores[i] = -INFINITY;
+      const Threshold threshold = notes.row(i).threshold;
+      if (threshold.drops(key.bias, key.key)) scores[i] = -INFINITY;
       if (!visible.contains(key.key)) scores[i] = -INFINITY;
     }
   }

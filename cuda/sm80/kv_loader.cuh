@@ -1,8 +1,8 @@
 // The way of K and V into shared memory.
 #pragma once
 
-#include "cursor.cuh"
-#include "lookup.cuh"
+#include "masked_tile_iterator.cuh"
+#include "paged_kv.cuh"
 #include "widen.cuh"
 
 namespace sdpa {
@@ -13,15 +13,15 @@ struct alignas(16) KeyNote {
   float scale;  // of 8-bit rows
   float zero;
 };
-static_assert(sizeof(KeyNote) == kKeyNoteBytes);
+static_assert(sizeof(KeyNote) == kKeyMetadataBytes);
 
 // A warp fetches kCount keys of each tile, lane i the i-th. Keys that the route does not reach, or
 // whose page does not exist, are not read: they become hidden zeros.
 template <class S, int kCount>
 class KeyFetcher {
  public:
-  SDPA_INLINE KeyFetcher(const Params& p, const Tiling& t, const RowTile& rows, const Route& route,
-                         int first_column)
+  SDPA_INLINE KeyFetcher(const Params& p, const Tiling& t, const RowTile& rows,
+                         const KvTileIterator& route, int first_column)
       : p_(p),
         t_(t),
         rows_(rows),
@@ -38,7 +38,7 @@ class KeyFetcher {
   // would queue behind them.
   SDPA_INLINE Lookup look_up(int first_step) const {
     const bool reached = lane_id() < min(kCount, route_.steps.end - first_step);
-    return {p_, t_, rows_.entry, reached ? route_.key(first_step + lane_id()) : -1};
+    return {p_, t_, rows_.sequence, reached ? route_.key(first_step + lane_id()) : -1};
   }
 
   SDPA_INLINE void fetch(Lookup found, Tile k, Tile v) const {
@@ -87,7 +87,7 @@ class KeyFetcher {
   }
 
   SDPA_INLINE void fetch_score(KeyNote& note, int key) const {
-    const char* score = at(p_.key_scores, rows_.entry.batch, rows_.kv_head, key);
+    const char* score = at(p_.key_scores, rows_.sequence.batch, rows_.kv_head, key);
     if (p_.key_scores.dtype == kF32) {
       copy_async<4>(&note.bias, score);
     } else {
@@ -106,7 +106,7 @@ class KeyFetcher {
   const Params& p_;
   const Tiling& t_;
   const RowTile& rows_;
-  const Route& route_;
+  const KvTileIterator& route_;
   int first_column_;
   const char* k_head_;
   const char* v_head_;

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "byte_products.cuh"
-#include "logits.cuh"
+#include "score_modifiers.cuh"
 #include "shape.cuh"
 
 namespace sdpa {
@@ -31,11 +31,11 @@ class Walk {
         warp_(uniform(warp_id())),
         row_warps_(row_warps),
         tile_keys_(warps * kShare),
-        q_(Tile::padded(shared, S::kQueryBytes, kQueryNoteBytes)) {}
+        q_(Tile::padded(shared, S::kQueryBytes, kQueryMetadataBytes)) {}
 
   SDPA_INLINE int first_row() const { return (warp_ & (row_warps_ - 1)) * S::kRows; }
 
-  SDPA_INLINE void run(const Route& route) {
+  SDPA_INLINE void run(const KvTileIterator& route) {
     const int own = warp_ * kShare;
     const bool has_rows = first_row() < rows_.count;
     const bool owns_rows = has_rows && warp_ < row_warps_;
@@ -75,7 +75,7 @@ class Walk {
       for (int key = begin; key < end && has_rows; key += S::kKeys) {
         const int first = tile.first + key;
         attend(k_tile(round).from(key), v_tile(round).from(key),
-               {first, rows_.entry.keys, tile.masked, !route.whole.covers(first, S::kKeys)});
+               {first, rows_.sequence.keys, tile.masked, !route.full.covers(first, S::kKeys)});
         if (kShare < S::kKeys) break;  // it took the whole tile
       }
       synchronise(false);
@@ -88,15 +88,15 @@ class Walk {
 
   // A stage's tile of K or V, which starts `offset` bytes for each key into the stage.
   SDPA_INLINE Tile tile_at(unsigned round, int offset, int row_bytes) const {
-    constexpr int kStageBytes = S::kKeyBytes + S::kValueBytes + 2 * kKeyNoteBytes;
+    constexpr int kStageBytes = S::kKeyBytes + S::kValueBytes + 2 * kKeyMetadataBytes;
     char* data = q_.row(t_.tile_rows) + (round % S::kStages * kStageBytes + offset) * tile_keys_;
-    if constexpr (std::is_same_v<T, f32>) return Tile::padded(data, row_bytes, kKeyNoteBytes);
+    if constexpr (std::is_same_v<T, f32>) return Tile::padded(data, row_bytes, kKeyMetadataBytes);
     return Tile::dense(data, row_bytes, data + row_bytes * tile_keys_);
   }
 
   SDPA_INLINE Tile k_tile(unsigned round) const { return tile_at(round, 0, S::kKeyBytes); }
   SDPA_INLINE Tile v_tile(unsigned round) const {
-    return tile_at(round, S::kKeyBytes + kKeyNoteBytes, S::kValueBytes);
+    return tile_at(round, S::kKeyBytes + kKeyMetadataBytes, S::kValueBytes);
   }
 
   // If one warp spans the rows, each uses just the keys that it fetched, and they need not keep

@@ -1,10 +1,10 @@
 // Turns the partial rows of a decode call into its output, always in the same order: first those of
-// a block's warps, and then, if the entry is split, those of its blocks.
+// a block's warps, and then, if the sequence is split, those of its blocks.
 #pragma once
 
-#include "inbox.cuh"
+#include "cluster_reduction.cuh"
 #include "partial.cuh"
-#include "split.cuh"
+#include "split_kv.cuh"
 
 namespace sdpa {
 
@@ -29,20 +29,20 @@ class Merger {
         t_(t),
         split_(split),
         seat_(seat),
-        inbox_(*reinterpret_cast<Inbox*>(shared + split.inbox)) {
+        inbox_(*reinterpret_cast<Inbox*>(shared + split.cluster_buffer)) {
     if constexpr (kHasClusters) {
-      if (split.inbox != 0) inbox_.open();
+      if (split.cluster_buffer != 0) inbox_.open();
     }
   }
 
   // The whole block calls this together, once it has left its parts.
   SDPA_INLINE void run(const RowTile& rows, const Share& share, int first_column,
                        WarpRows warps) const {
-    const Job job = {rows, share, first_column, warps, seat_.worker - share.first_worker};
+    const Job job = {rows, share, first_column, warps, seat_.partition - share.first_partition};
     __syncthreads();
     if (share.parts == 1) {
       finish(job, 0, 1, [&](int row, int column) { return of_warps(job, row, column); });
-    } else if (!kHasClusters || split_.inbox == 0) {
+    } else if (!kHasClusters || split_.cluster_buffer == 0) {
       through_global_memory(job);
     } else if constexpr (kHasClusters) {
       through_inboxes(job);
@@ -116,18 +116,20 @@ class Merger {
 
   // The block that arrives last finishes all the rows.
   SDPA_INLINE void through_global_memory(const Job& job) const {
-    // A worker can end one entry and begin another, so it has two places.
+    // A partition can end one sequence and begin another, so it has two places.
     const auto row_at = [&](int row, int part) {
-      const int64_t first = (int64_t{seat_.member} * split_.partial_rows + row) * split_.workers +
-                            job.share.first_worker;
+      const int64_t first =
+          (int64_t{seat_.member} * split_.partial_rows + row) * split_.partitions +
+          job.share.first_partition;
       return split_.partials + 2 * first * kPitch + (part == 0 ? 1 : 2 * part) * kPitch;
     };
     for_each_piece(job, 0, 1, [&](int row, int column) {
       of_warps(job, row, column).save(row_at(row, job.own_part), column);
     });
     __syncthreads();
-    uint32_t* arrivals =
-        split_.arrivals + job.share.first_worker * split_.team.value + seat_.member;
+    uint32_t* arrivals = split_.arrivals +
+                         job.share.first_partition * split_.blocks_per_partition.value +
+                         seat_.member;
     if (!__syncthreads_or(threadIdx.x == 0 && arrives_last(arrivals, job.share.parts))) return;
     finish(job, 0, 1, [&](int row, int column) {
       return Part::template merge<16>(

@@ -4,7 +4,7 @@
 // V arrives during Q·K, and the next K during the softmax and P·V, so one buffer of each will do.
 #pragma once
 
-#include "rows.cuh"
+#include "row_tile.cuh"
 #include "shape.cuh"
 
 namespace sdpa {
@@ -15,7 +15,7 @@ class DenseReader {
  public:
   SDPA_INLINE DenseReader(const View& tensor, const RowTile& rows, int bytes)
       : stride_(tensor.row),
-        start_(at(tensor, rows.entry.batch, rows.kv_head, row()) + own_byte()),
+        start_(at(tensor, rows.sequence.batch, rows.kv_head, row()) + own_byte()),
         bytes_(bytes) {}
 
   // Keys from `end` on, and columns past the last, become zeros.
@@ -80,12 +80,12 @@ struct ExactOperands {
   }
 };
 
-struct alignas(kKeyNoteBytes) RowNote {
+struct alignas(kKeyMetadataBytes) RowNote {
   Interval visible;
 };
 
 template <class S, class Operands>
-SDPA_INLINE void plain_prefill(const Params& p, const Tiling& t, Operands operands) {
+SDPA_INLINE void base_prefill(const Params& p, const Tiling& t, Operands operands) {
   constexpr int kKeys = S::kKeys;
   extern __shared__ __align__(128) char shared[];
   const int first_row = uniform(warp_id()) * S::kRows;
@@ -99,9 +99,9 @@ SDPA_INLINE void plain_prefill(const Params& p, const Tiling& t, Operands operan
   const RowTile rows(p, t, place.batch, place.kv_head, place.tile);
   if (rows.count <= 0) return;
 
-  Interval keys = rows.entry.seen_by_any(rows.first_query, rows.last_query);
+  Interval keys = rows.sequence.seen_by_any(rows.first_query, rows.last_query);
   keys.begin &= -Operands::kKeyAlignment;
-  const Interval whole = rows.entry.seen_by_all(rows.first_query, rows.last_query);
+  const Interval whole = rows.sequence.seen_by_all(rows.first_query, rows.last_query);
   const DenseReader<Operands::kKeyBytes, kKeys> k_reader(operands.k(), rows, operands.key_bytes());
   const DenseReader<S::kValueBytes, kKeys> v_reader(operands.v(), rows, 2 * p.value_dim);
   if (keys.begin < keys.end) {
@@ -110,7 +110,7 @@ SDPA_INLINE void plain_prefill(const Params& p, const Tiling& t, Operands operan
     copy_rows<S::kRows, Operands::kKeyBytes>(q, operands.q(), query, kAllLanes,
                                              operands.key_bytes());
     k_reader.fetch(k, keys.begin, keys.end);
-    if (lane_id() < S::kRows) q.note<RowNote>(lane_id()).visible = rows.entry.visible(row.query);
+    if (lane_id() < S::kRows) q.note<RowNote>(lane_id()).visible = rows.sequence.visible(row.query);
   }
   operands.begin(t, rows, first_row);
 
@@ -156,7 +156,7 @@ SDPA_INLINE void plain_prefill(const Params& p, const Tiling& t, Operands operan
       SDPA_KERNEL(plain_##T, dim, rows, keys, 1)(const __grid_constant__ sdpa::Params p,   \
                                                  const __grid_constant__ sdpa::Tiling t) { \
     using Shape = sdpa::Shape<sdpa::T, dim, rows, keys, 1>;                                \
-    sdpa::plain_prefill<Shape>(p, t, sdpa::ExactOperands<Shape>{p});                       \
+    sdpa::base_prefill<Shape>(p, t, sdpa::ExactOperands<Shape>{p});                        \
   }
 
 #define SDPA_PLAIN_16_BIT(T) \

@@ -14,18 +14,18 @@ struct Row {
 };
 
 struct RowTile {
-  Entry entry;
+  Sequence sequence;
   int kv_head;
   int first;
-  int count;  // 0 or less if the entry has no such tile
+  int count;  // 0 or less if the sequence has no such tile
   int first_query;
   int last_query;
 
   SDPA_INLINE RowTile(const Params& p, const Tiling& t, int batch, int head, int tile)
-      : entry(p, batch),
+      : sequence(p, batch),
         kv_head(head),
         first(tile * t.tile_rows),
-        count(min(entry.queries * p.group - first, t.tile_rows)),
+        count(min(sequence.queries * p.group - first, t.tile_rows)),
         first_query(first / t.group),
         last_query(row(t, count - 1).query) {}
 
@@ -36,7 +36,7 @@ struct RowTile {
   }
 
   SDPA_INLINE char* in(const View& view, Row row) const {
-    return at(view, entry.q_batch, row.head, entry.first_row + row.query);
+    return at(view, sequence.q_batch, row.head, sequence.first_row + row.query);
   }
 };
 
@@ -61,14 +61,14 @@ SDPA_INLINE bool find_place(const Params& p, const Tiling& t, Place& place) {
   place = {head / p.kv_heads, head % p.kv_heads, t.row_tiles.value - 1 - within / section,
            index % t.value_slices};
   if (p.q_offsets.data) {
-    place.batch = uniform(find_packed_entry(p, t.tile_rows, place.tile, p.group));
+    place.batch = uniform(find_packed_sequence(p, t.tile_rows, place.tile, p.group));
     place.tile = uniform(place.tile);
   }
   return place.batch >= 0;
 }
 
 // Adds the sink, writes the log-sum-exp if this thread `reports`, and returns the output's factor.
-SDPA_INLINE float finish_row(const Params& p, const RowTile& rows, Row row, RowState state,
+SDPA_INLINE float finish_row(const Params& p, const RowTile& rows, Row row, SoftmaxState state,
                              bool reports) {
   const float factor = state.finish(p, row.head);
   if (reports && p.lse.data) write(rows.in(p.lse, row), state.log_sum_exp());
@@ -98,7 +98,7 @@ SDPA_INLINE void store_fragment(const Params& p, const Tiling& t, const RowTile&
   using Lanes = typename Products<Operand>::Lanes;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const RowState state = softmax.state(half);
+    const SoftmaxState state = softmax.state(half);
     const int index = first_row + Lanes::row() + 8 * half;
     if (index >= rows.count) continue;
     const Row row = rows.row(t, index);

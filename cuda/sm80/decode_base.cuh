@@ -6,7 +6,7 @@
 // before is still running.
 #pragma once
 
-#include "merger.cuh"
+#include "combine.cuh"
 #include "shape.cuh"
 
 namespace sdpa {
@@ -22,8 +22,8 @@ class PlainWalk {
   Softmax<false> softmax;
   float out[1][S::kDim / 2] = {};
 
-  SDPA_INLINE PlainWalk(const Params& p, const Tiling& t, const RowTile& rows, const Route& route,
-                        char* ring)
+  SDPA_INLINE PlainWalk(const Params& p, const Tiling& t, const RowTile& rows,
+                        const KvTileIterator& route, char* ring)
       : p_(p), t_(t), rows_(rows), route_(route), ring_(ring) {}
 
   SDPA_INLINE void run() {
@@ -58,7 +58,7 @@ class PlainWalk {
 
  private:
   using T = typename S::Type;
-  static constexpr unsigned kStride = kPlainDecodeWarps * S::kKeys;
+  static constexpr unsigned kStride = kBaseDecodeWarps * S::kKeys;
   static constexpr unsigned kAllKeys = kAllLanes >> (32 - S::kKeys);
   static_assert(S::kStages == 2);
 
@@ -76,7 +76,7 @@ class PlainWalk {
 
   SDPA_INLINE Lookup look_up(unsigned first) const {
     const unsigned key = first + lane_id() % S::kKeys;
-    return {p_, t_, rows_.entry, key < unsigned(route_.steps.end) ? static_cast<int>(key) : -1};
+    return {p_, t_, rows_.sequence, key < unsigned(route_.steps.end) ? static_cast<int>(key) : -1};
   }
 
   SDPA_INLINE Source locate(const Lookup& found, unsigned first) const {
@@ -125,7 +125,7 @@ class PlainWalk {
     Products<T>::add_scores(scores[0], q_, tile(stage, 0));
 #pragma unroll
     for (float& score : scores[0]) score *= p_.scale;
-    if (SDPA_RARELY(present != kAllKeys || !route_.whole.covers(first, S::kKeys)))
+    if (SDPA_RARELY(present != kAllKeys || !route_.full.covers(first, S::kKeys)))
       hide(scores[0], first, present);
 
     float rescale[2];
@@ -139,7 +139,7 @@ class PlainWalk {
   }
 
   SDPA_INLINE void hide(float (&scores)[S::kKeys / 2], int first, unsigned present) const {
-    const auto visible = [&](int half) { return rows_.entry.visible(own_row(half).query); };
+    const auto visible = [&](int half) { return rows_.sequence.visible(own_row(half).query); };
     hide_outside(scores, first, {visible(0), visible(1)});
 #pragma unroll
     for (int i = 0; i < S::kKeys / 2; ++i) {
@@ -150,29 +150,30 @@ class PlainWalk {
   const Params& p_;
   const Tiling& t_;
   const RowTile& rows_;
-  const Route& route_;
+  const KvTileIterator& route_;
   char* ring_;
   uint4 q_[S::kDim / 16];
 };
 
 template <class S>
-SDPA_INLINE void plain_decode(const Params& p, const Tiling& t, const Split& split, char* shared) {
+SDPA_INLINE void base_decode(const Params& p, const Tiling& t, const Split& split, char* shared) {
   using OwnWalk = PlainWalk<S>;
   // Once its walk is over, a warp's rows take the place of its ring. The pitch staggers the banks.
   const WarpRows parts = {reinterpret_cast<float*>(shared), S::kDim + 8, OwnWalk::kRingBytes / 4,
-                          kPlainDecodeWarps};
+                          kBaseDecodeWarps};
   const Seat seat(split);
   const Merger<typename S::Type, S::kDim> merger(p, t, split, seat, shared);
-  const Selection none = {};
+  const TopK none = {};
 
-  Shares shares(p, t, none, split, seat.worker, 0);
-  shares.for_each(seat.member, [&](const RowTile& rows, const Route& route, const Share& share) {
-    float* own = parts.at(0, warp_id());
-    OwnWalk walk(p, t, rows, route, reinterpret_cast<char*>(own));
-    walk.run();
-    save_fragment<S>(own, parts.row_pitch, rows.count, walk.softmax, walk.out[0]);
-    merger.run(rows, share, 0, parts);
-  });
+  Shares shares(p, t, none, split, seat.partition, 0);
+  shares.for_each(seat.member,
+                  [&](const RowTile& rows, const KvTileIterator& route, const Share& share) {
+                    float* own = parts.at(0, warp_id());
+                    OwnWalk walk(p, t, rows, route, reinterpret_cast<char*>(own));
+                    walk.run();
+                    save_fragment<S>(own, parts.row_pitch, rows.count, walk.softmax, walk.out[0]);
+                    merger.run(rows, share, 0, parts);
+                  });
 }
 
 }  // namespace sdpa

@@ -1,24 +1,24 @@
 // Where a cache keeps a key.
 #pragma once
 
-#include "rows.cuh"
+#include "row_tile.cuh"
 
 namespace sdpa {
 
 // Making one starts to read the page table, and nothing waits for that until it is used: the halves
-// of an int64 stay apart. A dense cache has one page for each entry.
+// of an int64 stay apart. A dense cache has one page for each sequence.
 struct Lookup {
-  int key;  // -1 if the entry has no such key
+  int key;  // -1 if the sequence has no such key
   int page;
   int page_high = 0;
 
-  SDPA_INLINE Lookup(const Params& p, const Tiling& t, const Entry& entry, int wanted)
-      : key(static_cast<unsigned>(wanted) < static_cast<unsigned>(entry.keys) ? wanted : -1),
-        page(entry.batch) {
+  SDPA_INLINE Lookup(const Params& p, const Tiling& t, const Sequence& sequence, int wanted)
+      : key(static_cast<unsigned>(wanted) < static_cast<unsigned>(sequence.keys) ? wanted : -1),
+        page(sequence.batch) {
     if (p.page_size == 0 || key < 0) return;
     const View& table = p.page_table;
     const int* halves =
-        reinterpret_cast<const int*>(at(table, entry.batch) + key / t.page_size * table.column);
+        reinterpret_cast<const int*>(at(table, sequence.batch) + key / t.page_size * table.column);
     page = halves[0];
     if (table.dtype == kInt64) page_high = halves[1];
   }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/tile_iterator.cuh"
-#include "rows.cuh"
+#include "row_tile.cuh"
 
 namespace sdpa {
 
@@ -20,7 +20,7 @@ class TileCursor {
 
   SDPA_INLINE KeyTile next() {
     bool masked = p_.mask.data != nullptr;
-    if (SDPA_RARELY(t_.mask_cells.data)) {
+    if (SDPA_RARELY(t_.mask_blocks.data)) {
       while (steps_.begin < steps_.end) {
         if (known_ == 0) look_ahead(p_, t_, rows_);
         const int hidden = shown_ == 0 ? known_ : __ffs(static_cast<int>(shown_)) - 1;
@@ -49,27 +49,27 @@ class TileCursor {
 
   // Lane i sums up the cells under the i-th tile from here.
   SDPA_INLINE void look_ahead(const Params& p, const Tiling& t, const RowTile& rows) {
-    const View& cells = t.mask_cells;
+    const View& cells = t.mask_blocks;
     const int skipped = lane_id() * tile_keys_;
     const int keys = min(tile_keys_, steps_.end - steps_.begin - skipped);
     const int heads = keys <= 0 ? 0 : (cells.head == 0 ? 1 : p.group);
-    const int last_row = (rows.entry.first_row + rows.last_query) / kMaskCell;
+    const int last_row = (rows.sequence.first_row + rows.last_query) / kMaskBlock;
     unsigned flags = 0;
 #pragma unroll 1
     for (int head = 0; head < heads; ++head) {
       const int first_key = steps_.begin + skipped;
 #pragma unroll 1
-      for (int row = (rows.entry.first_row + rows.first_query) / kMaskCell; row <= last_row;
+      for (int row = (rows.sequence.first_row + rows.first_query) / kMaskBlock; row <= last_row;
            ++row) {
-        const char* line = at(cells, rows.entry.q_batch, rows.kv_head * p.group + head, row);
+        const char* line = at(cells, rows.sequence.q_batch, rows.kv_head * p.group + head, row);
 #pragma unroll 1
-        for (int i = first_key / kMaskCell; i <= (first_key + keys - 1) / kMaskCell; ++i) {
+        for (int i = first_key / kMaskBlock; i <= (first_key + keys - 1) / kMaskBlock; ++i) {
           flags |= read<uint8_t>(line + i);
         }
       }
     }
-    shown_ = __ballot_sync(kAllLanes, (flags & kCellShows) != 0);
-    altered_ = __ballot_sync(kAllLanes, (flags & kCellAlters) != 0);
+    shown_ = __ballot_sync(kAllLanes, (flags & kBlockNotEmpty) != 0);
+    altered_ = __ballot_sync(kAllLanes, (flags & kBlockNotFull) != 0);
     known_ = 32;
   }
 
