@@ -142,7 +142,7 @@ pub fn integers<V: Vector>(
             *vector = *vector - mean;
         }
         let scale = rows::symmetric_scale(DType::I8, floats(scratch.floats));
-        rows::quantise(DType::I8, floats(scratch.floats), scale, scratch.bytes);
+        rows::quantize(DType::I8, floats(scratch.floats), scale, scratch.bytes);
         (&*scratch.bytes, Affine { scale, zero: 0.0, sum: 0.0 })
     };
     if format == Format::I16 {
