@@ -1,4 +1,4 @@
-// The copies on which the 8-bit modes work.
+// The quantised copies of Q, K and V on which the 8-bit modes work.
 #pragma once
 
 #include "common/params.h"
@@ -17,8 +17,8 @@ struct Quantized {
   View q_metadata;  // for each row: its scale times scale * log2(e), and scale * q . mean(K)
   View k_scales;    // [batch, KV head, tile]
   View v_scales;    // [batch, KV head, -, channel]
-  // [batch, KV head, part, channel]: sums of K; in the next `parts`, maxima of |V|
-  View statistics;
+  View
+      statistics;  // [batch, KV head, part, channel]: sums of K; in the next `parts`, maxima of |V|
   int32_t parts;
   int32_t key_tiles;
   int32_t query_tiles;

@@ -1,8 +1,8 @@
-// The two passes that make the 8-bit modes' copies of Q, K and V.
+// The two pre-passes that make the 8-bit modes' copies of Q, K and V.
 //
-// K loses its mean, which shifts each row's logits by one constant. Q and K are then turned by the
-// same signed Hadamard matrix, which keeps their products and spreads outliers over all channels.
-// A block takes a tile, and four lanes a row.
+// K is smoothed: it loses its mean, which shifts each row's logits by one constant. Q and K are
+// then rotated by the same signed Hadamard matrix, which keeps their products and spreads outliers
+// over all channels. A block takes a tile, and four lanes a row.
 #include <cfloat>
 #include <cstring>
 
@@ -95,8 +95,8 @@ SDPA_INLINE float combine(bool maxima, float a, float b) {
 }
 
 // Leaves in `result` each channel's mean of K or, with `maxima`, the scale of V.
-SDPA_INLINE void finish_survey(float* result, const Params& p, const Quantized& z, bool maxima,
-                               const Sequence& sequence, int kv_head) {
+SDPA_INLINE void finish_statistics(float* result, const Params& p, const Quantized& z, bool maxima,
+                                   const Sequence& sequence, int kv_head) {
   if (threadIdx.x < kByteTile) {
     const char* first = at(z.statistics, sequence.batch, kv_head, maxima ? z.parts : 0);
     float total = 0.0f;
@@ -191,7 +191,7 @@ SDPA_INLINE void quantize_queries(const Params& p, const Quantized& z, int batch
 
   float shift = 0.0f;
   if (p.lse.data || p.sinks.data) {
-    finish_survey(mean, p, z, false, sequence, head / p.group);
+    finish_statistics(mean, p, z, false, sequence, head / p.group);
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) shift = fmaf(x[i], mean[channel(i)], shift);
     shift = row_sum(shift) * p.scale;
@@ -226,7 +226,7 @@ SDPA_INLINE void quantize_keys(const Params& p, const Quantized& z, const Sequen
   if (z.keeps_qk) {
     scale = fabsf(keys(p).scale(sequence.batch, head, 0));
   } else {
-    finish_survey(mean, p, z, false, sequence, head);
+    finish_statistics(mean, p, z, false, sequence, head);
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) x[i] -= key < sequence.keys ? mean[channel(i)] : 0.0f;
     rotate(p, x);
@@ -244,7 +244,7 @@ SDPA_INLINE void quantize_keys(const Params& p, const Quantized& z, const Sequen
 SDPA_INLINE void quantize_values(const Params& p, const Quantized& z, const Sequence& sequence,
                                  int head, int tile) {
   __shared__ float factors[kByteTile];
-  __shared__ uint32_t turned[kByteTile][kByteTile / 4 + 1];
+  __shared__ uint32_t transposed[kByteTile][kByteTile / 4 + 1];
   const int key = tile * kByteTile + tile_row();
   Channels x;
   values(p).load(x, key < sequence.keys, sequence.batch, head, key);
@@ -258,7 +258,7 @@ SDPA_INLINE void quantize_values(const Params& p, const Quantized& z, const Sequ
     return;
   }
 
-  finish_survey(factors, p, z, true, sequence, head);
+  finish_statistics(factors, p, z, true, sequence, head);
   if (threadIdx.x < kByteTile) {
     float& factor = factors[threadIdx.x];
     if (tile == 0) write(at(z.v_scales, sequence.batch, head) + 4 * threadIdx.x, factor);
@@ -269,14 +269,14 @@ SDPA_INLINE void quantize_values(const Params& p, const Quantized& z, const Sequ
   const int place = (tile_row() & ~14) | (tile_row() & 6) << 1 | (tile_row() & 8) >> 2;
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) {
-    reinterpret_cast<uint8_t*>(turned[channel(i)])[place] =
+    reinterpret_cast<uint8_t*>(transposed[channel(i)])[place] =
         pack_fp8(x[i] * factors[channel(i)], 0.0f, 0.0f, 0.0f);
   }
   __syncthreads();
 #pragma unroll
   for (int row = warp_id(); row < kByteTile; row += kWarps) {
     write(at(z.v, sequence.batch, head, tile * kByteTile + row) + 4 * lane_id(),
-          turned[row][lane_id()]);
+          transposed[row][lane_id()]);
   }
 }
 
@@ -293,7 +293,7 @@ struct Job {
 // Part i of a head takes tiles i, i + kMaxStatisticsParts and so on. Row 0 of the grid sums K, and
 // row 1, if there is one, finds V's maxima.
 extern "C" __global__ void __launch_bounds__(kQuantizeThreads)
-    survey(const __grid_constant__ Params p, const __grid_constant__ Quantized z) {
+    kv_statistics(const __grid_constant__ Params p, const __grid_constant__ Quantized z) {
   __shared__ float partial[kWarps][kByteTile];
   const bool maxima = blockIdx.y == 1;
   const Job job(blockIdx.x, p.kv_heads, z.parts);

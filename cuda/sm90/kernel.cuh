@@ -1,8 +1,9 @@
-// Prefill attention for sm_90a: a persistent block of consumer warpgroups and their producer.
+// Prefill attention for sm_90a: a persistent, warp-specialised block of consumer warpgroups and
+// one producer warpgroup.
 #pragma once
 
-#include "consumer.cuh"
-#include "gatherer.cuh"
+#include "gather.cuh"
+#include "mainloop.cuh"
 #include "producer.cuh"
 
 namespace sdpa::hopper {
@@ -28,25 +29,25 @@ SDPA_INLINE void attend(const Call& call) {
     if constexpr (Config::kGroups > 1) shrink_registers<Config::kProducerRegisters>();
     Producer<Config> producer(call, shared);
     if (producer_warp == 0) {
-      producer.feed_queries_and_keys();
-    } else if constexpr (Config::kListed) {
+      producer.load_queries_and_keys();
+    } else if constexpr (Config::kGather) {
       if (producer_warp == 3) {
-        feed_key_scores(call, shared);
+        load_key_bias(call, shared);
       } else {
         gather_rows(call, shared, producer_warp == 2);
       }
     } else if (producer_warp == 1) {
-      producer.feed_values();
+      producer.load_values();
     } else if constexpr (Config::kGeneral) {
-      producer.feed_mask(producer_warp - 2);
-    } else if constexpr (Config::kScored) {
-      if (producer_warp == 2) feed_key_scores(call, shared);
+      producer.load_mask(producer_warp - 2);
+    } else if constexpr (Config::kKeyBias) {
+      if (producer_warp == 2) load_key_bias(call, shared);
     }
   } else {
     if constexpr (Config::kGroups > 1) grow_registers<Config::kConsumerRegisters>();
     await_earlier_kernels();
     admit_next_kernel();
-    Consumer<Config>(call, shared, warp / 4).run();
+    Mainloop<Config>(call, shared, warp / 4).run();
   }
 }
 

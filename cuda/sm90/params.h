@@ -7,24 +7,24 @@ namespace sdpa {
 
 constexpr int32_t kHopperSharedBytes = 232448;
 
-// How a call is cut into works. A work is one block of query tokens of one unit, and a unit is
-// `pack` query heads of one KV head and one sequence.
+// How a call is cut into work tiles. A work tile is one block of query tokens of one unit, and a
+// unit is `pack` query heads of one KV head and one sequence (GQA packing).
 struct Schedule {
-  uint32_t* tile_counter;  // counts the works handed out; 0 between launches
+  uint32_t* tile_counter;  // counts the work tiles handed out; 0 between launches
   View mask_blocks;        // the mask's summary, if one was made
   int32_t work_tiles;
-  int32_t blocks;  // of each unit
+  int32_t blocks;  // query blocks in each unit
   int32_t units;
-  int32_t section_units;  // so many units run side by side and share the L2 cache
-  int32_t sections;       // the last one takes the units that are left over
+  int32_t section_units;  // a section is the units that run side by side and share the L2 cache
+  int32_t sections;       // the last section also takes the units that are left over
   int32_t sequence_units;
   int32_t pack;
   int32_t pack_inverse;  // 65536 / pack, rounded up
   int32_t block_tokens;
-  int32_t piece_keys;     // keys in one copy; 0: a whole tile
-  int32_t key_alignment;  // tiles start at multiples of this power of two
+  int32_t piece_keys;     // keys in one TMA copy; 0: a whole KV tile
+  int32_t key_alignment;  // KV tiles start at multiples of this power of two
   float scale_over_cap;
-  int32_t unfolded;  // the softmax is given finished logits
+  int32_t unfolded;  // the softmax is given finished logits; see Scale
 };
 
 }  // namespace sdpa

@@ -1,26 +1,27 @@
-// The warps that keep shared memory full. One draws the works and copies Q and K. V and each
-// warpgroup's mask have their own warp, so that no ring waits for another's slot.
+// The producer warps, which fill the pipelines by TMA. One runs the tile scheduler and loads Q and
+// K. V and each warpgroup's mask have their own warp, so that no pipeline waits for another.
 #pragma once
 
-#include "scheduler.cuh"
-#include "shared.cuh"
+#include "shared_storage.cuh"
+#include "tile_scheduler.cuh"
+#include "tma.cuh"
 
 namespace sdpa::hopper {
 
-// Calls visit(work, route, tile) for every tile of every work that is announced.
+// Calls visit(work, iterator, tile) for every KV tile of every work tile that is announced.
 template <class Config, class Visit>
-SDPA_INLINE void follow(Shared<Config>& shared, Visit visit) {
+SDPA_INLINE void for_each_kv_tile(Shared<Config>& shared, Visit visit) {
   await_earlier_kernels();
   for (uint32_t count = 0;; ++count) {
-    shared.work_ring.wait(count);
-    const Work work = shared.work(count);
+    shared.work_pipeline.wait(count);
+    const WorkTile work = shared.work(count);
     if (work.tiles == 0) return;
-    const auto& route = shared.route(count);
+    const auto& iterator = shared.iterator(count);
 #pragma unroll 1
-    for (int tile = route.after(-1); tile < work.tiles; tile = route.after(tile)) {
-      visit(work, route, tile);
+    for (int tile = iterator.after(-1); tile < work.tiles; tile = iterator.after(tile)) {
+      visit(work, iterator, tile);
     }
-    shared.work_ring.release_by_lane(count);
+    shared.work_pipeline.release_by_lane(count);
   }
 }
 
@@ -29,92 +30,92 @@ class Producer {
  public:
   SDPA_INLINE Producer(const Call& call, Shared<Config>& shared) : call_(call), shared_(shared) {}
 
-  SDPA_INLINE void feed_queries_and_keys() {
+  SDPA_INLINE void load_queries_and_keys() {
     const Schedule& schedule = call_.schedule;
     uint32_t count = 0;
-    // Unless it depends on lengths in device memory, the first work is known before the kernel
+    // Unless it depends on lengths in device memory, the first work tile is known before the kernel
     // ahead of this one has finished.
     const Params& p = call_.params;
     if (p.q_offsets.data || p.kv_lens.data || p.start_positions.data) await_earlier_kernels();
 #pragma unroll 1
     for (unsigned index = blockIdx.x; index < schedule.work_tiles; index = next_index(schedule)) {
-      const Work work = work_at<kKeys>(p, schedule, index);
+      const WorkTile work = work_tile_at<kKeys>(p, schedule, index);
       await_earlier_kernels();
-      if (work.tiles > 0) feed_work(work, count++);
+      if (work.tiles > 0) load_work_tile(work, count++);
     }
-    Barrier& announced = shared_.work_ring.reserve(count);
+    Barrier& announced = shared_.work_pipeline.reserve(count);
     if (elect_one()) {
       shared_.work(count).tiles = 0;
       announced.arrive();
     }
   }
 
-  SDPA_INLINE void feed_values() {
-    follow(shared_, [&](const Work& work, const Route&, int tile) {
+  SDPA_INLINE void load_values() {
+    for_each_kv_tile(shared_, [&](const WorkTile& work, const TileIterator&, int tile) {
       copy_tile<true>(work, {work.first_key<kKeys>(tile)});
     });
   }
 
-  SDPA_INLINE void feed_mask(int group) {
-    follow(shared_, [&](const Work& work, const Route& route, int tile) {
-      if (masks(route, tile)) copy_mask(work, group, work.first_key<kKeys>(tile));
+  SDPA_INLINE void load_mask(int group) {
+    for_each_kv_tile(shared_, [&](const WorkTile& work, const TileIterator& iterator, int tile) {
+      if (masks(iterator, tile)) copy_mask(work, group, work.first_key<kKeys>(tile));
     });
   }
 
  private:
-  using Route = typename Config::Route;
+  using TileIterator = typename Config::TileIterator;
   static constexpr int kKeys = Config::kKeys;
-  static constexpr int kTilesPerDeposit = 8;
+  static constexpr int kTilesPerPromotion = 8;
   template <bool kValues>
   static constexpr int kBytes = kValues ? Config::kValueBytes : Config::kKeyBytes;
 
-  SDPA_INLINE void feed_work(Work work, uint32_t count) {
-    Barrier& announced = shared_.work_ring.reserve(count);
-    Route& route = shared_.route(count);
-    route.plan(call_, work);
+  SDPA_INLINE void load_work_tile(WorkTile work, uint32_t count) {
+    Barrier& announced = shared_.work_pipeline.reserve(count);
+    TileIterator& iterator = shared_.iterator(count);
+    iterator.plan(call_, work);
     const auto announce = [&] {
       if (!elect_one()) return;
       shared_.work(count) = work;
       announced.arrive();
     };
-    if constexpr (Config::kListed) {
+    if constexpr (Config::kGather) {
       announce();
       return copy_queries(work, count);
     }
-    // Q's slot stays busy for longer than K's if the products read it.
+    // If wgmma reads Q from shared memory, Q's stage stays busy for longer than K's.
     const bool queries_first = Config::kQueryInRegisters || count == 0;
     if (queries_first) copy_queries(work, count);
     bool first = true;
 #pragma unroll 1
-    for (int tile = route.after(-1), next = 0; tile < work.tiles; tile = next, first = false) {
-      next = route.after(tile);
-      copy_tile<false>(work, describe(work, tile, next >= work.tiles, masks(route, tile)));
+    for (int tile = iterator.after(-1), next = 0; tile < work.tiles; tile = next, first = false) {
+      next = iterator.after(tile);
+      copy_tile<false>(work, describe(work, tile, next >= work.tiles, masks(iterator, tile)));
       if (!first) continue;
       if (!queries_first) copy_queries(work, count);
-      // Only now, so that V does not get ahead of what the first product waits for.
+      // Announced only now, so that V's copies do not get ahead of the first Q and K.
       announce();
     }
   }
 
-  SDPA_INLINE bool masks(const Route& route, int tile) const {
-    return call_.params.mask.data && route.altered(tile);
+  SDPA_INLINE bool masks(const TileIterator& iterator, int tile) const {
+    return call_.params.mask.data && iterator.partial(tile);
   }
 
-  SDPA_INLINE Note describe(const Work& work, int tile, bool last, bool masked) const {
-    Note note = Note::of<kKeys>(work, tile, last);
-    if (masked) note.flags |= Note::kMasked;
-    if (Config::kFp8Values && tile % kTilesPerDeposit == kTilesPerDeposit - 1 && !last)
-      note.flags |= Note::kDeposit;
-    if (Config::kQuantized && note.first_key >= 0) {
+  SDPA_INLINE TileMetadata describe(const WorkTile& work, int tile, bool last, bool masked) const {
+    TileMetadata metadata = TileMetadata::of<kKeys>(work, tile, last);
+    if (masked) metadata.flags |= TileMetadata::kMasked;
+    if (Config::kFp8Values && tile % kTilesPerPromotion == kTilesPerPromotion - 1 && !last)
+      metadata.flags |= TileMetadata::kPromote;
+    if (Config::kQuantized && metadata.first_key >= 0) {
       const View& scales = call_.quantized.k_scales;
-      note.scale =
-          read<float>(at(scales, work.sequence.batch, work.kv_head, note.first_key / kKeys));
+      metadata.scale =
+          read<float>(at(scales, work.sequence.batch, work.kv_head, metadata.first_key / kKeys));
     }
-    return note;
+    return metadata;
   }
 
-  // Blocks with a mask for each row hold one head. Any other mask is one row.
-  SDPA_INLINE void copy_mask(const Work& work, int group, int first_key) {
+  // Under a mask that varies by row, a work tile holds one head. Any other mask is one row.
+  SDPA_INLINE void copy_mask(const WorkTile& work, int group, int first_key) {
     const View& mask = call_.params.mask;
     const int size = static_cast<int>(mask.column);
     Corner at = {first_key * size, 0, 0, 0};
@@ -122,7 +123,7 @@ class Producer {
     if (mask.head != 0) at.z = work.first_head;
     if (mask.batch != 0) at.w = work.sequence.q_batch;
 
-    Barrier& landed = shared_.mask_rings[group].reserve(tiles_++);
+    Barrier& landed = shared_.mask_pipelines[group].reserve(tiles_++);
     if (!elect_one()) return;
     const int slabs = ceil_div(kKeys * size, kSlabBytes);
     landed.arrive_expecting(slabs * (mask.row != 0 ? 64 : 1) * kSlabBytes);
@@ -132,8 +133,8 @@ class Producer {
     }
   }
 
-  SDPA_INLINE void copy_queries(const Work& work, uint32_t count) {
-    Barrier& landed = shared_.q_ring.reserve(count);
+  SDPA_INLINE void copy_queries(const WorkTile& work, uint32_t count) {
+    Barrier& landed = shared_.q_pipeline.reserve(count);
     if (!elect_one()) return;
     const int rows = call_.schedule.block_tokens * call_.schedule.pack;
     landed.arrive_expecting(rows * shared_.q.kSlabs * kSlabBytes);
@@ -143,53 +144,54 @@ class Producer {
   }
 
   template <bool kValues>
-  SDPA_INLINE auto& buffer(uint32_t slot) {
+  SDPA_INLINE auto& buffer(uint32_t stage) {
     if constexpr (kValues) {
-      return shared_.v[slot];
+      return shared_.v[stage];
     } else {
-      return shared_.k[slot];
+      return shared_.k[stage];
     }
   }
 
   template <bool kValues>
-  SDPA_INLINE void copy_tile(const Work& work, const Note& note) {
+  SDPA_INLINE void copy_tile(const WorkTile& work, const TileMetadata& metadata) {
     if (Config::kGeneral && call_.schedule.piece_keys != 0) {
-      copy_pieces<kValues>(work, note);
+      copy_pieces<kValues>(work, metadata);
       __syncwarp();
     } else {
-      auto& ring = kValues ? shared_.v_ring : shared_.k_ring;
-      auto& destination = buffer<kValues>(ring.slot(tiles_));
-      Barrier& landed = ring.reserve(tiles_);
+      auto& pipeline = kValues ? shared_.v_pipeline : shared_.k_pipeline;
+      auto& destination = buffer<kValues>(pipeline.stage(tiles_));
+      Barrier& landed = pipeline.reserve(tiles_);
       if (elect_one()) {
-        if (!kValues) shared_.notes[ring.slot(tiles_)] = note;
+        if (!kValues) shared_.metadata[pipeline.stage(tiles_)] = metadata;
         landed.arrive_expecting(sizeof(destination));
         copy_rows<kBytes<kValues>>(destination, 0, kValues ? call_.v : call_.k,
-                                   {0, note.first_key, work.kv_head, work.sequence.batch}, landed);
+                                   {0, metadata.first_key, work.kv_head, work.sequence.batch},
+                                   landed);
       }
     }
     ++tiles_;
   }
 
-  // For tiles that span pages or may overhang the valid length. Lane i looks after keys 8i to
+  // Copies a tile that spans pages or may overhang the valid length. Lane i looks after keys 8i to
   // 8i + 7, and copies the piece that starts there, if one does.
   template <bool kValues>
-  SDPA_INLINE void copy_pieces(const Work& work, Note note) {
+  SDPA_INLINE void copy_pieces(const WorkTile& work, TileMetadata metadata) {
     const Params& p = call_.params;
     const int piece = call_.schedule.piece_keys;
     const int row = 8 * lane_id();
-    const int key = note.first_key + row;
+    const int key = metadata.first_key + row;
     const int valid = work.sequence.keys - key;
     Slot slot = {-1, 0};
     if (row < kKeys && key >= 0 && valid > 0) {
       slot = locate(p.page_table, p.page_size, p.pool_pages, work.sequence.batch, key);
     }
-    note.missing = __ballot_sync(kAllLanes, row < kKeys && !slot.exists());
+    metadata.missing = __ballot_sync(kAllLanes, row < kKeys && !slot.exists());
 
-    auto& ring = kValues ? shared_.v_ring : shared_.k_ring;
-    auto& destination = buffer<kValues>(ring.slot(tiles_));
-    Barrier& landed = ring.reserve(tiles_);
+    auto& pipeline = kValues ? shared_.v_pipeline : shared_.k_pipeline;
+    auto& destination = buffer<kValues>(pipeline.stage(tiles_));
+    Barrier& landed = pipeline.reserve(tiles_);
     if (elect_one()) {
-      if (!kValues) shared_.notes[ring.slot(tiles_)] = note;
+      if (!kValues) shared_.metadata[pipeline.stage(tiles_)] = metadata;
       landed.arrive_expecting(sizeof(destination));
     }
     __syncwarp();

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/fragment.cuh"
-#include "shared.cuh"
+#include "shared_storage.cuh"
 #include "wgmma.cuh"
 
 namespace sdpa::hopper {
@@ -25,10 +25,10 @@ class QueryTimesKeys {
   }
 
   SDPA_INLINE void issue(Scores& sums, const Shared<Config>& shared, int group,
-                         uint32_t slot) const {
+                         uint32_t stage) const {
     using Mma = Product<typename Config::Key, Config::kKeys>;
     const Descriptor q = shared.q.descriptor() + group * 64 * kSlabBytes;
-    const Descriptor k = shared.k[0].descriptor() + slot * sizeof(shared.k[0]);
+    const Descriptor k = shared.k[0].descriptor() + stage * sizeof(shared.k[0]);
     begin_products();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
@@ -48,44 +48,44 @@ class QueryTimesKeys {
   uint32_t queries_[Config::kQueryInRegisters ? 4 * kSteps : 1];
 };
 
-// The tensor cores keep only about 13 bits of a sum of e4m3 products, so every few tiles it is
-// added in f32 to a bank in shared memory.
+// P·V. The tensor cores keep only about 13 bits of a sum of e4m3 products, so that sum has
+// two-level accumulation: every few tiles it is promoted, by adding it in f32 in shared memory.
 template <class Config>
-class WeightsTimesValues {
+class ProbabilitiesTimesValues {
  public:
   using Output = float[Config::kValueDim / 2];
 
   // A fragment of scores, rounded in order, is a fragment of A. For e4m3 that permutes each 16
   // keys, and the quantising pass has permuted V to match.
-  SDPA_INLINE void set_weights(const float (&p)[Config::kKeys / 2]) {
+  SDPA_INLINE void set_probabilities(const float (&p)[Config::kKeys / 2]) {
 #pragma unroll
     for (int i = 0; i < 4 * kSteps; ++i) {
       if constexpr (Config::kFp8Values) {
         const int first = i / 2 * 8 + i % 2 * 2;
-        weights_[i] = pack_fp8(p[first], p[first + 1], p[first + 4], p[first + 5]);
+        probabilities_[i] = pack_fp8(p[first], p[first + 1], p[first + 4], p[first + 5]);
       } else {
-        weights_[i] = pack<typename Config::Value>(p[2 * i], p[2 * i + 1]);
+        probabilities_[i] = pack<typename Config::Value>(p[2 * i], p[2 * i + 1]);
       }
     }
-    pin(weights_);
+    pin(probabilities_);
   }
 
   SDPA_INLINE void restart() {
     empty_ = true;
-    banked_ = false;
+    promoted_ = false;
   }
 
-  SDPA_INLINE void issue(const Shared<Config>& shared, uint32_t slot) {
+  SDPA_INLINE void issue(const Shared<Config>& shared, uint32_t stage) {
     using Mma = Product<typename Config::Value, Config::kValueDim>;
-    const Descriptor v = shared.v[0].descriptor() + slot * sizeof(shared.v[0]);
+    const Descriptor v = shared.v[0].descriptor() + stage * sizeof(shared.v[0]);
     begin_products();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       const bool add = step > 0 || !empty_;
       if constexpr (Config::kFp8Values) {
-        Mma::issue(sums_, weights_ + 4 * step, v + step * kStepBytes, add);
+        Mma::issue(sums_, probabilities_ + 4 * step, v + step * kStepBytes, add);
       } else {
-        Mma::issue_transposed(sums_, weights_ + 4 * step, v + step * 16 * kSlabBytes, add);
+        Mma::issue_transposed(sums_, probabilities_ + 4 * step, v + step * 16 * kSlabBytes, add);
       }
     }
     commit_products();
@@ -95,35 +95,35 @@ class WeightsTimesValues {
 
   SDPA_INLINE void rescale(const float (&factor)[2], Shared<Config>& shared) {
     scale_rows(sums_, factor);
-    if (Config::kFp8Values && banked_) {
-      float2& owed = shared.bank_factors[threadIdx.x];
-      owed = {owed.x * factor[0], owed.y * factor[1]};
+    if (Config::kFp8Values && promoted_) {
+      float2& pending = shared.promoted_factors[threadIdx.x];
+      pending = {pending.x * factor[0], pending.y * factor[1]};
     }
   }
 
-  // Gets ready for the next tile. All four warps decide alike, as the product requires.
-  SDPA_INLINE void carry(Shared<Config>& shared, const Note& note) {
-    empty_ = Config::kFp8Values && note.flags & Note::kDeposit;
+  // Promotes the accumulator if the tile asks for it. All four warps decide alike, as wgmma needs.
+  SDPA_INLINE void promote(Shared<Config>& shared, const TileMetadata& metadata) {
+    empty_ = Config::kFp8Values && metadata.flags & TileMetadata::kPromote;
     if (!empty_) return;
     finish(shared);
 #pragma unroll
     for (int i = 0; i < kSums; i += 4) {
-      shared.bank[i / 4][threadIdx.x] = {sums_[i], sums_[i + 1], sums_[i + 2], sums_[i + 3]};
+      shared.promoted[i / 4][threadIdx.x] = {sums_[i], sums_[i + 1], sums_[i + 2], sums_[i + 3]};
     }
-    banked_ = true;
-    shared.bank_factors[threadIdx.x] = {1.0f, 1.0f};
+    promoted_ = true;
+    shared.promoted_factors[threadIdx.x] = {1.0f, 1.0f};
   }
 
   SDPA_INLINE Output& finish(const Shared<Config>& shared) {
-    if (Config::kFp8Values && banked_) {
-      const float2 owed = shared.bank_factors[threadIdx.x];
+    if (Config::kFp8Values && promoted_) {
+      const float2 pending = shared.promoted_factors[threadIdx.x];
 #pragma unroll
       for (int i = 0; i < kSums; i += 4) {
-        const float4 earlier = shared.bank[i / 4][threadIdx.x];
-        sums_[i] = fmaf(earlier.x, owed.x, sums_[i]);
-        sums_[i + 1] = fmaf(earlier.y, owed.x, sums_[i + 1]);
-        sums_[i + 2] = fmaf(earlier.z, owed.y, sums_[i + 2]);
-        sums_[i + 3] = fmaf(earlier.w, owed.y, sums_[i + 3]);
+        const float4 earlier = shared.promoted[i / 4][threadIdx.x];
+        sums_[i] = fmaf(earlier.x, pending.x, sums_[i]);
+        sums_[i + 1] = fmaf(earlier.y, pending.x, sums_[i + 1]);
+        sums_[i + 2] = fmaf(earlier.z, pending.y, sums_[i + 2]);
+        sums_[i + 3] = fmaf(earlier.w, pending.y, sums_[i + 3]);
       }
     }
     return sums_;
@@ -133,10 +133,10 @@ class WeightsTimesValues {
   static constexpr int kSteps = Config::kKeys * Config::kValueBytes / kStepBytes;
   static constexpr int kSums = Config::kValueDim / 2;
 
-  uint32_t weights_[4 * kSteps];
+  uint32_t probabilities_[4 * kSteps];
   Output sums_;
   bool empty_;  // the next product replaces sums_
-  bool banked_;
+  bool promoted_;
 };
 
 }  // namespace sdpa::hopper

@@ -7,9 +7,9 @@
   SDPA_HOPPER_KERNEL(hopper_##name##_##T##_d##key_dim##_v##value_dim##_##rows##x##keys, T, T, \
                      key_dim, value_dim, rows, keys, family)
 
-#define SDPA_PLAIN_KERNEL(...) SDPA_16_BIT_KERNEL(plain, kPlainFamily, __VA_ARGS__)
-#define SDPA_SCORED_KERNEL(...) SDPA_16_BIT_KERNEL(scored, kScoredFamily, __VA_ARGS__)
-#define SDPA_LISTED_KERNEL(...) SDPA_16_BIT_KERNEL(listed, kListedFamily, __VA_ARGS__)
+#define SDPA_PLAIN_KERNEL(...) SDPA_16_BIT_KERNEL(plain, kBaseFamily, __VA_ARGS__)
+#define SDPA_SCORED_KERNEL(...) SDPA_16_BIT_KERNEL(scored, kKeyBiasFamily, __VA_ARGS__)
+#define SDPA_LISTED_KERNEL(...) SDPA_16_BIT_KERNEL(listed, kGatherFamily, __VA_ARGS__)
 #define SDPA_GENERAL_KERNEL(...) SDPA_16_BIT_KERNEL(general, kGeneralFamily, __VA_ARGS__)
 
 #define SDPA_PLAIN_KERNELS(T)              \

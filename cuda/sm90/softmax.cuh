@@ -1,7 +1,8 @@
-// Online softmax that moves its reference point only when it must.
+// Online softmax with lazy rescaling.
 //
-// Any reference near the maximum gives the same quotient. With some slack, there is hardly ever a
-// shuffle or a rescaled output after a row's first tiles.
+// Any value near a row's maximum gives the same quotient, so the row max is updated only when a
+// score exceeds it by some slack. After a row's first tiles there is hardly ever a shuffle or a
+// rescaling.
 #pragma once
 
 #include <cfloat>
@@ -11,9 +12,9 @@
 
 namespace sdpa::hopper {
 
-// What scores stand for. Usually one multiply-add with a positive factor makes a power of two of
-// each. That would round badly beside a huge mask value, so `unfolded` scores are finished logits,
-// with a factor of 1, from which the reference is subtracted first.
+// How scores become exponents. Usually one multiply-add with a positive factor gives each its
+// exponent of two. That would round badly beside a huge mask value, so `unfolded` scores are
+// finished logits, with a factor of 1, from which the row max is subtracted first.
 struct Scale {
   float factor[2];
   bool unfolded = false;
@@ -76,31 +77,36 @@ struct IntegerScores {
   }
 };
 
-// kFp8 keeps the probabilities near the top of e4m3's short range. With kExponents the factor is 1,
-// so a reference of 0 saves an instruction for each score, and is taken wherever f16 allows it.
+template <class Config>
+using ScoresOf =
+    std::conditional_t<std::is_same_v<typename Config::Key, int8_t>, IntegerScores, FloatScores>;
+
+// The softmax state of a lane's two rows. kFp8 keeps the probabilities near the top of e4m3's short
+// range. With kExponents the factor is 1, so a row max of 0 saves an instruction for each score,
+// and is taken wherever f16 allows it.
 template <class Scores, bool kFp8, bool kExponents>
 class LazySoftmax {
  public:
-  // Keeps the reference near a tile's scores. If it returns true, which the whole warp does
+  // Keeps the row max near a tile's scores. If it returns true, which the whole warp does
   // together, the output so far must be multiplied by `rescale`.
   template <bool kFirst, int N>
-  SDPA_INLINE bool follow(const float (&scores)[N], const Scale& scale, float (&rescale)[2]) {
+  SDPA_INLINE bool update(const float (&scores)[N], const Scale& scale, float (&rescale)[2]) {
     bool moved = kFirst || may_exceed(Scores::upper_bound(scores), scale);
-    if (moved) moved = move_reference(Scores::maximum(scores), scale, rescale);
+    if (moved) moved = raise_max(Scores::maximum(scores), scale, rescale);
     return moved;
   }
 
-  // Turns the scores that it has followed into probabilities.
+  // PingPongBarrier the scores that update() has seen into probabilities.
   template <int N>
   SDPA_INLINE void exponentiate(float (&scores)[N], const Scale& scale) const {
     if constexpr (kExponents) {
-      if (__any_sync(kAllLanes, reference_[0] != 0.0f || reference_[1] != 0.0f)) subtract(scores);
+      if (__any_sync(kAllLanes, max_[0] != 0.0f || max_[1] != 0.0f)) subtract(scores);
 #pragma unroll
       for (int i = 0; i < N; ++i) scores[i] = fast_exp2(scores[i]);
       return;
     }
     float factor[2] = {scale.factor[0], scale.factor[1]};
-    float offset[2] = {-reference_[0], -reference_[1]};
+    float offset[2] = {-max_[0], -max_[1]};
     if (scale.unfolded) {
       subtract(scores);
       factor[0] = factor[1] = kLog2e;
@@ -123,29 +129,30 @@ class LazySoftmax {
     for (int i = 0; i < N; ++i) sum_[half_of(i)] += probabilities[i];
   }
 
-  // The whole warp calls this together.
+  // A row's final state. Called by a whole warp.
   SDPA_INLINE SoftmaxState state(int half, bool unfolded) const {
     const float total = row_sum(sum_[half]);
-    return {total == 0.0f ? -INFINITY : reference_[half] * (unfolded ? 1.0f : kLn2), total};
+    return {total == 0.0f ? -INFINITY : max_[half] * (unfolded ? 1.0f : kLn2), total};
   }
 
  private:
-  // A row's largest score starts kStart above the reference, and may rise to kLimit above it.
+  // A row's largest score starts kStart above max_, and may rise to kLimit above it.
   static constexpr float kStart = kFp8 ? 6.0f : 0.0f;
   static constexpr float kLimit = kFp8 ? 8.8f : (kExponents ? 14.0f : 8.0f);
-  static constexpr float kLowestStart = -4.0f;  // from a reference of 0
+  static constexpr float kLowestStart = -4.0f;  // for a row max of 0 to serve
 
   template <int N>
   SDPA_INLINE void subtract(float (&scores)[N]) const {
 #pragma unroll
-    for (int i = 0; i < N; ++i) scores[i] -= reference_[half_of(i)];
+    for (int i = 0; i < N; ++i) scores[i] -= max_[half_of(i)];
   }
 
   SDPA_INLINE float excess(float score, int half, const Scale& scale) const {
-    return fmaf(score, scale.factor[half], -reference_[half]);
+    return fmaf(score, scale.factor[half], -max_[half]);
   }
 
-  // A NaN counts, since it may have displaced the bound of the lane's other scores.
+  // Whether the row max may have to rise. A NaN counts, since it may have displaced the bound of
+  // the lane's other scores.
   SDPA_INLINE bool may_exceed(float2 bound, const Scale& scale) const {
     const bool within[2] = {excess(bound.x, 0, scale) <= kLimit,
                             excess(bound.y, 1, scale) <= kLimit};
@@ -153,25 +160,25 @@ class LazySoftmax {
   }
 
   // Each row decides for itself, so its bits do not depend on its neighbours.
-  SDPA_INLINE bool move_reference(float2 lane_max, const Scale& scale, float (&rescale)[2]) {
+  SDPA_INLINE bool raise_max(float2 lane_max, const Scale& scale, float (&rescale)[2]) {
     bool moved = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float max = row_max(half == 0 ? lane_max.x : lane_max.y);
-      const float previous = reference_[half];
+      const float previous = max_[half];
       if (excess(max, half, scale) > kLimit) {
         const bool zero_serves = kExponents && max >= kLowestStart && max <= kLimit;
-        reference_[half] = zero_serves ? 0.0f : fmaf(max, scale.factor[half], -kStart);
+        max_[half] = zero_serves ? 0.0f : fmaf(max, scale.factor[half], -kStart);
         moved = true;
       }
-      rescale[half] = fast_exp2((previous - reference_[half]) * (scale.unfolded ? kLog2e : 1.0f));
+      rescale[half] = fast_exp2((previous - max_[half]) * (scale.unfolded ? kLog2e : 1.0f));
       sum_[half] *= rescale[half];
     }
     return __any_sync(kAllLanes, moved);
   }
 
-  // Finite, so that a row that has seen nothing needs no special case.
-  float reference_[2] = {-FLT_MAX, -FLT_MAX};
+  // The row max starts finite, so that a row that has seen nothing needs no special case.
+  float max_[2] = {-FLT_MAX, -FLT_MAX};
   float sum_[2] = {0.0f, 0.0f};  // this lane's share
 };
 

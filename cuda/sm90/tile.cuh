@@ -1,9 +1,7 @@
-// Tiles in shared memory, as the copy engine writes them and the tensor cores read them.
+// Tiles in shared memory, as TMA writes them and the tensor cores read them.
 #pragma once
 
-#include <cuda.h>
-
-#include "barrier.cuh"
+#include "common/element.cuh"
 
 namespace sdpa::hopper {
 
@@ -11,10 +9,10 @@ namespace sdpa::hopper {
 // xor with r mod 8, which spreads a column over all the banks.
 constexpr int kSlabBytes = 128;
 
-// One matrix instruction sums over 32 bytes of a row, whatever the type.
+// One wgmma sums over 32 bytes of a row, whatever the type.
 constexpr int kStepBytes = 32;
 
-// Tells a matrix instruction where an operand lies.
+// Tells wgmma where an operand lies.
 struct Descriptor {
   uint32_t low;
 
@@ -46,34 +44,5 @@ struct alignas(1024) Tile {
     return &slabs[index / 8][row][(index ^ row) % 8 * 16];
   }
 };
-
-// Where a box starts in a tensor map, innermost dimension first. Whatever lies outside the tensor,
-// at negative coordinates too, arrives as zeros.
-struct Corner {
-  int x, y, z, w;
-};
-
-SDPA_INLINE void copy_box(void* destination, const CUtensorMap& map, Corner at, Barrier& landed) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(destination)),
-      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&landed))
-      : "memory");
-}
-
-// Copies one box into each slab of `tile`, from row `row` on.
-template <int kElementBytes, class TileType>
-SDPA_INLINE void copy_rows(TileType& tile, int row, const CUtensorMap& map, Corner at,
-                           Barrier& landed) {
-#pragma unroll
-  for (int slab = 0; slab < TileType::kSlabs; ++slab) {
-    copy_box(tile.slabs[slab][row], map, at, landed);
-    at.x += kSlabBytes / kElementBytes;
-  }
-}
-
-SDPA_INLINE void prefetch_map(const CUtensorMap& map) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
-}
 
 }  // namespace sdpa::hopper

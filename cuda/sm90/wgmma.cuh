@@ -66,7 +66,7 @@ struct Product;
   ", 0;\n"                                      \
   "wgmma.mma_async.sync.aligned.m64n" shape " {" SDPA_NAMES_##count "}, " operands ";\n}"
 
-// `c` is the sums' constraint, and `i0` to `i5` number the operands that follow the sums.
+// `c` is the sums' constraint, and `i0` to `i5` number the operands that for_each_kv_tile the sums.
 #define SDPA_FROM_SHARED(shape, tail, c, count, i0, i1, i2, ...)                              \
   static SDPA_INLINE void issue(float (&sums)[count], Descriptor a, Descriptor b, bool add) { \
     asm volatile(SDPA_WGMMA(shape, count, i2, "%" #i0 ", %" #i1 ", add" tail)                 \

@@ -9,7 +9,7 @@ use crate::request::Precision;
 include!(concat!(env!("OUT_DIR"), "/prepass_params.rs"));
 
 const TILE: usize = BYTE_TILE as usize;
-const SURVEY: Kernel = Kernel { module: Module::PrepassQuantize, name: c"survey" };
+const SURVEY: Kernel = Kernel { module: Module::PrepassQuantize, name: c"kv_statistics" };
 const QUANTIZE: Kernel = Kernel { module: Module::PrepassQuantize, name: c"quantize" };
 
 pub struct Quantizer {

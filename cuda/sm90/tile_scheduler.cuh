@@ -1,8 +1,9 @@
-// Which work a thread block does next. Within a section, late query blocks come first: under a
-// causal mask they are the longest, and the short ones then fill the gaps.
+// The tile scheduler: which work tile a thread block takes next. Within a section, late query
+// blocks come first: under a causal mask they are the longest, and the short ones then fill the
+// gaps.
 #pragma once
 
-#include "work.cuh"
+#include "work_tile.cuh"
 
 namespace sdpa::hopper {
 
@@ -12,25 +13,25 @@ struct Place {
 };
 
 SDPA_INLINE Place place_of(const Schedule& s, unsigned index) {
-  const unsigned section_works = s.section_units * s.blocks;
-  const int section = min(index / section_works, s.sections - 1u);
+  const unsigned section_tiles = s.section_units * s.blocks;
+  const int section = min(index / section_tiles, s.sections - 1u);
   const int first_unit = section * s.section_units;
   const unsigned width = section == s.sections - 1 ? s.units - first_unit : s.section_units;
-  const unsigned rank = index - section * section_works;
+  const unsigned rank = index - section * section_tiles;
   return {static_cast<int>(first_unit + rank % width),
           static_cast<int>(s.blocks - 1 - rank / width)};
 }
 
-// Has no tiles if the index names no queries. Called by a whole warp.
+// The work tile of an index. It has no KV tiles if it has no queries. Called by a whole warp.
 template <int kKeys>
-SDPA_INLINE Work work_at(const Params& p, const Schedule& s, unsigned index) {
+SDPA_INLINE WorkTile work_tile_at(const Params& p, const Schedule& s, unsigned index) {
   auto [unit, block] = place_of(s, index);
   int batch = static_cast<int>(static_cast<unsigned>(unit) / s.sequence_units);
   const int first_head = (unit - batch * s.sequence_units) * s.pack;
   if (p.q_offsets.data) batch = find_packed_sequence(p, s.block_tokens, block);
 
   const int kv_head = static_cast<int>(static_cast<unsigned>(first_head) / p.group);
-  Work work{Sequence(p, max(batch, 0)), first_head, kv_head, block * s.block_tokens};
+  WorkTile work{Sequence(p, max(batch, 0)), first_head, kv_head, block * s.block_tokens};
   if (batch < 0 || work.first_query >= work.sequence.queries) return work;
 
   const int last_query = work.last_query(s);
@@ -42,11 +43,11 @@ SDPA_INLINE Work work_at(const Params& p, const Schedule& s, unsigned index) {
   return work;
 }
 
-// Every work draws one ticket, so the last draw wraps the counter to 0. Called by a whole warp.
+// Every work tile advances the counter once, so the last wraps it to 0. Called by a whole warp.
 SDPA_INLINE unsigned next_index(const Schedule& s) {
   if (s.work_tiles <= gridDim.x) return s.work_tiles;
-  const unsigned ticket = lane_id() == 0 ? atomicInc(s.tile_counter, s.work_tiles - 1) : 0;
-  return gridDim.x + __shfl_sync(kAllLanes, ticket, 0);
+  const unsigned drawn = lane_id() == 0 ? atomicInc(s.tile_counter, s.work_tiles - 1) : 0;
+  return gridDim.x + __shfl_sync(kAllLanes, drawn, 0);
 }
 
 }  // namespace sdpa::hopper

@@ -1,4 +1,4 @@
-// The producer warps of the dynamic mask. The copy engine cannot gather, so lanes do.
+// The producer warps of the dynamic mask. TMA cannot gather, so lanes do, with cp.async.
 #pragma once
 
 #include "common/fragment.cuh"
@@ -6,15 +6,15 @@
 
 namespace sdpa::hopper {
 
-// One warp's life: it copies the listed rows of K, or of V. Eight lanes take a slab of a row. What
-// does not exist becomes zeros.
+// The loop of a warp that gathers the listed rows of K, or of V. Eight lanes take a slab of a row.
+// Keys and channels that do not exist become zeros.
 template <class Config>
 SDPA_INLINE void gather_rows(const Call& call, Shared<Config>& shared, bool values) {
   using Rows = typename Config::KeyTile;
   static_assert(std::is_same_v<Rows, typename Config::ValueTile>);
   const Params& p = call.params;
   const View& tensor = values ? p.v : p.k;
-  auto& ring = values ? shared.v_ring : shared.k_ring;
+  auto& pipeline = values ? shared.v_pipeline : shared.k_pipeline;
   const int byte = lane_id() % 8 * 16;
   const int bytes_left = (values ? p.value_dim : p.key_dim) * Config::kKeyBytes - byte;
 
@@ -22,17 +22,17 @@ SDPA_INLINE void gather_rows(const Call& call, Shared<Config>& shared, bool valu
   // A tile is handed over only once the next one's keys are on their way.
   const auto hand_over = [&] {
     asm volatile("cp.async.wait_all;\nfence.proxy.async.shared::cta;" ::: "memory");
-    ring.filled[ring.slot(tiles - 1)].arrive(tiles > 0);
+    pipeline.full[pipeline.stage(tiles - 1)].arrive(tiles > 0);
   };
-  follow(shared, [&](const Work& work, const auto& route, int tile) {
+  for_each_kv_tile(shared, [&](const WorkTile& work, const auto& iterator, int tile) {
     int keys[Config::kKeys / 32];
 #pragma unroll
     for (int i = 0; i < Config::kKeys / 32; ++i)
-      keys[i] = route.key(work, work.first_key<Config::kKeys>(tile) + 32 * i + lane_id());
+      keys[i] = iterator.key(work, work.first_key<Config::kKeys>(tile) + 32 * i + lane_id());
     const char* head = at(tensor, work.sequence.batch, work.kv_head) + byte;
-    Rows& rows = (values ? shared.v : shared.k)[ring.slot(tiles)];
+    Rows& rows = (values ? shared.v : shared.k)[pipeline.stage(tiles)];
     hand_over();
-    ring.reserve(tiles++);
+    pipeline.reserve(tiles++);
     // The swizzle repeats every eight rows, so a lane's places are two, plus constants.
     const int own = lane_id() / 8;
     uint8_t* const places[2] = {&rows.slabs[0][own][byte ^ own * 16],
@@ -57,36 +57,36 @@ SDPA_INLINE void gather_rows(const Call& call, Shared<Config>& shared, bool valu
   hand_over();
 }
 
-// Fills in each token's side of a contest. Called by a whole warp.
-template <class Contest>
-SDPA_INLINE void enter_tokens(const Call& call, const Work& work, Contest& contest) {
+// Loads each query token's top-k threshold and last visible key. Called by a whole warp.
+template <class TopKTile>
+SDPA_INLINE void load_thresholds(const Call& call, const WorkTile& work, TopKTile& top_k) {
 #pragma unroll 1
   for (int token = lane_id(); token < call.schedule.block_tokens; token += 32) {
     const int query = min(work.first_query + token, work.sequence.queries - 1);
     const char* threshold = at(call.topk.thresholds, work.sequence.q_batch, work.kv_head,
                                work.sequence.first_row + query);
-    contest.tokens[token] = {read<Threshold>(threshold),
-                             static_cast<unsigned>(work.sequence.visible(query).end)};
+    top_k.tokens[token] = {read<Threshold>(threshold),
+                           static_cast<unsigned>(work.sequence.visible(query).end)};
   }
 }
 
-// One warp's life: it writes the scores of each tile's keys, and the note of a gathered tile.
+// The loop of the warp that writes each KV tile's key bias, and a gathered tile's metadata.
 template <class Config>
-SDPA_INLINE void feed_key_scores(const Call& call, Shared<Config>& shared) {
+SDPA_INLINE void load_key_bias(const Call& call, Shared<Config>& shared) {
   constexpr int kKeys = Config::kKeys;
   const View& all = call.params.key_scores;
   const bool has_keys = lane_id() < kKeys / 4;
 
   uint32_t tiles = 0;
-  follow(shared, [&](const Work& work, const auto& route, int tile) {
+  for_each_kv_tile(shared, [&](const WorkTile& work, const auto& iterator, int tile) {
     const int first = work.first_key<kKeys>(tile) + lane_id() / 4 * 16 + 2 * MmaLanes::quad();
     int keys[4];
     float scores[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      keys[i] = has_keys ? route.key(work, first + i / 2 * 8 + i % 2) : -1;
-    // A short work would otherwise wait for its second tile's scores.
-    if (!Config::kListed && keys[0] >= kKeys) {
+      keys[i] = has_keys ? iterator.key(work, first + i / 2 * 8 + i % 2) : -1;
+    // A short work tile would otherwise wait for its second tile's scores.
+    if (!Config::kGather && keys[0] >= kKeys) {
       asm volatile("prefetch.global.L1 [%0];" ::"l"(
           at(all, work.sequence.batch, work.kv_head, keys[0] - kKeys)));
     }
@@ -98,19 +98,19 @@ SDPA_INLINE void feed_key_scores(const Call& call, Shared<Config>& shared) {
                                       : static_cast<float>(read<typename Config::Key>(score));
     }
 
-    const uint32_t slot = shared.k_ring.slot(tiles);
-    Barrier& written = shared.k_ring.reserve(tiles++);
+    const uint32_t stage = shared.k_pipeline.stage(tiles);
+    Barrier& written = shared.k_pipeline.reserve(tiles++);
     // The factor must not make a finite score infinite.
     const auto scaled = [&](int i) { return __fmul_rz(scores[i], kLog2e); };
-    if (has_keys) shared.key_scores[slot][lane_id()] = {scaled(0), scaled(1), scaled(2), scaled(3)};
-    if constexpr (Config::kListed) {
-      const Note note = Note::of<kKeys>(work, tile, tile + 1 == work.tiles);
-      if (lane_id() == 0) shared.notes[slot] = note;
-      if (note.flags & Note::kRightEdge) {
-        auto& contest = shared.contests[slot];
-        if (has_keys) contest.scores[lane_id()] = {scores[0], scores[1], scores[2], scores[3]};
-        if (has_keys) contest.keys[lane_id()] = {keys[0], keys[1], keys[2], keys[3]};
-        enter_tokens(call, work, contest);
+    if (has_keys) shared.key_bias[stage][lane_id()] = {scaled(0), scaled(1), scaled(2), scaled(3)};
+    if constexpr (Config::kGather) {
+      const TileMetadata metadata = TileMetadata::of<kKeys>(work, tile, tile + 1 == work.tiles);
+      if (lane_id() == 0) shared.metadata[stage] = metadata;
+      if (metadata.flags & TileMetadata::kRightEdge) {
+        auto& top_k = shared.top_k[stage];
+        if (has_keys) top_k.scores[lane_id()] = {scores[0], scores[1], scores[2], scores[3]};
+        if (has_keys) top_k.keys[lane_id()] = {keys[0], keys[1], keys[2], keys[3]};
+        load_thresholds(call, work, top_k);
       }
     }
     written.arrive();

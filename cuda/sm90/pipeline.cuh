@@ -1,4 +1,4 @@
-// How the warps of a block wait for one another and for the copy engine.
+// Pipelines and the ping-pong barrier: how a block's warps wait for one another and for TMA.
 #pragma once
 
 #include "common/barrier.cuh"
@@ -15,52 +15,52 @@ SDPA_INLINE bool elect_one() {
   return elected;
 }
 
-// Hands `kSlots` buffers round between writers and readers. Both sides count the
-// items that have passed, and item n lives in slot n mod kSlots.
-template <int kSlots>
-struct Ring {
-  Barrier filled[kSlots];
-  Barrier drained[kSlots];
+// Hands `kStages` buffers from producers to consumers and back. Both sides count the items that
+// have passed, and item n lives in stage n mod kStages.
+template <int kStages>
+struct Pipeline {
+  Barrier full[kStages];
+  Barrier empty[kStages];
 
-  static SDPA_INLINE uint32_t slot(uint32_t item) { return item % kSlots; }
-  static SDPA_INLINE uint32_t lap(uint32_t item) { return item / kSlots % 2; }
+  static SDPA_INLINE uint32_t stage(uint32_t item) { return item % kStages; }
+  static SDPA_INLINE uint32_t phase(uint32_t item) { return item / kStages % 2; }
 
   SDPA_INLINE void init(int readers, int writers = 1) {
-    for (int i = 0; i < kSlots; ++i) {
-      filled[i].init(writers);
-      drained[i].init(readers);
+    for (int i = 0; i < kStages; ++i) {
+      full[i].init(writers);
+      empty[i].init(readers);
     }
   }
 
-  // Waits until the item's slot is free, and returns the barrier on which to announce the item.
+  // Waits until the item's stage is empty, and returns the barrier on which to announce the item.
   SDPA_INLINE Barrier& reserve(uint32_t item) {
-    drained[slot(item)].wait(lap(item) ^ 1);
-    return filled[slot(item)];
+    empty[stage(item)].wait(phase(item) ^ 1);
+    return full[stage(item)];
   }
 
-  SDPA_INLINE void wait(uint32_t item) { filled[slot(item)].wait(lap(item)); }
+  SDPA_INLINE void wait(uint32_t item) { full[stage(item)].wait(phase(item)); }
 
-  // Called by a whole warp, whose products have finished with the item.
-  SDPA_INLINE void release(uint32_t item) { drained[slot(item)].arrive(lane_id() == 0); }
+  // Frees the item's stage. Called by a whole warp, whose products have finished with the item.
+  SDPA_INLINE void release(uint32_t item) { empty[stage(item)].arrive(lane_id() == 0); }
 
-  // The same for an item that lanes have loaded and the copy engine will overwrite. An arrival can
-  // overtake a load, which running products may hold up for longer than a copy takes.
+  // Frees a stage that lanes have loaded from and TMA will overwrite. An arrival can overtake a
+  // load, which running products may hold up for longer than a copy takes.
   SDPA_INLINE void release_after_loads(uint32_t item) {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     __syncwarp();
     release(item);
   }
 
-  // For a ring that counts lanes as its readers, because each reads the slot on its own.
-  SDPA_INLINE void release_by_lane(uint32_t item) { drained[slot(item)].arrive(); }
+  // Frees a stage of a pipeline that counts lanes as its readers, because each reads on its own.
+  SDPA_INLINE void release_by_lane(uint32_t item) { empty[stage(item)].arrive(); }
 };
 
 // Gives the tensor cores to each of `kGroups` warpgroups in turn, so that one's softmax runs under
 // another's matrix products.
 template <int kGroups>
-class Turns {
+class PingPongBarrier {
  public:
-  SDPA_INLINE explicit Turns(int group) : group_(group) {
+  SDPA_INLINE explicit PingPongBarrier(int group) : group_(group) {
     if (group == kGroups - 1) pass();
   }
 

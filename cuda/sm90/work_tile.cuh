@@ -1,15 +1,15 @@
-// What a thread block is given, and the pieces in which it takes it on.
+// The kernel's argument, and the work tiles into which the call is cut.
 #pragma once
 
 #include <cuda.h>
 
-#include "common/sequence.cuh"
+#include "common/fragment.cuh"
 #include "params.h"
 
 namespace sdpa::hopper {
 
-// The kernel's argument. The maps of K and V are [batch or page, head, key, column], and Q's is
-// [batch, token, head, column], so that a box holds the packed heads of a token together.
+// The kernel's argument. The tensor maps of K and V are [batch or page, head, key, column], and Q's
+// is [batch, token, head, column], so that a box holds the packed heads of a token together.
 struct Call {
   CUtensorMap q;
   CUtensorMap k;
@@ -24,16 +24,15 @@ struct Call {
 
 // A block of query rows against all the keys that they see. Row r is token r / pack of the block,
 // in head r mod pack.
-//
-// Key tiles are laid backwards from the last visible key. So no copy reaches the slots past the
-// valid length, and the tile that overhangs is the one at key 0, which the copy engine pads.
-struct Work {
+// KV tiles are laid backwards from the last visible key. So no copy reaches the slots past the
+// valid length, and the tile that overhangs is the one at key 0, which TMA pads with zeros.
+struct WorkTile {
   Sequence sequence;
   int first_head;
   int kv_head;
   int first_query;
   int key_end;
-  int tiles;      // 0: there is no more work
+  int tiles;      // KV tiles; 0 tells the block that no work is left
   Interval open;  // keys that every row sees
 
   template <int kKeys>
@@ -46,26 +45,29 @@ struct Work {
   }
 };
 
+// The first of the two rows of the block that a consumer lane holds. The second is 8 further on.
+SDPA_INLINE int first_row() { return warp_id() * 16 + MmaLanes::row(); }
+
 // One of the two rows that a lane holds.
 struct Row {
   int query;
   int head;
   bool exists;
 
-  // Counted from the block's first.
+  // The query token of a row, counted from the block's first.
   static SDPA_INLINE int token(const Schedule& schedule, int row) {
     return row * schedule.pack_inverse >> 16;
   }
 
-  SDPA_INLINE Row(const Schedule& schedule, const Work& work, int row) {
+  SDPA_INLINE Row(const Schedule& schedule, const WorkTile& work, int row) {
     const int token = Row::token(schedule, row);
     query = work.first_query + token;
     head = work.first_head + row - token * schedule.pack;
     exists = token < schedule.block_tokens && query < work.sequence.queries;
   }
 
-  // In a tensor that is indexed as Q.
-  SDPA_INLINE char* in(const View& view, const Work& work) const {
+  // The row's address in a tensor that is indexed as Q.
+  SDPA_INLINE char* in(const View& view, const WorkTile& work) const {
     return at(view, work.sequence.q_batch, head, work.sequence.first_row + query);
   }
 };

@@ -1,14 +1,14 @@
-// Writes finished rows from registers straight to global memory.
+// The epilogue: normalises finished rows, and writes them from registers to global memory.
 #pragma once
 
-#include "shared.cuh"
+#include "shared_storage.cuh"
 #include "softmax.cuh"
 
 namespace sdpa::hopper {
 
 // One stage of a transposition among the lanes of a row: lanes with `bit` set give `low` for their
 // partner's `high`.
-SDPA_INLINE void trade(uint32_t& low, uint32_t& high, int bit) {
+SDPA_INLINE void exchange(uint32_t& low, uint32_t& high, int bit) {
   const bool upper = lane_id() & bit;
   const uint32_t received = __shfl_xor_sync(kAllLanes, upper ? low : high, bit);
   low = upper ? received : low;
@@ -36,10 +36,10 @@ SDPA_INLINE void write_row(char* destination, int columns, const float (&output)
         const int i = first + 4 * j + 2 * half;
         words[j] = pack<T>(output[i] * factor, output[i + 1] * factor);
       }
-      trade(words[0], words[1], 1);
-      trade(words[2], words[3], 1);
-      trade(words[0], words[2], 2);
-      trade(words[1], words[3], 2);
+      exchange(words[0], words[1], 1);
+      exchange(words[2], words[3], 1);
+      exchange(words[0], words[2], 2);
+      exchange(words[1], words[3], 2);
       const int column = 2 * first + 8 * MmaLanes::quad();
       if (column < columns) {
         write(destination + column * sizeof(T), uint4{words[0], words[1], words[2], words[3]});
@@ -59,8 +59,8 @@ SDPA_INLINE void scale_columns(float (&output)[N], const char* scales) {
 }
 
 template <class Config, int N, class Softmax>
-SDPA_INLINE void write_rows(const Call& call, const Work& work, int row, float (&output)[N],
-                            const Softmax& softmax) {
+SDPA_INLINE void epilogue(const Call& call, const WorkTile& work, int row, float (&output)[N],
+                          const Softmax& softmax) {
   const Params& p = call.params;
   if constexpr (Config::kFp8Values) {
     scale_columns(output, at(call.quantized.v_scales, work.sequence.batch, work.kv_head));

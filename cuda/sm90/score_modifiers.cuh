@@ -1,0 +1,243 @@
+// Score modifiers: all that happens to a tile of Q·K before the softmax. ScoreModifier, at the end,
+// is the one place that applies them.
+#pragma once
+
+#include "common/fragment.cuh"
+#include "shared_storage.cuh"
+#include "softmax.cuh"
+
+namespace sdpa::hopper {
+
+// scores = tanh(scores * scale). The hardware's tanh is too rough for f32, but is lost in the
+// rounding of 16-bit probabilities.
+template <int N>
+SDPA_INLINE void softcap_tanh(float (&scores)[N], float scale) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    asm("tanh.approx.f32 %0, %1;" : "=f"(scores[i]) : "f"(scores[i] * scale));
+  }
+}
+
+// Two neighbouring elements of a mask, as what they add to their scores.
+template <class M>
+SDPA_INLINE float2 mask_pair(const char* address) {
+  if constexpr (std::is_same_v<M, bool>) {
+    const uint32_t bits = read<uint16_t>(address);
+    return {bits & 0xff ? 0.0f : -INFINITY, bits & 0xff00 ? 0.0f : -INFINITY};
+  } else if constexpr (std::is_same_v<M, bf16>) {
+    const uint32_t bits = read<uint32_t>(address);
+    return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000)};
+  } else if constexpr (std::is_same_v<M, f16>) {
+    return __half22float2(read<__half2>(address));
+  } else {
+    return read<float2>(address);
+  }
+}
+
+template <class M, int N, class MaskTile>
+SDPA_INLINE void add_mask_as(float (&scores)[N], float scale, bool one_row, const MaskTile& tile) {
+  const int row = one_row ? 0 : warp_id() % 4 * 16 + MmaLanes::row();
+  const char* rows[2] = {reinterpret_cast<const char*>(tile.slabs[0][row]),
+                         reinterpret_cast<const char*>(tile.slabs[0][one_row ? 0 : row + 8])};
+  // A lane's offset and a column's share no bits, so both can be swizzled with one xor.
+  uint32_t own = row % 8 * 16 ^ 2 * MmaLanes::quad() * sizeof(M);
+  asm volatile("" : "+r"(own));  // or the offsets would all be kept in registers
+#pragma unroll
+  for (int i = 0; i < N; i += 2) {
+    const uint32_t column = column_of(i) * sizeof(M);
+    const uint32_t offset =
+        (own ^ column % kSlabBytes) + column / kSlabBytes * sizeof(tile.slabs[0]);
+    const float2 pair = mask_pair<M>(rows[half_of(i)] + offset);
+    scores[i] = fmaf(scores[i], scale, pair.x);
+    scores[i + 1] = fmaf(scores[i + 1], scale, pair.y);
+  }
+}
+
+// scores = scores * scale + mask, for a mask of bool, f32 or T.
+template <class T, int N, class MaskTile>
+SDPA_INLINE void add_mask(float (&scores)[N], float scale, const View& mask, const MaskTile& tile) {
+  if (mask.dtype == kBool) {
+    add_mask_as<bool>(scores, scale, mask.row == 0, tile);
+  } else if (mask.dtype == kF32) {
+    add_mask_as<f32>(scores, scale, mask.row == 0, tile);
+  } else {
+    add_mask_as<T>(scores, scale, mask.row == 0, tile);
+  }
+}
+
+// Adds each key's bias from Shared::key_bias, where `own` is the lane's first four.
+class KeyBias {
+ public:
+  // Loads the first biases while Q·K runs, so that the first sums need not wait for shared memory.
+  SDPA_INLINE void begin(const float4* own) {
+#pragma unroll
+    for (int i = 0; i < kEarly; ++i) {
+      float4& four = early_[i] = own[4 * i];
+      asm volatile("" : "+f"(four.x), "+f"(four.y), "+f"(four.z), "+f"(four.w));
+    }
+  }
+
+  // scores = scores * scale + key bias
+  template <int N>
+  SDPA_INLINE void add_to(float (&scores)[N], float scale, const float4* own) const {
+#pragma unroll
+    for (int first = 0; first < N; first += 8) {
+      const float4 four = first / 8 < kEarly ? early_[first / 8 % kEarly] : own[first / 2];
+      const float biases[8] = {four.x, four.y, four.x, four.y, four.z, four.w, four.z, four.w};
+#pragma unroll
+      for (int i = 0; i < 8; ++i) scores[first + i] = fmaf(scores[first + i], scale, biases[i]);
+    }
+  }
+
+ private:
+  static constexpr int kEarly = 2;
+  float4 early_[kEarly];
+};
+
+// Hides the gathered keys that a row does not keep, or does not see yet. Few registers are free, so
+// a loop leaves a bit for each score first.
+template <int N, class TopKTile>
+SDPA_INLINE void hide_dropped(float (&scores)[N], const TopKTile& top_k, const Schedule& schedule,
+                              int row) {
+  asm volatile("" : "+r"(row));  // or the tokens' addresses would be kept in registers
+  const typename TopKTile::Token tokens[2] = {top_k.tokens[Row::token(schedule, row)],
+                                              top_k.tokens[Row::token(schedule, row + 8)]};
+  uint32_t dropped[2] = {};
+#pragma unroll 1
+  for (int i = N / 2 - 4; i >= 0; i -= 4) {
+    const float4 of = top_k.scores[i + MmaLanes::quad()];
+    const int4 keys = top_k.keys[i + MmaLanes::quad()];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const auto drops = [&](float score, int key) -> uint32_t {
+        return tokens[half].threshold.drops(score, key) |
+               (static_cast<unsigned>(key) >= tokens[half].key_end);
+      };
+      dropped[half] = dropped[half] << 4 | drops(of.x, keys.x) | drops(of.y, keys.y) << 1 |
+                      drops(of.z, keys.z) << 2 | drops(of.w, keys.w) << 3;
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if (dropped[half_of(i)] >> (i / 4 * 2 + i % 2) & 1) scores[i] = -INFINITY;
+  }
+}
+
+// Bit j of `missing` hides columns 8j to 8j + 7.
+template <int N>
+SDPA_INLINE void hide_missing(float (&scores)[N], uint32_t missing) {
+  if (missing == 0) return;
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if (missing >> (i / 4) & 1) scores[i] = -INFINITY;
+  }
+}
+
+// Hides what causality, the window or the length hides. Most tiles need neither loop.
+template <int N>
+SDPA_INLINE void hide_edges(float (&scores)[N], float hidden, const TileMetadata& metadata,
+                            const Schedule& schedule, const WorkTile& work, int row) {
+  if (!(metadata.flags & (TileMetadata::kLeftEdge | TileMetadata::kRightEdge))) return;
+  const Interval visible[2] = {work.sequence.visible(Row(schedule, work, row).query),
+                               work.sequence.visible(Row(schedule, work, row + 8).query)};
+  const int origin = metadata.first_key + 2 * MmaLanes::quad();
+  if (metadata.flags & TileMetadata::kRightEdge) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (column_of(i) >= visible[half_of(i)].end - origin) scores[i] = hidden;
+    }
+  }
+  if (metadata.flags & TileMetadata::kLeftEdge) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (column_of(i) < visible[half_of(i)].begin - origin) scores[i] = hidden;
+    }
+  }
+}
+
+// PingPongBarrier a consumer warpgroup's tiles of Q·K into logits, but for a positive factor that
+// it leaves for the softmax to fold in.
+template <class Config>
+class ScoreModifier {
+ public:
+  using Scores = float[Config::kKeys / 2];
+
+  SDPA_INLINE ScoreModifier(const Call& call, Shared<Config>& shared, int group)
+      : call_(call), shared_(shared), group_(group) {}
+
+  SDPA_INLINE void begin_work(const WorkTile& work) {
+    if constexpr (Config::kQuantized) {
+      const auto scale_of = [&](const Row& own) {
+        return own.exists ? read<float>(own.in(call_.quantized.q_metadata, work)) : 0.0f;
+      };
+      shared_.row_scales[threadIdx.x] = {scale_of({call_.schedule, work, first_row()}),
+                                         scale_of({call_.schedule, work, first_row() + 8})};
+    }
+  }
+
+  // Called while Q·K runs. `step` counts the KV tiles that have passed through K's pipeline.
+  SDPA_INLINE void prefetch(uint32_t step) {
+    if constexpr (Config::kKeyBias) key_bias_.begin(own_key_bias(step));
+  }
+
+  // A key bias lies in K's stage, so with one it is this that releases the stage.
+  SDPA_INLINE Scale apply(Scores& scores, const WorkTile& work, const TileMetadata& metadata,
+                          uint32_t step) {
+    const Scale scale = make_logits(scores, metadata, step);
+    if constexpr (!Config::kGather) {
+      hide_edges(scores, ScoresOf<Config>::hidden(), metadata, call_.schedule, work, first_row());
+    }
+    return scale;
+  }
+
+ private:
+  SDPA_INLINE Scale make_logits(Scores& scores, const TileMetadata& metadata, uint32_t step) {
+    const Params& p = call_.params;
+    if constexpr (Config::kQuantized) {
+      const float2 rows = shared_.row_scales[threadIdx.x];
+      // A factor of 0 would make a hidden score NaN.
+      return {{fmaf(rows.x, metadata.scale, FLT_MIN), fmaf(rows.y, metadata.scale, FLT_MIN)}};
+    } else if constexpr (Config::kKeyBias) {
+      key_bias_.add_to(scores, p.scale * kLog2e, own_key_bias(step));
+      if constexpr (Config::kGather) {
+        if (metadata.flags & TileMetadata::kRightEdge)
+          hide_dropped(scores, shared_.top_k[shared_.k_pipeline.stage(step)], call_.schedule,
+                       first_row());
+      }
+      shared_.k_pipeline.release_by_lane(step);
+      return {{1.0f, 1.0f}};
+    } else if constexpr (!Config::kGeneral) {
+      return {{p.scale * kLog2e, p.scale * kLog2e}};
+    } else {
+      float factor = p.scale;
+      if (p.softcap != 0.0f) {
+        softcap_tanh(scores, call_.schedule.scale_over_cap);
+        factor = p.softcap;
+      }
+      if (metadata.flags & TileMetadata::kMasked) {
+        shared_.mask_pipelines[group_].wait(masks_);
+        add_mask<typename Config::Key>(scores, factor, p.mask, shared_.mask[group_]);
+        shared_.mask_pipelines[group_].release_after_loads(masks_++);
+      } else if (unfolded()) {
+        scale_rows(scores, {factor, factor});
+      }
+      hide_missing(scores, metadata.missing);
+      factor = unfolded() ? 1.0f : factor * kLog2e;
+      return {{factor, factor}, unfolded()};
+    }
+  }
+
+  SDPA_INLINE const float4* own_key_bias(uint32_t step) const {
+    return shared_.key_bias[shared_.k_pipeline.stage(step)] + MmaLanes::quad();
+  }
+
+  SDPA_INLINE bool unfolded() const { return Config::kGeneral && call_.schedule.unfolded; }
+
+  const Call& call_;
+  Shared<Config>& shared_;
+  const int group_;
+  uint32_t masks_ = 0;  // tiles of the mask so far
+  KeyBias key_bias_;
+};
+
+}  // namespace sdpa::hopper

@@ -1,0 +1,40 @@
+// TMA copies from a tensor in global memory to a tile in shared memory.
+#pragma once
+
+#include <cuda.h>
+
+#include "pipeline.cuh"
+#include "tile.cuh"
+
+namespace sdpa::hopper {
+
+// Where a box starts in a tensor map, innermost dimension first. Whatever lies outside the tensor,
+// at negative coordinates too, arrives as zeros.
+struct Corner {
+  int x, y, z, w;
+};
+
+SDPA_INLINE void copy_box(void* destination, const CUtensorMap& map, Corner at, Barrier& landed) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(destination)),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&landed))
+      : "memory");
+}
+
+// Copies one box into each slab of `tile`, from row `row` on.
+template <int kElementBytes, class TileType>
+SDPA_INLINE void copy_rows(TileType& tile, int row, const CUtensorMap& map, Corner at,
+                           Barrier& landed) {
+#pragma unroll
+  for (int slab = 0; slab < TileType::kSlabs; ++slab) {
+    copy_box(tile.slabs[slab][row], map, at, landed);
+    at.x += kSlabBytes / kElementBytes;
+  }
+}
+
+SDPA_INLINE void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+}  // namespace sdpa::hopper
