@@ -36,7 +36,7 @@
 #define CUSTOM_SDPA_UNSUPPORTED 2
 
 /**
- * Status: memory or a thread could not be had.
+ * Status: memory could not be had.
  */
 #define CUSTOM_SDPA_OUT_OF_MEMORY 3
 
@@ -125,7 +125,7 @@
 #define CUSTOM_SDPA_HAS_WINDOW_RIGHT 16
 
 /**
- * flags: an entry's result must not depend on the rest of the batch. Always so on the CPU.
+ * flags: a sequence's result must not depend on the rest of the batch. Always so on the CPU.
  */
 #define CUSTOM_SDPA_BATCH_INVARIANT 32
 
@@ -163,7 +163,7 @@ typedef struct custom_sdpa_tensor {
    */
   int16_t device;
   /**
-   * 1 to 4; entries of shape and strides past it are ignored.
+   * 1 to 4; elements of shape and strides past it are ignored.
    */
   int16_t ndim;
   int64_t shape[4];
@@ -220,20 +220,20 @@ typedef struct custom_sdpa_attention_args {
    */
   int64_t start_pos;
   /**
-   * [B]: a start_pos for each batch entry.
+   * [B]: a start_pos for each sequence.
    */
   const custom_sdpa_tensor *start_positions;
   /**
-   * [B]: how many keys of each batch entry are valid.
+   * [B]: how many keys of each sequence are valid.
    */
   const custom_sdpa_tensor *kv_lens;
   /**
-   * [B+1]: entry b owns tokens q_offsets[b] to q_offsets[b+1] of q, out, lse and attn_mask,
+   * [B+1]: sequence b owns tokens q_offsets[b] to q_offsets[b+1] of q, out, lse and attn_mask,
    * whose batch size is then 1.
    */
   const custom_sdpa_tensor *q_offsets;
   /**
-   * [B,pages per entry]: the pages of k and v that hold each entry's keys, in order.
+   * [B,pages per sequence]: the pages of k and v that hold each sequence's keys, in order.
    */
   const custom_sdpa_tensor *page_table;
   /**
@@ -287,6 +287,11 @@ typedef struct custom_sdpa_attention_args {
    * In bytes; at least what custom_sdpa_workspace_size reports.
    */
   size_t workspace_size;
+  /**
+   * [B+1]: sequence b owns keys k_offsets[b] to k_offsets[b+1] of k and v, whose batch size is
+   * then 1. They place the rows as kv_lens do. Not beside page_table, attn_mask or key_scores.
+   */
+  const custom_sdpa_tensor *k_offsets;
 } custom_sdpa_attention_args;
 
 /**
@@ -331,15 +336,16 @@ typedef struct custom_sdpa_append_args {
    */
   int64_t start_pos;
   /**
-   * [B]: a start_pos for each batch entry.
+   * [B]: a start_pos for each sequence.
    */
   const custom_sdpa_tensor *start_positions;
   /**
-   * [B,S]: a position for each token. Of two tokens with one position, the later stays.
+   * [B,S]: a position for each token, or -1 to skip it. Of two tokens with one position, the
+   * later stays.
    */
   const custom_sdpa_tensor *indices;
   /**
-   * As in custom_sdpa_attention_args.
+   * As in custom_sdpa_attention_args. A token whose page is -1 is skipped.
    */
   const custom_sdpa_tensor *q_offsets;
   const custom_sdpa_tensor *page_table;
@@ -372,8 +378,8 @@ typedef struct custom_sdpa_context_options {
    */
   int32_t device;
   /**
-   * CPU: the most threads to use, the caller among them. 0: CUSTOM_SDPA_THREADS, or as many as
-   * the affinity mask and the cgroup allow.
+   * CPU: the most threads to use, the caller among them. 0: CUSTOM_SDPA_THREADS, or the cores
+   * that the process has, within its cgroup's quota.
    */
   int32_t threads;
   /**

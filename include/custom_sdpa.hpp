@@ -114,7 +114,7 @@ struct Attention {
 
   Tensor q, k, v, out;
   OptionalTensor lse, attn_mask, sinks;
-  OptionalTensor start_positions, kv_lens, q_offsets, page_table;
+  OptionalTensor start_positions, kv_lens, q_offsets, k_offsets, page_table;
   OptionalTensor q_scales, k_scales, v_scales, q_zero_points, k_zero_points, v_zero_points;
   OptionalTensor key_scores;
   int64_t keep = 0;
@@ -166,6 +166,7 @@ struct Attention {
     args.precision = precision;
     args.workspace = workspace;
     args.workspace_size = workspace_size;
+    args.k_offsets = address(k_offsets);
     return args;
   }
   void args() const&& = delete;

@@ -4,6 +4,8 @@ use std::ffi::{CStr, c_void};
 
 use crate::backend::Backend;
 use crate::error::{Result, error};
+#[cfg(any(feature = "blas", feature = "cuda"))]
+use crate::float_mode::FloatMode;
 use crate::host::Host;
 use crate::problem::{AppendProblem, AttentionProblem, KeyScoresProblem, MergeProblem};
 use crate::request::{Append, Attention};
@@ -14,8 +16,8 @@ use crate::threads::ParallelFor;
 #[derive(Default)]
 #[non_exhaustive]
 pub struct CpuOptions<'a> {
-    /// The most threads to use, the caller among them. 0: `CUSTOM_SDPA_THREADS`, or as many as
-    /// the affinity mask and the cgroup allow.
+    /// The most threads to use, the caller among them. 0: `CUSTOM_SDPA_THREADS`, or the cores
+    /// that the process has, within its cgroup's quota.
     pub threads: usize,
     /// Runs work on the host's own pool. The context then starts no threads.
     pub parallel_for: Option<ParallelFor>,
@@ -45,7 +47,8 @@ impl Context {
     /// otherwise uses the device's primary context.
     pub fn cuda(ordinal: Option<usize>) -> Result<Self> {
         #[cfg(feature = "cuda")]
-        return crate::cuda::Cuda::new(ordinal).map(|cuda| Self(Inner::Cuda(cuda)));
+        return FloatMode::suspended(|| crate::cuda::Cuda::new(ordinal))
+            .map(|cuda| Self(Inner::Cuda(cuda)));
         #[cfg(not(feature = "cuda"))]
         Err(error!(
             Unsupported,
@@ -167,7 +170,7 @@ impl Context {
     pub(crate) fn attend_untiled(&mut self, problem: &AttentionProblem) -> Result<()> {
         match &mut self.0 {
             #[cfg(feature = "blas")]
-            Inner::Host(host) => crate::gemm::attention(host, problem),
+            Inner::Host(host) => FloatMode::suspended(|| crate::gemm::attention(host, problem)),
             #[cfg(not(feature = "blas"))]
             Inner::Host(_) => Err(error!(
                 Unsupported,

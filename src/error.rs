@@ -10,7 +10,7 @@ pub enum Status {
     InvalidArgument = 1,
     /// The request is right, but this build or device cannot serve it.
     Unsupported = 2,
-    /// Memory or a thread could not be had.
+    /// Memory could not be had.
     OutOfMemory = 3,
     /// The CUDA driver is absent, or reported a failure.
     DeviceError = 4,

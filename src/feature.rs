@@ -32,6 +32,7 @@ features! {
     RightBound => "causality or window_right",
     LeftBound => "window_left",
     PackedQueries => "q_offsets",
+    PackedKeys => "k_offsets",
     Pages => "page_table",
     Mask => "attn_mask",
     Softcap => "softcap",

@@ -58,14 +58,17 @@ pub struct Attention<'a> {
     pub scale: Option<f64>,
     /// The position of row 0. By default `kv_lens - Sq` with `kv_lens`, else 0.
     pub start_pos: Option<i64>,
-    /// `[B]`: a `start_pos` for each batch entry.
+    /// `[B]`: a `start_pos` for each sequence.
     pub start_positions: Option<Tensor<'a>>,
-    /// `[B]`: how many keys of each batch entry are valid.
+    /// `[B]`: how many keys of each sequence are valid.
     pub kv_lens: Option<Tensor<'a>>,
-    /// `[B+1]`: entry `b` owns tokens `q_offsets[b]..q_offsets[b+1]` of `q`, `out`, `lse` and the
+    /// `[B+1]`: sequence `b` owns tokens `q_offsets[b]..q_offsets[b+1]` of `q`, `out`, `lse` and the
     /// mask, whose batch size is then 1.
     pub q_offsets: Option<Tensor<'a>>,
-    /// `[B,pages per entry]`: the pages of `k` and `v` that hold each entry's keys, in order.
+    /// `[B+1]`: sequence `b` owns keys `k_offsets[b]..k_offsets[b+1]` of `k` and `v`, whose batch
+    /// size is then 1. They place the rows as `kv_lens` do.
+    pub k_offsets: Option<Tensor<'a>>,
+    /// `[B,pages per sequence]`: the pages of `k` and `v` that hold each sequence's keys, in order.
     pub page_table: Option<Tensor<'a>>,
     /// A row at position `p` sees no key before `p - window_left`.
     pub window_left: Option<i64>,
@@ -81,7 +84,7 @@ pub struct Attention<'a> {
     pub keep: Option<usize>,
     /// Whether the products may be quantised.
     pub precision: Precision,
-    /// An entry's result must not depend on the rest of the batch. Always so on the CPU.
+    /// A sequence's result must not depend on the rest of the batch. Always so on the CPU.
     pub batch_invariant: bool,
     /// Used in place of the context's own scratch.
     pub workspace: Option<Workspace<'a>>,
@@ -104,6 +107,7 @@ impl<'a> Attention<'a> {
             start_positions: None,
             kv_lens: None,
             q_offsets: None,
+            k_offsets: None,
             page_table: None,
             window_left: None,
             window_right: None,
@@ -150,7 +154,7 @@ pub struct Append<'a> {
     pub value: Option<CacheWrite<'a>>,
     /// The position of token 0.
     pub start_pos: i64,
-    /// `[B]`: a `start_pos` for each batch entry.
+    /// `[B]`: a `start_pos` for each sequence.
     pub start_positions: Option<Tensor<'a>>,
     /// `[B,S]`: a position for each token. Of two tokens with one position, the later stays.
     pub indices: Option<Tensor<'a>>,

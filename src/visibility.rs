@@ -11,7 +11,7 @@ pub struct Window {
     pub right: Option<i64>,
 }
 
-/// The interval of keys of each token of one batch entry. Both ends move on by one a token.
+/// The interval of keys of each token of one sequence. Both ends move on by one a token.
 #[derive(Clone, Copy, Debug)]
 pub struct VisibleKeys {
     /// Token 0's interval, not yet cut to the valid keys.

@@ -13,7 +13,7 @@ mod sync {
     pub use loom::thread::yield_now;
 
     /// Gives up at once: spinning only repeats a load.
-    pub fn patience() -> impl FnMut() -> bool {
+    pub fn spin_wait() -> impl FnMut() -> bool {
         || false
     }
 }

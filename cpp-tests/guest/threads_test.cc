@@ -85,13 +85,19 @@ TEST(Threads, TheHostsPoolMayRunAllTasksAtOnce) {
   }
 }
 
-TEST(Threads, AFailedStartIsAStatus) {
+TEST(Threads, ACallRunsOnThoseThatCanStart) {
   const CheckedCall call(CheckedCall::Prefill());
   for (const int64_t allowed : {0, 1}) {
     const Runner runner(Device::kCpu, 4);
-    WithThreadLimit(
-        allowed, [&] { ExpectRefusal(call.Run(runner), CUSTOM_SDPA_OUT_OF_MEMORY, {"thread"}); });
-    EXPECT_TRUE(call.RunsRight(runner));
+    const int64_t started = ThreadsStarted();
+    WithThreadLimit(allowed, [&] { EXPECT_TRUE(call.RunsRight(runner)); });
+    EXPECT_EQ(ThreadsStarted() - started, allowed);
+    // The rest start once they can.
+    for (int tries = 0; tries < 100 && ThreadsStarted() - started < 3; ++tries) {
+      std::this_thread::sleep_for(50ms);
+      EXPECT_TRUE(call.RunsRight(runner));
+    }
+    EXPECT_EQ(ThreadsStarted() - started, 3);
   }
 }
 
@@ -140,20 +146,24 @@ unsigned FloatControl() {
 }
 
 TEST(FloatControl, IsAsTheCallerLeftIt) {
-  const auto watching = [](void*, size_t count, custom_sdpa_task task, void* data) {
+  // Like OpenMP's, this pool starts its thread during the call, and the thread inherits the mode.
+  const auto watching = [](void* callers, size_t count, custom_sdpa_task task, void* data) {
     std::thread([&] {
-      const unsigned before = FloatControl();
+      const unsigned before = *static_cast<const unsigned*>(callers);
+      EXPECT_EQ(FloatControl(), before) << "as the host's thread starts";
       for (size_t i = 0; i < count; ++i) task(data, i);
-      EXPECT_EQ(FloatControl(), before) << "on the host's own thread";
+      EXPECT_EQ(FloatControl(), before) << "on the host's thread, after our tasks";
+      const volatile double tiny = 1e-308;
+      EXPECT_GT(tiny / 100, 0);
     }).join();
   };
   for (const Case& spec : {CheckedCall::Decode(), CheckedCall::Prefill()}) {
     const CheckedCall call(spec);
     for (const int rounding : {FE_UPWARD, FE_TONEAREST}) {
       std::fesetround(rounding);
-      const unsigned before = FloatControl();
+      unsigned before = FloatControl();
       EXPECT_EQ(call.Run(Runner()), CUSTOM_SDPA_OK);
-      EXPECT_EQ(call.Run(OnHostPool(watching, nullptr)), CUSTOM_SDPA_OK);
+      EXPECT_EQ(call.Run(OnHostPool(watching, &before)), CUSTOM_SDPA_OK);
       EXPECT_EQ(FloatControl(), before);
     }
   }

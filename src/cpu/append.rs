@@ -26,8 +26,7 @@ pub fn append<V: Vector>(host: &mut Host, problem: &AppendProblem) -> Result<()>
         for entry in 0..problem.batch.size {
             let (batch, tokens) = problem.batch.tokens_of(entry);
             for (nth, token) in tokens.enumerate() {
-                let (page, slot) =
-                    problem.batch.locate(entry, problem.position(entry, nth) as usize);
+                let Some((page, slot)) = problem.destination(entry, nth) else { continue };
                 for transfer in problem.transfers().filter(|transfer| !transfer.tokens.is_empty()) {
                     for head in task * heads / workers..(task + 1) * heads / workers {
                         // SAFETY: the head is this task's alone.

@@ -70,20 +70,14 @@ impl<'a, V: Vector> Driver<'a, V> {
         Arena::measure(|arena| self.buffers(arena))
     }
 
-    pub fn prepare<'s>(
-        &self,
-        scratch: &'s mut Scratch,
-        threads: &mut Threads,
-    ) -> Result<&'s mut [u8]> {
-        let memory = scratch.get(self.scratch_bytes(), self.problem.workspace.as_ref())?;
-        threads.start(self.capacity.workers)?;
-        Ok(memory)
+    pub fn prepare<'s>(&self, scratch: &'s mut Scratch) -> Result<&'s mut [u8]> {
+        scratch.get(self.scratch_bytes(), self.problem.workspace.as_ref())
     }
 
     pub fn run(&self, Host { scratch, threads, .. }: &mut Host) -> Result<()> {
         let problem = self.problem;
         let Buffers { plans, key_means, evictions, results, workers } =
-            self.buffers(&mut Arena::new(self.prepare(scratch, threads)?));
+            self.buffers(&mut Arena::new(self.prepare(scratch)?));
         let schedule = self.planner.schedule(plans, self.capacity.workers, mask::visible_keys::<V>);
         // SAFETY: no two tasks that run at once have the same worker.
         let memory_of = |worker: usize| unsafe { workers.chunk(worker, self.worker_bytes) };

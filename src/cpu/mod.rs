@@ -44,7 +44,7 @@ impl Backend for Host {
     }
 
     fn prepare(&mut self, problem: &AttentionProblem) -> Result<()> {
-        dispatch!(self.isa, V => Driver::<V>::new(self, problem)?.prepare(&mut self.scratch, &mut self.threads).map(drop))
+        dispatch!(self.isa, V => Driver::<V>::new(self, problem)?.prepare(&mut self.scratch).map(drop))
     }
 
     fn attention(&mut self, problem: &AttentionProblem) -> Result<()> {

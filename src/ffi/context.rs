@@ -41,8 +41,8 @@ pub struct custom_sdpa_context_options {
     pub struct_size: u32,
     /// CUSTOM_SDPA_HOST or CUSTOM_SDPA_CUDA. The other device's fields must be zero.
     pub device: i32,
-    /// CPU: the most threads to use, the caller among them. 0: CUSTOM_SDPA_THREADS, or as many as
-    /// the affinity mask and the cgroup allow.
+    /// CPU: the most threads to use, the caller among them. 0: CUSTOM_SDPA_THREADS, or the cores
+    /// that the process has, within its cgroup's quota.
     pub threads: i32,
     /// CUDA: the device's ordinal, or -1 for the calling thread's current device. That thread's
     /// CUDA context is borrowed if it is for this device; otherwise the primary context is used.
@@ -125,7 +125,7 @@ pub unsafe extern "C" fn custom_sdpa_get_capabilities(
     capabilities: *mut custom_sdpa_capabilities,
 ) -> i32 {
     #[cfg(feature = "cuda")]
-    let cuda_devices = crate::cuda::device_count;
+    let cuda_devices = || crate::float_mode::FloatMode::suspended(crate::cuda::device_count);
     #[cfg(not(feature = "cuda"))]
     let cuda_devices = || 0usize;
     let bit = |built: bool, bit: u32| if built { bit } else { 0 };

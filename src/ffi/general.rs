@@ -19,7 +19,7 @@ pub const CUSTOM_SDPA_HAS_START_POS: u32 = 4;
 pub const CUSTOM_SDPA_HAS_WINDOW_LEFT: u32 = 8;
 /// flags: window_right is given.
 pub const CUSTOM_SDPA_HAS_WINDOW_RIGHT: u32 = 16;
-/// flags: an entry's result must not depend on the rest of the batch. Always so on the CPU.
+/// flags: a sequence's result must not depend on the rest of the batch. Always so on the CPU.
 pub const CUSTOM_SDPA_BATCH_INVARIANT: u32 = 32;
 const KNOWN_FLAGS: u32 = 63;
 
@@ -48,14 +48,14 @@ pub struct custom_sdpa_attention_args {
     pub scale: f64,
     /// The position of row 0, of any value. By default kv_lens - Sq with kv_lens, else 0.
     pub start_pos: i64,
-    /// [B]: a start_pos for each batch entry.
+    /// [B]: a start_pos for each sequence.
     pub start_positions: Descriptor,
-    /// [B]: how many keys of each batch entry are valid.
+    /// [B]: how many keys of each sequence are valid.
     pub kv_lens: Descriptor,
-    /// [B+1]: entry b owns tokens q_offsets[b] to q_offsets[b+1] of q, out, lse and attn_mask,
+    /// [B+1]: sequence b owns tokens q_offsets[b] to q_offsets[b+1] of q, out, lse and attn_mask,
     /// whose batch size is then 1.
     pub q_offsets: Descriptor,
-    /// [B,pages per entry]: the pages of k and v that hold each entry's keys, in order.
+    /// [B,pages per sequence]: the pages of k and v that hold each sequence's keys, in order.
     pub page_table: Descriptor,
     /// A row at position p sees no key before p - window_left.
     pub window_left: i64,
@@ -86,6 +86,9 @@ pub struct custom_sdpa_attention_args {
     pub workspace: *mut c_void,
     /// In bytes; at least what custom_sdpa_workspace_size reports.
     pub workspace_size: usize,
+    /// [B+1]: sequence b owns keys k_offsets[b] to k_offsets[b+1] of k and v, whose batch size is
+    /// then 1. They place the rows as kv_lens do. Not beside page_table, attn_mask or key_scores.
+    pub k_offsets: Descriptor,
 }
 
 /// An append to one cache, or to a K and a V cache at once. Zero it, and set struct_size.
@@ -112,11 +115,12 @@ pub struct custom_sdpa_append_args {
     pub value_token_scales: Descriptor,
     /// The position of token 0.
     pub start_pos: i64,
-    /// [B]: a start_pos for each batch entry.
+    /// [B]: a start_pos for each sequence.
     pub start_positions: Descriptor,
-    /// [B,S]: a position for each token. Of two tokens with one position, the later stays.
+    /// [B,S]: a position for each token, or -1 to skip it. Of two tokens with one position, the
+    /// later stays.
     pub indices: Descriptor,
-    /// As in custom_sdpa_attention_args.
+    /// As in custom_sdpa_attention_args. A token whose page is -1 is skipped.
     pub q_offsets: Descriptor,
     pub page_table: Descriptor,
 }
@@ -255,6 +259,7 @@ unsafe fn set_options(
     args.start_positions.set_if_given("start_positions", &mut request.start_positions)?;
     args.kv_lens.set_if_given("kv_lens", &mut request.kv_lens)?;
     args.q_offsets.set_if_given("q_offsets", &mut request.q_offsets)?;
+    args.k_offsets.set_if_given("k_offsets", &mut request.k_offsets)?;
     args.page_table.set_if_given("page_table", &mut request.page_table)?;
     args.sinks.set_if_given("sinks", &mut request.sinks)?;
     args.key_scores.set_if_given("key_scores", &mut request.key_scores)?;

@@ -16,7 +16,7 @@ mod codes {
     pub const CUSTOM_SDPA_INVALID_ARGUMENT: i32 = 1;
     /// Status: the call is right, but this build or device cannot serve it.
     pub const CUSTOM_SDPA_UNSUPPORTED: i32 = 2;
-    /// Status: memory or a thread could not be had.
+    /// Status: memory could not be had.
     pub const CUSTOM_SDPA_OUT_OF_MEMORY: i32 = 3;
     /// Status: the CUDA driver is absent, or reported a failure.
     pub const CUSTOM_SDPA_DEVICE_ERROR: i32 = 4;
@@ -58,7 +58,7 @@ pub struct custom_sdpa_tensor {
     pub dtype: i32,
     /// CUSTOM_SDPA_HOST or CUSTOM_SDPA_CUDA; must be the context's.
     pub device: i16,
-    /// 1 to 4; entries of shape and strides past it are ignored.
+    /// 1 to 4; elements of shape and strides past it are ignored.
     pub ndim: i16,
     pub shape: [i64; 4],
     /// In elements.

@@ -1,6 +1,6 @@
 //! A validated cache append.
 
-use super::batch::Batch;
+use super::batch::{Batch, PADDING, Placement};
 use super::check::{Arg, optional_view};
 use super::overlap::require_apart;
 use crate::dtype::DType;
@@ -50,15 +50,21 @@ const ALONE: Names = ["value", "cache", "fixed_scales", "token_scales"];
 
 impl AppendProblem {
     pub fn new(request: &Append, device: Device) -> Result<Self> {
-        Self::named(request, KEY, device)
+        Self::named(request, KEY, true, device)
     }
 
-    /// For `update_cache`, which calls its one cache and its tokens by other names.
+    /// For `update_cache`, which calls its one cache and its tokens by other names, and has no
+    /// padding tokens.
     pub fn of_update_cache(request: &Append, device: Device) -> Result<Self> {
-        Self::named(request, ALONE, device)
+        Self::named(request, ALONE, false, device)
     }
 
-    fn named(request: &Append, key_names: Names, device: Device) -> Result<Self> {
+    fn named(
+        request: &Append,
+        key_names: Names,
+        allow_padding: bool,
+        device: Device,
+    ) -> Result<Self> {
         let (key, tokens, cache) = transfer(&request.key, key_names, device)?;
         let value =
             request.value.as_ref().map(|write| transfer(write, VALUE, device)).transpose()?;
@@ -70,13 +76,12 @@ impl AppendProblem {
                 value_cache.size(dim, what, cache.view.shape[dim], cache.name)?;
             }
         }
-        let batch = Batch::new(
-            device,
-            tokens,
-            cache,
-            request.q_offsets.as_ref(),
-            request.page_table.as_ref(),
-        )?;
+        let placement = Placement {
+            q_offsets: request.q_offsets.as_ref(),
+            k_offsets: None,
+            page_table: request.page_table.as_ref(),
+        };
+        let batch = Batch::new(device, tokens, cache, placement)?;
 
         let start_pos = request.start_pos;
         let placements =
@@ -87,7 +92,7 @@ impl AppendProblem {
             "more than one of start_pos, start_positions and indices is given; expected one"
         );
         if request.start_positions.is_none() && request.indices.is_none() {
-            // Packed entries have lengths of their own, which are checked one by one.
+            // Packed sequences have lengths of their own, which are checked one by one.
             let count = if batch.q_offsets.is_some() { 0 } else { batch.tokens };
             require_room("start_pos", start_pos, count, batch.slots)?;
         }
@@ -97,14 +102,14 @@ impl AppendProblem {
             value: value.map(|(value, ..)| value),
             start_pos: start_pos as usize,
             start_positions: batch
-                .per_entry("start_positions", request.start_positions.as_ref())?,
+                .per_sequence("start_positions", request.start_positions.as_ref())?,
             indices: optional_view("indices", request.indices.as_ref(), device, |arg| {
                 arg.dtype(&DType::INDICES)?.shape(&[tokens.view.shape[0], batch.tokens])
             })?,
         };
         problem.check_overlap(key_names)?;
         if device == Device::Host && !problem.is_empty() {
-            problem.check_positions()?;
+            problem.check_positions(allow_padding)?;
         }
         Ok(problem)
     }
@@ -118,14 +123,22 @@ impl AppendProblem {
         std::iter::once(&self.key).chain(&self.value)
     }
 
-    /// The position of an entry's `nth` token. Only for a problem in host memory.
-    pub fn position(&self, entry: usize, nth: usize) -> i64 {
+    /// Where a sequence's `nth` token goes, along the cache's first and third dimensions. `None`
+    /// for a padding token. Only for a problem in host memory.
+    #[inline]
+    pub fn destination(&self, sequence: usize, nth: usize) -> Option<(usize, usize)> {
+        let position = usize::try_from(self.position(sequence, nth)).ok()?;
+        let (page, slot) = self.batch.locate(sequence, position);
+        (page as i64 != PADDING).then_some((page, slot))
+    }
+
+    fn position(&self, sequence: usize, nth: usize) -> i64 {
         match (&self.indices, &self.start_positions) {
             (Some(indices), _) => {
-                let (row, tokens) = self.batch.tokens_of(entry);
+                let (row, tokens) = self.batch.tokens_of(sequence);
                 indices.integer([row, tokens.start + nth])
             }
-            (None, Some(starts)) => starts.integer([entry]) + nth as i64,
+            (None, Some(starts)) => starts.integer([sequence]) + nth as i64,
             (None, None) => (self.start_pos + nth) as i64,
         }
     }
@@ -148,29 +161,40 @@ impl AppendProblem {
         require_apart(&outputs, &inputs)
     }
 
-    fn check_positions(&self) -> Result<()> {
+    fn check_positions(&self, allow_padding: bool) -> Result<()> {
         let batch = &self.batch;
-        for entry in 0..batch.size {
-            let (row, tokens) = batch.tokens_of(entry);
+        for sequence in 0..batch.size {
+            let (row, tokens) = batch.tokens_of(sequence);
             if self.indices.is_some() {
                 for (nth, token) in tokens.enumerate() {
-                    let index = self.position(entry, nth);
+                    let index = self.position(sequence, nth);
+                    if allow_padding && index == PADDING {
+                        continue;
+                    }
                     require!(
                         (0..batch.slots as i64).contains(&index),
                         "indices[{row}, {token}] is {index}; expected an index below the cache's {} slots",
                         batch.slots
                     );
-                    batch.check_pages(entry, index as usize..index as usize + 1)?;
+                    batch.check_pages(
+                        sequence,
+                        index as usize..index as usize + 1,
+                        allow_padding,
+                    )?;
                 }
             } else if !tokens.is_empty() {
                 let name = if self.start_positions.is_some() {
-                    "an entry of start_positions"
+                    "an element of start_positions"
                 } else {
                     "start_pos"
                 };
-                let start = self.position(entry, 0);
+                let start = self.position(sequence, 0);
                 require_room(name, start, tokens.len(), batch.slots)?;
-                batch.check_pages(entry, start as usize..start as usize + tokens.len())?;
+                batch.check_pages(
+                    sequence,
+                    start as usize..start as usize + tokens.len(),
+                    allow_padding,
+                )?;
             }
         }
         Ok(())

@@ -1,10 +1,10 @@
 //! A validated attention call.
 
-use super::batch::Batch;
+use super::batch::{Batch, Placement};
 use super::check::{Arg, optional_view};
 use super::overlap::require_apart;
 use crate::dtype::DType;
-use crate::error::{Result, require};
+use crate::error::{Result, error, require};
 use crate::request::{Attention, Operand, Precision};
 use crate::tensor::{Device, Workspace};
 use crate::view::View;
@@ -53,10 +53,10 @@ pub struct AttentionProblem {
     pub lse: Option<View>,
     /// Indexed as the rows of `out` are, and then by key: bool, f32 or the output's type.
     pub mask: Option<View>,
-    /// Every entry's valid keys when there is no `kv_lens`, and their upper bound when there is.
+    /// Every sequence's valid keys, or with `kv_lens` or `k_offsets` their upper bound.
     pub max_kv_len: usize,
     pub kv_lens: Option<View>,
-    /// With neither this nor `start_positions`, an entry's last row sits at its last valid key.
+    /// With neither this nor `start_positions`, a sequence's last row sits at its last valid key.
     pub start_pos: Option<i64>,
     pub start_positions: Option<View>,
     pub window: Window,
@@ -82,8 +82,7 @@ impl AttentionProblem {
             out.dtype(&[q.view.dtype])?;
         }
         check_shapes(&q, &k, &v, &out, device)?;
-        let batch =
-            Batch::new(device, q, k, request.q_offsets.as_ref(), request.page_table.as_ref())?;
+        let batch = Batch::new(device, q, k, placement(request)?)?;
 
         let [_, q_heads, _, head_size] = q.view.shape;
         let [_, kv_heads, _, value_size] = v.view.shape;
@@ -91,7 +90,9 @@ impl AttentionProblem {
             request.start_pos.is_none() || request.start_positions.is_none(),
             "start_pos and start_positions are both given; expected at most one"
         );
-        let placed = request.start_positions.is_some() || request.kv_lens.is_some();
+        let placed = request.start_positions.is_some()
+            || request.kv_lens.is_some()
+            || request.k_offsets.is_some();
         let mut problem = Self {
             batch,
             q_heads,
@@ -143,13 +144,14 @@ impl AttentionProblem {
         self.out.is_empty() || self.batch.size == 0
     }
 
-    /// The keys that an entry's tokens see. Only for a problem in host memory.
-    pub fn visible_keys(&self, entry: usize) -> VisibleKeys {
-        let read = |view: &View| view.integer([entry]);
-        let kv_len = self.kv_lens.as_ref().map_or(self.max_kv_len as i64, read);
+    /// The keys that a sequence's tokens see. Only for a problem in host memory.
+    pub fn visible_keys(&self, sequence: usize) -> VisibleKeys {
+        let read = |view: &View| view.integer([sequence]);
+        let owned = || self.batch.slots_of(sequence).len().min(self.max_kv_len) as i64;
+        let kv_len = self.kv_lens.as_ref().map_or_else(owned, read);
         let start_pos = self.start_pos.or(self.start_positions.as_ref().map(read));
         let start_pos =
-            start_pos.unwrap_or_else(|| kv_len - self.batch.tokens_of(entry).1.len() as i64);
+            start_pos.unwrap_or_else(|| kv_len - self.batch.tokens_of(sequence).1.len() as i64);
         VisibleKeys::new(self.window, start_pos, kv_len as usize)
     }
 
@@ -180,10 +182,10 @@ impl AttentionProblem {
                 Some(mask.broadcast_from_right([q_batch, q_heads, tokens, batch.slots])?.view);
         }
         if let Some(kv_lens) = &request.kv_lens {
-            self.kv_lens = batch.per_entry("kv_lens", Some(kv_lens))?;
+            self.kv_lens = batch.per_sequence("kv_lens", Some(kv_lens))?;
         }
         if let Some(positions) = &request.start_positions {
-            self.start_positions = batch.per_entry("start_positions", Some(positions))?;
+            self.start_positions = batch.per_sequence("start_positions", Some(positions))?;
         }
         if let Some(sinks) = &request.sinks {
             let sinks = Arg::new("sinks", sinks, device)?.dtype(&[DType::F32, dtype])?;
@@ -218,6 +220,7 @@ impl AttentionProblem {
             ("kv_lens", self.kv_lens.as_ref()),
             ("start_positions", self.start_positions.as_ref()),
             ("q_offsets", self.batch.q_offsets.as_ref()),
+            ("k_offsets", self.batch.k_offsets.as_ref()),
             ("page_table", self.batch.page_table.as_ref()),
             ("sinks", self.sinks.as_ref()),
             ("key_scores", self.dynamic_mask.as_ref().map(|mask| &mask.scores)),
@@ -230,21 +233,44 @@ impl AttentionProblem {
         if self.kv_lens.is_none() && batch.page_table.is_none() {
             return Ok(());
         }
-        for entry in 0..batch.size {
+        for sequence in 0..batch.size {
             if let Some(kv_lens) = &self.kv_lens {
-                let kv_len = kv_lens.integer([entry]);
+                let (kv_len, slots) = (kv_lens.integer([sequence]), batch.slots_of(sequence).len());
                 require!(
-                    (0..=batch.slots as i64).contains(&kv_len),
-                    "kv_lens[{entry}] is {kv_len}; expected 0 to {}, the cache's length",
-                    batch.slots
+                    (0..=slots as i64).contains(&kv_len),
+                    "kv_lens[{sequence}] is {kv_len}; expected 0 to {slots}, the length of its cache"
                 );
             }
             // Pages that a window has left behind may have been given back.
-            let tokens = batch.tokens_of(entry).1.len();
-            batch.check_pages(entry, self.visible_keys(entry).seen_by_any(0..tokens))?;
+            let tokens = batch.tokens_of(sequence).1.len();
+            batch.check_pages(
+                sequence,
+                self.visible_keys(sequence).seen_by_any(0..tokens),
+                false,
+            )?;
         }
         Ok(())
     }
+}
+
+fn placement<'a>(request: &'a Attention) -> Result<Placement<'a>> {
+    if request.k_offsets.is_some() {
+        for (name, by_key) in
+            [("attn_mask", &request.attn_mask), ("key_scores", &request.key_scores)]
+        {
+            if by_key.is_some() {
+                return Err(error!(
+                    Unsupported,
+                    "{name} is given beside k_offsets; expected keys that are padded or paged"
+                ));
+            }
+        }
+    }
+    Ok(Placement {
+        q_offsets: request.q_offsets.as_ref(),
+        k_offsets: request.k_offsets.as_ref(),
+        page_table: request.page_table.as_ref(),
+    })
 }
 
 fn check_shapes(q: &Arg, k: &Arg, v: &Arg, out: &Arg, device: Device) -> Result<()> {

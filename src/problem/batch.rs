@@ -1,4 +1,4 @@
-//! Where each batch entry's tokens and cache slots are, for attention and appends alike.
+//! Where each sequence's tokens and cache slots are, for attention and appends alike.
 
 use std::ops::Range;
 
@@ -11,29 +11,40 @@ use crate::view::View;
 #[derive(Clone, Copy, Debug)]
 pub struct Batch {
     pub device: Device,
-    /// The number of entries.
+    /// The number of sequences.
     pub size: usize,
-    /// Tokens of each entry or, with `q_offsets`, of all entries together.
+    /// Tokens of each sequence or, with `q_offsets`, of all sequences together.
     pub tokens: usize,
     /// `[size + 1]`. With it, token tensors have a batch size of 1.
     pub q_offsets: Option<View>,
-    /// `[size, pages per entry]`. With it, a cache's first dimension counts pages.
+    /// `[size + 1]`. With it, a cache has a batch size of 1, and each sequence owns a run of it.
+    pub k_offsets: Option<View>,
+    /// `[size, pages per sequence]`. With it, a cache's first dimension counts pages.
     pub page_table: Option<View>,
     /// The cache's first dimension.
     pub pages: usize,
     /// The cache's third dimension.
     pub page_size: usize,
-    /// The positions that an entry's cache has room for.
+    /// The positions that a sequence's cache has room for; with `k_offsets`, all sequences'.
     pub slots: usize,
 }
+
+/// The tensors that say where each sequence's tokens and keys are, before they are checked.
+pub struct Placement<'a> {
+    pub q_offsets: Option<&'a Tensor<'a>>,
+    pub k_offsets: Option<&'a Tensor<'a>>,
+    pub page_table: Option<&'a Tensor<'a>>,
+}
+
+/// An index or a page that marks a padding token, which an append skips.
+pub const PADDING: i64 = -1;
 
 impl Batch {
     pub(super) fn new(
         device: Device,
         tokens: Arg,
         cache: Arg,
-        q_offsets: Option<&Tensor>,
-        page_table: Option<&Tensor>,
+        Placement { q_offsets, k_offsets, page_table }: Placement,
     ) -> Result<Self> {
         let q_offsets = optional_view("q_offsets", q_offsets, device, |arg| {
             arg.dtype(&DType::INDICES)?.rank(1)
@@ -52,23 +63,43 @@ impl Batch {
         let page_table = optional_view("page_table", page_table, device, |arg| {
             arg.dtype(&DType::INDICES)?.rank(2)?.size(0, "batch size", size, source)
         })?;
-        if page_table.is_none() {
+        let k_offsets = optional_view("k_offsets", k_offsets, device, |arg| {
+            arg.dtype(&DType::INDICES)?.shape(&[size + 1])
+        })?;
+        if k_offsets.is_some() {
+            require!(
+                page_table.is_none(),
+                "k_offsets and page_table are both given; expected at most one"
+            );
+            cache.size(0, "batch size", 1, "the packing that k_offsets describes")?;
+        } else if page_table.is_none() {
             cache.size(0, "batch size", size, source)?;
         }
         let [pages, _, page_size, _] = cache.view.shape;
         let slots = page_size.saturating_mul(page_table.map_or(1, |table| table.shape[1]));
         require!(
             slots < DIMENSION_LIMIT,
-            "page_table spans {slots} slots an entry; expected fewer than 2^31"
+            "page_table spans {slots} slots a sequence; expected fewer than 2^31"
         );
         let tokens = tokens.view.shape[2];
-        let batch = Self { device, size, tokens, q_offsets, page_table, pages, page_size, slots };
-        batch.check_offsets()?;
+        let batch = Self {
+            device,
+            size,
+            tokens,
+            q_offsets,
+            k_offsets,
+            page_table,
+            pages,
+            page_size,
+            slots,
+        };
+        batch.check_offsets("q_offsets", q_offsets.as_ref(), tokens)?;
+        batch.check_offsets("k_offsets", k_offsets.as_ref(), slots)?;
         Ok(batch)
     }
 
     /// An optional int32 or int64 `[size]`.
-    pub(super) fn per_entry(
+    pub(super) fn per_sequence(
         &self,
         name: &'static str,
         tensor: Option<&Tensor>,
@@ -78,58 +109,71 @@ impl Batch {
         })
     }
 
-    /// An entry's index along the first dimension of token tensors, and its range along the third.
-    pub fn tokens_of(&self, entry: usize) -> (usize, Range<usize>) {
+    /// A sequence's index along the first dimension of token tensors, and its range along the third.
+    pub fn tokens_of(&self, sequence: usize) -> (usize, Range<usize>) {
         match &self.q_offsets {
-            Some(offsets) => {
-                (0, offsets.integer([entry]) as usize..offsets.integer([entry + 1]) as usize)
-            }
-            None => (entry, 0..self.tokens),
+            Some(offsets) => (0, packed(offsets, sequence)),
+            None => (sequence, 0..self.tokens),
         }
     }
 
-    /// The indices, along a cache's first and third dimensions, of a position of an entry.
+    /// The slots that a sequence owns: with `k_offsets` its run of the packed cache, else all.
     #[inline]
-    pub fn locate(&self, entry: usize, position: usize) -> (usize, usize) {
+    pub fn slots_of(&self, sequence: usize) -> Range<usize> {
+        self.k_offsets.as_ref().map_or(0..self.slots, |offsets| packed(offsets, sequence))
+    }
+
+    /// The indices, along a cache's first and third dimensions, of a position of a sequence.
+    #[inline]
+    pub fn locate(&self, sequence: usize, position: usize) -> (usize, usize) {
         match &self.page_table {
             Some(table) => (
-                table.integer([entry, position / self.page_size]) as usize,
+                table.integer([sequence, position / self.page_size]) as usize,
                 position % self.page_size,
             ),
-            None => (entry, position),
+            None if self.k_offsets.is_some() => (0, self.slots_of(sequence).start + position),
+            None => (sequence, position),
         }
     }
 
-    /// Checks the pages that hold these positions. The table's other entries may hold anything.
-    pub(super) fn check_pages(&self, entry: usize, positions: Range<usize>) -> Result<()> {
+    /// Checks the pages that hold these positions. The table's other elements may hold anything.
+    pub(super) fn check_pages(
+        &self,
+        sequence: usize,
+        positions: Range<usize>,
+        allow_padding: bool,
+    ) -> Result<()> {
         let Some(table) = self.page_table.as_ref().filter(|_| !positions.is_empty()) else {
             return Ok(());
         };
         for i in positions.start / self.page_size..positions.end.div_ceil(self.page_size) {
-            let page = table.integer([entry, i]);
+            let page = table.integer([sequence, i]);
             require!(
-                (0..self.pages as i64).contains(&page),
-                "page_table[{entry}, {i}] is {page}; expected an index below the cache's {} pages",
+                (0..self.pages as i64).contains(&page) || allow_padding && page == PADDING,
+                "page_table[{sequence}, {i}] is {page}; expected an index below the cache's {} pages",
                 self.pages
             );
         }
         Ok(())
     }
 
-    fn check_offsets(&self) -> Result<()> {
-        let Some(offsets) = self.q_offsets.as_ref().filter(|_| self.device == Device::Host) else {
+    fn check_offsets(&self, name: &str, offsets: Option<&View>, tokens: usize) -> Result<()> {
+        let Some(offsets) = offsets.filter(|_| self.device == Device::Host) else {
             return Ok(());
         };
         let mut previous = 0;
         for i in 0..=self.size {
             let offset = offsets.integer([i]);
             require!(
-                (previous..=self.tokens as i64).contains(&offset),
-                "q_offsets[{i}] is {offset}; expected {previous} to {}, the number of packed tokens",
-                self.tokens
+                (previous..=tokens as i64).contains(&offset),
+                "{name}[{i}] is {offset}; expected {previous} to {tokens}, the number of packed tokens"
             );
             previous = offset;
         }
         Ok(())
     }
+}
+
+fn packed(offsets: &View, sequence: usize) -> Range<usize> {
+    offsets.integer([sequence]) as usize..offsets.integer([sequence + 1]) as usize
 }

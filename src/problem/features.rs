@@ -40,6 +40,7 @@ impl AttentionProblem {
             size: _,
             tokens: _,
             q_offsets,
+            k_offsets,
             page_table,
             pages: _,
             page_size: _,
@@ -56,6 +57,7 @@ impl AttentionProblem {
             .with_if(Feature::RightBound, right.is_some())
             .with_if(Feature::LeftBound, left.is_some())
             .with_if(Feature::PackedQueries, q_offsets.is_some())
+            .with_if(Feature::PackedKeys, k_offsets.is_some())
             .with_if(Feature::Pages, page_table.is_some())
             .with_if(Feature::Mask, mask.is_some())
             .with_if(Feature::Softcap, softcap.is_some())

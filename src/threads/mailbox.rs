@@ -4,7 +4,7 @@
 use std::sync::PoisonError;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
-use super::sync::{AtomicU32, Condvar, Mutex, UnsafeCell, patience};
+use super::sync::{AtomicU32, Condvar, Mutex, UnsafeCell, spin_wait};
 
 const IDLE: u32 = 0;
 const ASLEEP: u32 = 1;
@@ -19,8 +19,8 @@ pub struct Mailbox<Job> {
     state: AtomicU32,
     /// The caller's while idle or asleep, the worker's while running.
     job: UnsafeCell<Option<Job>>,
-    bed: Mutex<()>,
-    alarm: Condvar,
+    lock: Mutex<()>,
+    wake_up: Condvar,
 }
 
 impl<Job: Copy> Mailbox<Job> {
@@ -28,8 +28,8 @@ impl<Job: Copy> Mailbox<Job> {
         Self {
             state: AtomicU32::new(IDLE),
             job: UnsafeCell::new(None),
-            bed: Mutex::new(()),
-            alarm: Condvar::new(),
+            lock: Mutex::new(()),
+            wake_up: Condvar::new(),
         }
     }
 
@@ -44,7 +44,7 @@ impl<Job: Copy> Mailbox<Job> {
     /// Returns once the worker has finished the job, or is sure never to begin it.
     pub fn retract(&self) {
         if self.state.compare_exchange(OFFERED, IDLE, Relaxed, Acquire).is_err() {
-            let mut keep_spinning = patience();
+            let mut keep_spinning = spin_wait();
             while self.state.load(Acquire) == RUNNING {
                 if !keep_spinning() {
                     super::sync::yield_now();
@@ -61,7 +61,7 @@ impl<Job: Copy> Mailbox<Job> {
     /// The worker's whole life.
     pub fn serve(&self, mut run: impl FnMut(Job)) {
         loop {
-            let mut keep_spinning = patience();
+            let mut keep_spinning = spin_wait();
             while self.state.load(Relaxed) == IDLE {
                 if !keep_spinning() {
                     self.sleep();
@@ -81,10 +81,10 @@ impl<Job: Copy> Mailbox<Job> {
     }
 
     fn sleep(&self) {
-        let mut bed = self.bed.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut guard = self.lock.lock().unwrap_or_else(PoisonError::into_inner);
         if self.state.compare_exchange(IDLE, ASLEEP, Relaxed, Relaxed).is_ok() {
             while self.state.load(Relaxed) == ASLEEP {
-                bed = self.alarm.wait(bed).unwrap_or_else(PoisonError::into_inner);
+                guard = self.wake_up.wait(guard).unwrap_or_else(PoisonError::into_inner);
             }
         }
     }
@@ -92,8 +92,8 @@ impl<Job: Copy> Mailbox<Job> {
     fn signal(&self, state: u32) {
         if self.state.swap(state, AcqRel) == ASLEEP {
             // With the lock in hand, the worker is either waiting or has seen the new state.
-            drop(self.bed.lock());
-            self.alarm.notify_one();
+            drop(self.lock.lock());
+            self.wake_up.notify_one();
         }
     }
 }

@@ -21,7 +21,7 @@ pub type ParallelFor = Box<dyn Fn(usize, &(dyn Fn(usize) + Sync)) + Send>;
 
 const MAX_THREADS: usize = 1024;
 
-/// `CUSTOM_SDPA_THREADS`, or what the affinity mask and the cgroup allow.
+/// `CUSTOM_SDPA_THREADS`, or the process's cores within its cgroup's quota.
 pub fn default_count() -> Result<usize> {
     static COUNT: OnceLock<Result<usize>> = OnceLock::new();
     let parse = |text: &str| {
@@ -32,8 +32,10 @@ pub fn default_count() -> Result<usize> {
             )
         })
     };
-    let available =
-        || std::thread::available_parallelism().map_or(1, NonZero::get).min(MAX_THREADS);
+    let available = || {
+        let cores = os::unpinned(MAX_THREADS, std::thread::available_parallelism);
+        cores.map_or(1, NonZero::get).min(MAX_THREADS)
+    };
     COUNT
         .get_or_init(|| {
             Ok(os::environment(c"CUSTOM_SDPA_THREADS", parse)?.unwrap_or_else(available))
@@ -93,16 +95,8 @@ impl Threads {
         self.queues.len()
     }
 
-    /// After this, [`Self::for_each`] on as many workers fails only by a panic.
-    pub fn start(&mut self, workers: usize) -> Result<()> {
-        match &mut self.source {
-            Source::Own(pool) if workers > 1 => pool.start(workers),
-            _ => Ok(()),
-        }
-    }
-
     /// Calls `body(worker, task)` once for each task, roughly in order. No two calls that run at
-    /// once have the same `worker`, which is below `workers`.
+    /// once have the same `worker`, which is below `workers`. It fails only by a panic.
     pub fn for_each(
         &mut self,
         workers: usize,
@@ -121,7 +115,6 @@ impl Threads {
         body: &(dyn Fn(usize, usize) + Sync),
     ) -> Result<()> {
         let workers = workers.min(tasks).min(self.count());
-        self.start(workers)?;
         let queues = &mut self.queues[..workers];
         for (worker, queue) in queues.iter_mut().enumerate() {
             *queue = Queue { next: worker.into(), claimed: false.into() };
@@ -157,7 +150,9 @@ impl Threads {
         };
         match &mut self.source {
             Source::Own(pool) if workers > 1 => pool.run(workers, &work),
-            Source::Lent(parallel_for) if workers > 1 => parallel_for(workers, &work),
+            Source::Lent(parallel_for) if workers > 1 => {
+                FloatMode::suspended(|| parallel_for(workers, &work))
+            }
             _ => {}
         }
         // Does it all if there is one worker, or if the host's pool ran nothing.

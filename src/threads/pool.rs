@@ -1,16 +1,20 @@
 //! Our own fork-join pool, for hosts that lend none.
 
 use std::ffi::c_void;
+use std::time::{Duration, Instant};
 use std::{mem, process, ptr};
 
 use super::mailbox::Mailbox;
 use crate::error::Result;
 use crate::memory::{try_box, try_vec};
-use crate::os::Thread;
+use crate::os::{self, Thread};
 use crate::panics;
 
 /// A borrowed body, and the worker's index.
 type Job = (*const (dyn Fn(usize) + Sync), usize);
+
+/// A failed start costs more than a small call, so the next attempt waits this long.
+const RETRY_AFTER: Duration = Duration::from_millis(100);
 
 struct Worker {
     /// A leaked box, which the thread borrows until it is joined.
@@ -20,6 +24,9 @@ struct Worker {
 
 pub struct Pool {
     workers: Vec<Worker>,
+    /// The most threads that a call can ask for, the caller among them.
+    threads: usize,
+    last_failure: Option<Instant>,
     /// Threads don't survive a fork, so the workers belong to this process alone.
     process: u32,
 }
@@ -30,35 +37,25 @@ unsafe impl Send for Pool {}
 impl Pool {
     /// Room for `threads`, the caller among them. None is started yet.
     pub fn new(threads: usize) -> Result<Self> {
-        Ok(Self { workers: try_vec(threads - 1)?, process: process::id() })
+        Ok(Self {
+            workers: try_vec(threads - 1)?,
+            threads,
+            last_failure: None,
+            process: process::id(),
+        })
     }
 
-    /// Makes sure of `threads` threads, the caller among them.
-    pub fn start(&mut self, threads: usize) -> Result<()> {
-        extern "C" fn main(mailbox: *mut c_void) -> *mut c_void {
-            // In a library loaded by `dlopen`, a thread's first use of its locals allocates them.
-            let _warm = panics::catch(|| Ok(()));
-            // SAFETY: the mailbox outlives the thread, and `run` keeps a body alive while a
-            // worker is in it.
-            unsafe { (*mailbox.cast::<Mailbox<Job>>()).serve(|(body, index)| (*body)(index)) };
-            ptr::null_mut()
-        }
-        self.forget_the_parents_workers();
-        while self.workers.len() + 1 < threads {
-            let mailbox = Box::into_raw(try_box(Mailbox::new())?);
-            // SAFETY: the mailbox is freed only after a join, or if no thread took it.
-            let thread = unsafe {
-                Thread::start(main, mailbox.cast()).inspect_err(|_| drop(Box::from_raw(mailbox)))
-            }?;
-            self.workers.push(Worker { mailbox, thread });
-        }
-        Ok(())
-    }
-
-    /// Runs `body(0)` here, and `body(i)` on those of the other threads that wake in time.
-    /// `start(threads)` has succeeded, and `body` does not unwind.
+    /// Runs `body(0)` here, and `body(i)` for `i` below `threads` on those of the other threads
+    /// that can be started and that wake in time. `body` does not unwind.
     pub fn run(&mut self, threads: usize, body: &(dyn Fn(usize) + Sync)) {
-        let workers = &self.workers[..threads - 1];
+        self.forget_the_parents_workers();
+        if self.workers.len() + 1 < threads
+            && self.last_failure.is_none_or(|failure| failure.elapsed() > RETRY_AFTER)
+        {
+            let started = os::unpinned(self.threads, || self.start(threads));
+            self.last_failure = started.is_none().then(Instant::now);
+        }
+        let workers = &self.workers[..self.workers.len().min(threads - 1)];
         // SAFETY: the lifetime is erased, and every offer is retracted before it ends.
         unsafe {
             let erased: *const (dyn Fn(usize) + Sync + 'static) = mem::transmute(body);
@@ -68,6 +65,30 @@ impl Pool {
             body(0);
             workers.iter().for_each(|worker| (*worker.mailbox).retract());
         }
+    }
+
+    /// Starts workers until there are `threads` threads, the caller among them. `None` if one fails.
+    fn start(&mut self, threads: usize) -> Option<()> {
+        extern "C" fn main(mailbox: *mut c_void) -> *mut c_void {
+            // In a library loaded by `dlopen`, a thread's first use of its locals allocates them.
+            let _warm = panics::catch(|| Ok(()));
+            // SAFETY: the mailbox outlives the thread, and `run` keeps a body alive while a
+            // worker is in it.
+            unsafe { (*mailbox.cast::<Mailbox<Job>>()).serve(|(body, index)| (*body)(index)) };
+            ptr::null_mut()
+        }
+        while self.workers.len() + 1 < threads {
+            let mailbox = Box::into_raw(try_box(Mailbox::new()).ok()?);
+            // SAFETY: the mailbox is freed only after a join, or if no thread took it.
+            unsafe {
+                let Some(thread) = Thread::start(main, mailbox.cast()) else {
+                    drop(Box::from_raw(mailbox));
+                    return None;
+                };
+                self.workers.push(Worker { mailbox, thread });
+            }
+        }
+        Some(())
     }
 
     fn forget_the_parents_workers(&mut self) {

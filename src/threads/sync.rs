@@ -22,7 +22,7 @@ impl<T> UnsafeCell<T> {
 }
 
 /// A function that pauses briefly, and says whether spinning is still worth while.
-pub fn patience() -> impl FnMut() -> bool {
+pub fn spin_wait() -> impl FnMut() -> bool {
     let (mut spins, mut since) = (0u32, None);
     move || {
         std::hint::spin_loop();

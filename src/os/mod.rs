@@ -1,10 +1,22 @@
-//! Every call into the operating system. All but the AMX request are POSIX.
+//! Every call into the operating system. All are POSIX but for affinity and the AMX request.
+
+#[cfg(any(target_os = "linux", target_os = "android"))]
+mod affinity;
 
 use std::ffi::{CStr, c_void};
 use std::mem::MaybeUninit;
 use std::ptr;
 
 use crate::error::{Result, error};
+
+#[cfg(any(target_os = "linux", target_os = "android"))]
+pub use affinity::unpinned;
+
+/// Other systems' threads do not inherit an affinity mask.
+#[cfg(not(any(target_os = "linux", target_os = "android")))]
+pub fn unpinned<T>(_cores: usize, action: impl FnOnce() -> T) -> T {
+    action()
+}
 
 /// Shows `read` an environment variable, trimmed, unless it is unset or blank.
 pub fn environment<T>(name: &CStr, read: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
@@ -55,7 +67,7 @@ impl Thread {
     pub unsafe fn start(
         main: extern "C" fn(*mut c_void) -> *mut c_void,
         argument: *mut c_void,
-    ) -> Result<Self> {
+    ) -> Option<Self> {
         let mut thread = MaybeUninit::uninit();
         let mut attributes = MaybeUninit::uninit();
         let (mut blocked, mut previous) = (MaybeUninit::uninit(), MaybeUninit::uninit());
@@ -73,10 +85,7 @@ impl Thread {
                 libc::pthread_create(thread.as_mut_ptr(), attributes.as_ptr(), main, argument);
             libc::pthread_attr_destroy(attributes.as_mut_ptr());
             libc::pthread_sigmask(libc::SIG_SETMASK, previous.as_ptr(), ptr::null_mut());
-            match code {
-                0 => Ok(Self(thread.assume_init())),
-                _ => Err(error!(OutOfMemory, "could not start a worker thread (errno {code})")),
-            }
+            (code == 0).then(|| Self(thread.assume_init()))
         }
     }
 
