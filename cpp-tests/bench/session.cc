@@ -56,6 +56,7 @@ void RequireAgreement(const Tensor& first, Trial& trial) {
     const std::vector<double> got = out.Row(at);
     const std::vector<double> want = first.Row(at);
     for (size_t d = 0; d < got.size(); ++d) {
+      if (std::isnan(got[d]) && std::isnan(want[d])) continue;
       error += (got[d] - want[d]) * (got[d] - want[d]);
       size += want[d] * want[d];
     }

@@ -15,7 +15,8 @@ const char* const kUsage = R"(Usage: sdpa_bench [FLAG...]
 Checks each attention algorithm against an f64 reference, times it, and prints a table.
 
 What to run (default: the quick cases of the cache suite):
-  --suite LIST        cache, grid, long, decode, dynamic-mask, 8-bit, executorch, features, all
+  --suite LIST        cache, grid, long, decode, dynamic-mask, 8-bit, executorch, features,
+                      cliffs, all
   --preset NAME       quick or full (default with --suite)
   --filter TEXT       only the cases whose name contains TEXT
   --list              print the cases' names and stop

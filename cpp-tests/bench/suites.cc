@@ -148,8 +148,8 @@ void AddExecuTorch(Table& table) {
     Case small = Case::Shaped(1, 32, 8, rows, 256, 128, Dtype::kF32);
     Case ring = With(small, &Case::slots, 2048);
     small.start_pos = 256 - rows;
-    ring.mask = Mask{Mask::kPrefix};
-    ring.mask->visible = 256;
+    ring.mask = Mask{Mask::kRange};
+    ring.mask->end = 256;
     table.push_back({"executorch",
                      Text(rows, " x 256 keys"),
                      kQuick,
@@ -205,6 +205,41 @@ void AddFeatures(Table& table, bool gpu) {
       {{"D128", wide_heads}, {"D256", With(wide_heads, &Case::dim, 256)}});
 }
 
+// Inputs that must not be much slower than ordinary ones.
+void AddCliffs(Table& table, bool gpu) {
+  const unsigned traits = gpu ? kGpu : 0;
+  for (const Dtype dtype : {Dtype::kF32, Dtype::kBf16}) {
+    if (gpu && dtype == Dtype::kF32) continue;
+    const int64_t length = gpu ? 4096 : 1024;
+    for (const Case& clean : {Causal(gpu ? 32 : 8, gpu ? 8 : 2, length, length, dtype),
+                              Decode(gpu ? 8 : 1, 8192, dtype)}) {
+      const Case padded =
+          With(clean, &Case::mask, Mask::Padding(Dtype::kBool, 100, clean.slots - 100));
+      table.push_back(
+          {"cliffs",
+           Text(gpu ? "gpu" : "cpu", clean.rows == 1 ? " decode " : " prefill ", Name(dtype)),
+           traits,
+           {{"clean", clean},
+            {"padding", padded},
+            {"NaN in padding", With(padded, &Case::nans, Case::Nans::kPadding)},
+            {"last key NaN", With(clean, &Case::nans, Case::Nans::kLastKey)},
+            {"all NaN", With(clean, &Case::nans, Case::Nans::kAll)},
+            {"huge logits", With(clean, &Case::scale, 1e9)}}});
+    }
+  }
+  const Case sparse =
+      With(Causal(gpu ? 32 : 4, gpu ? 8 : 1, 8192, 8192, Dtype::kBf16), &Case::keep, 2048);
+  table.push_back(
+      {"cliffs",
+       Text(gpu ? "gpu" : "cpu", " keep 2048"),
+       traits,
+       {{"alone", sparse},
+        {"all-true mask", With(sparse, &Case::mask, Mask::Padding(Dtype::kBool, 0, 8192))},
+        {"padding", With(sparse, &Case::mask, Mask::Padding(Dtype::kBool, 100, 8092))},
+        {"window 1024", With(sparse, &Case::window_left, 1023)},
+        {"window 4096", With(sparse, &Case::window_left, 4095)}}});
+}
+
 }  // namespace
 
 std::vector<Variant> EachPrecision(const Case& spec) {
@@ -222,6 +257,7 @@ const std::vector<Workload>& Workloads() {
          {AddCache, AddGrid, AddLong, AddDecode, AddDynamicMask, Add8Bit, AddExecuTorch})
       add(all);
     for (const bool gpu : {false, true}) AddFeatures(all, gpu);
+    for (const bool gpu : {false, true}) AddCliffs(all, gpu);
     return all;
   }();
   return table;

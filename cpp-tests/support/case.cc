@@ -5,6 +5,8 @@
 #include <numeric>
 #include <utility>
 
+#include "support/garbage.h"
+
 namespace sdpa_test {
 namespace {
 
@@ -26,6 +28,7 @@ class Builder {
       call_.sinks = Tensor(Dtype::kF32, {spec_.heads});
       call_.sinks.FillGaussian(random_, 2);
     }
+    if (spec_.nans != Case::Nans::kNone) AddNans();
     return call_;
   }
 
@@ -132,8 +135,8 @@ class Builder {
         return true;
       case Mask::kScattered:
         return random_.Chance(0.7);
-      case Mask::kPrefix:
-        return at.d < mask.visible;
+      case Mask::kRange:
+        return at.d >= mask.first && at.d < mask.end;
       case Mask::kBlocks:
         break;
     }
@@ -169,6 +172,19 @@ class Builder {
       const double score = random_.Uniform(-1, 2);
       return spec_.tied_scores ? std::floor(2 * score) / 2 : score;
     });
+  }
+
+  void AddNans() {
+    for (int64_t b = 0; b < spec_.batch; ++b) {
+      const int64_t keys = call_.SequenceAt(b).keys;
+      for (int64_t key = 0; key < keys; ++key) {
+        if (spec_.nans == Case::Nans::kLastKey && key < keys - 1) continue;
+        if (spec_.nans == Case::Nans::kPadding && (!spec_.mask || Visible(*spec_.mask, key)))
+          continue;
+        for (int64_t head = 0; head < spec_.kv_heads; ++head)
+          PutGarbage(call_, b, head, key, Garbage::kNan);
+      }
+    }
   }
 
   const Case& spec_;

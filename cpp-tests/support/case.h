@@ -37,8 +37,8 @@ struct Mask {
     kScattered,
     // Hides whole stretches of keys, and a few whole rows.
     kBlocks,
-    // Shows the first `visible` keys, as a ring cache that is still filling does.
-    kPrefix,
+    // Shows the keys from `first` up to `end`: padding, or a ring cache that is still filling.
+    kRange,
   };
 
   Pattern pattern = kScattered;
@@ -46,7 +46,13 @@ struct Mask {
   bool per_batch = false;
   bool per_head = false;
   bool per_row = true;
-  int64_t visible = 0;
+  int64_t first = 0;
+  int64_t end = 0;
+
+  // One row of `kRange` for all rows, heads and sequences.
+  static Mask Padding(Dtype dtype, int64_t first, int64_t end) {
+    return {kRange, dtype, false, false, false, first, end};
+  }
 };
 
 enum class Scales { kPerToken, kPerHead };
@@ -87,6 +93,8 @@ struct Case : Options {
   bool lse = false;
   // Draws the dynamic mask's scores from a few values.
   bool tied_scores = false;
+  // Which of the valid keys and values are NaN. kPadding: those that a `kRange` mask hides.
+  enum class Nans { kNone, kPadding, kLastKey, kAll } nans = Nans::kNone;
   uint64_t seed = 0;
 };
 

@@ -45,6 +45,10 @@ class Head {
         token.key = Dequantise(call.k, call.k_quant, *slot);
         token.value = Dequantise(call.v, call.v_quant, *slot);
         token.value_square = Dot(token.value, token.value);
+        for (const Vector* vector : {&token.key, &token.value}) {
+          for (const double element : *vector)
+            token.largest = std::max(token.largest, std::abs(element));
+        }
         token.score = call.key_scores ? call.key_scores.At({b, kv_head, j}) : 0;
       }
     }
@@ -56,7 +60,7 @@ class Head {
     const double scale = call_.scale.value_or(1 / std::sqrt(query.size()));
     const double sink = call_.sinks ? call_.sinks.At(head) : -INFINITY;
 
-    std::vector<Logit> logits = VisibleKeys(head, row);
+    std::vector<Logit> logits = Kept(VisibleKeys(head, row));
     double largest = sink;
     for (auto& [token, logit] : logits) {
       const double score = scale * Dot(query, token->key);
@@ -70,6 +74,7 @@ class Head {
     for (const auto& [token, logit] : logits) {
       const double weight = std::exp(logit - largest);
       sum += weight;
+      result.largest_input = std::max(result.largest_input, token->largest);
       result.magnitude += weight * weight * token->value_square;
       for (size_t d = 0; d < result.out.size(); ++d) result.out[d] += weight * token->value[d];
     }
@@ -79,11 +84,33 @@ class Head {
     return result;
   }
 
+  std::vector<KeyUse> Uses(int64_t kv_head) const {
+    std::vector<KeyUse> uses(tokens_.size(), KeyUse::kHidden);
+    const auto mark = [&](const std::vector<Logit>& logits, KeyUse use) {
+      for (const Logit& logit : logits) {
+        KeyUse& known = uses[logit.first - tokens_.data()];
+        known = std::max(known, use);
+      }
+    };
+    // The heads of a group see the same keys, unless each has its own mask.
+    const bool alike =
+        !call_.mask || call_.mask.rank() < 3 || call_.mask.size(call_.mask.rank() - 3) == 1;
+    for (int64_t i = 0; i < (alike ? 1 : call_.Group()); ++i) {
+      for (int64_t row = 0; row < sequence_.rows; ++row) {
+        const std::vector<Logit> visible = VisibleKeys(kv_head * call_.Group() + i, row);
+        mark(visible, KeyUse::kDropped);
+        mark(Kept(visible), KeyUse::kSeen);
+      }
+    }
+    return uses;
+  }
+
  private:
   struct Token {
     Vector key;
     Vector value;
     double value_square = 0;
+    double largest = 0;
     double score = 0;
   };
   using Logit = std::pair<const Token*, double>;
@@ -94,7 +121,7 @@ class Head {
     return call_.mask.At(at) != 0 ? 0 : -INFINITY;
   }
 
-  // The keys that a row attends to, each with what the mask and its score add to its logit.
+  // The keys that a row may see, each with what the mask and its score add to its logit.
   std::vector<Logit> VisibleKeys(int64_t head, int64_t row) const {
     const auto [first, end] = call_.KeyRange(sequence_, row);
     std::vector<Logit> visible;
@@ -104,6 +131,11 @@ class Head {
       const Token& token = tokens_[j];
       if (bias != -INFINITY && !token.key.empty()) visible.emplace_back(&token, bias + token.score);
     }
+    return visible;
+  }
+
+  // The dynamic mask's choice among them.
+  std::vector<Logit> Kept(std::vector<Logit> visible) const {
     if (call_.keep > 0 && static_cast<int64_t>(visible.size()) > call_.keep) {
       std::stable_sort(visible.begin(), visible.end(), [](const Logit& a, const Logit& b) {
         return a.first->score > b.first->score;
@@ -150,6 +182,10 @@ Expected Compute(const Call& call, int64_t head_limit, int64_t row_limit) {
 }  // namespace
 
 Expected Reference(const Call& call) { return Compute(call, INT64_MAX, INT64_MAX); }
+
+std::vector<KeyUse> KeyUses(const Call& call, int64_t b, int64_t kv_head) {
+  return Head(call, b, kv_head).Uses(kv_head);
+}
 
 Expected SampledReference(const Call& call) {
   // In multiply-adds; loading a head's element costs about as much as eight of them.

@@ -38,6 +38,30 @@ bool BuiltWith(uint32_t part) {
   return (capabilities.built_with & part) != 0;
 }
 
+std::vector<std::string> InstructionSets() {
+  const std::string highest = custom_sdpa::Context().capabilities().value.isa;
+  std::vector<std::string> found;
+  for (const char* isa : {"scalar", "neon", "neon-dotprod", "avx2", "avx2-vnni", "avx512",
+                          "avx512-vnni", "avx512-bf16", "amx"}) {
+    custom_sdpa_context_options options{};
+    options.isa = isa;
+    // Another architecture's name is refused, and one that the processor lacks gives a lower set.
+    const auto [status, context] = custom_sdpa::Context::create(options);
+    if (status.ok() && context.capabilities().value.isa == std::string(isa))
+      found.emplace_back(isa);
+    if (isa == highest) break;
+  }
+  return found;
+}
+
+Runner Runner::OnInstructionSet(const std::string& isa) {
+  custom_sdpa_context_options options{};
+  options.isa = isa.c_str();
+  auto [status, context] = custom_sdpa::Context::create(options);
+  status.throw_if_error();
+  return Runner(std::move(context));
+}
+
 Runner::Runner(Device device, int threads) : device_(device) {
   auto [status, context] = device == Device::kCuda
                                ? custom_sdpa::Context::cuda(gpu::Stream::Shared().handle())

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "custom_sdpa.hpp"
 #include "support/call.h"
@@ -22,6 +23,9 @@ enum class Entry {
 // Whether the library has a CUSTOM_SDPA_BUILT_WITH_* part.
 bool BuiltWith(uint32_t part);
 
+// The instruction sets that this processor has, up to the default one, in rising order.
+std::vector<std::string> InstructionSets();
+
 // A context, which on CUDA works on gpu::Stream::Shared().
 // The functions that return int32_t return the library's status.
 class Runner {
@@ -30,6 +34,9 @@ class Runner {
   explicit Runner(Device device, int threads = 0);
   // On the CPU, in a given context: by default the process-wide one.
   explicit Runner(custom_sdpa::Context context = {}) : context_(std::move(context)) {}
+
+  // On the CPU, held to one of InstructionSets().
+  static Runner OnInstructionSet(const std::string& isa);
 
   Device device() const { return device_; }
   const custom_sdpa::Context& context() const { return context_; }

@@ -1,6 +1,7 @@
 // The general entry's features: each alone, and in seeded combinations.
 #include "tests/features.h"
 
+#include "support/garbage.h"
 #include "tests/fixture.h"
 
 namespace sdpa_test {
@@ -47,12 +48,14 @@ TEST_FEATURE(Sinks)
 TEST_FEATURE(Bias)
 TEST_FEATURE(ScatteredMask)
 TEST_FEATURE(BlockMask)
+TEST_FEATURE(ValueHeadSize)
 TEST_FEATURE(Int8Cache)
 TEST_FEATURE(E4m3Cache)
 TEST_FEATURE(Int8Inputs)
 TEST_FEATURE(E4m3Inputs)
 TEST_FEATURE(DynamicMask)
 TEST_FEATURE(BatchInvariant)
+TEST_FEATURE(Margins)
 
 INSTANTIATE_ON_EACH_DEVICE(OneFeature);
 
@@ -63,9 +66,36 @@ class Combinations : public OnDevice {
     for (int i = 0; i < 200; ++i) {
       Case spec = AnyShape(random);
       AddSomeFeatures(spec, probability, random);
-      Check(spec);
+      const Call call = Build(spec);
+      Check(call);
+      CheckWithGarbage(call);
     }
   }
+
+ private:
+  // Garbage goes into all that no row sees, and in half the calls into a few other keys too.
+  void CheckWithGarbage(const Call& call) {
+    const Garbage garbage =
+        garbage_.Pick({Garbage::kNan, Garbage::kNan, Garbage::kInfinity, Garbage::kHuge});
+    SCOPED_TRACE(Name(garbage));
+    int64_t count = PutGarbageInHiddenKeys(call, garbage);
+    for (int left = garbage_.Pick({0, 0, 1, 3}); left > 0; --left) {
+      const int64_t b = garbage_.Between(0, call.Batch() - 1);
+      const int64_t keys = call.SequenceAt(b).keys;
+      if (keys == 0) continue;
+      // The last keys are the likeliest to be hidden from only some rows.
+      const int64_t back =
+          garbage_.Between(0, std::min(keys - 1, garbage_.Pick({keys, call.q.size(2)})));
+      const int64_t kv_head = garbage_.Between(0, call.k.size(1) - 1);
+      PutGarbage(call, b, kv_head, keys - 1 - back, garbage,
+                 garbage_.Pick({Operands::kKey, Operands::kValue, Operands::kBoth}));
+      ++count;
+    }
+    if (count > 0) CheckOnEachPath(call, ReferenceBesideGarbage(call));
+  }
+
+  // Apart from the cases' generator, so that the cases do not depend on the garbage.
+  Random garbage_{FirstSeed()};
 };
 
 TEST_P(Combinations, FewFeatures) { CheckSeeded(0.08); }

@@ -47,6 +47,22 @@ class KernelLog : public testing::Environment {
 // GoogleTest owns it.
 auto* const kernel_log = static_cast<KernelLog*>(testing::AddGlobalTestEnvironment(new KernelLog));
 
+bool IsSet(const char* variable) {
+  const char* const value = std::getenv(variable);
+  return value != nullptr && *value != '\0' && std::strcmp(value, "0") != 0;
+}
+
+// Whether custom_sdpa_gemm_out can express the call, and sees the same keys.
+bool GemmTakes(const Call& call) {
+  const size_t plain_tensors = call.mask ? 5 : 4;
+  const int64_t start = call.start_pos.value_or(0);
+  const int64_t spare = call.Capacity() - start - call.q.size(2);
+  return BuiltWith(CUSTOM_SDPA_BUILT_WITH_BLAS) && call.out.dtype() == Dtype::kF32 &&
+         call.Tensors().size() == plain_tensors && call.precision == Precision::kExact &&
+         !call.window_left && !call.window_right && call.softcap == 0 && start >= 0 &&
+         (call.causal ? spare >= 0 : call.mask || spare == 0);
+}
+
 }  // namespace
 
 uint64_t FirstSeed() {
@@ -67,6 +83,15 @@ Call Ramp(const Case& spec) {
     }
   }
   return call;
+}
+
+Expected ReferenceBesideGarbage(const Call& call) {
+  // Above all ordinary test data, and below f16's largest number.
+  constexpr double kHuge = 1e4;
+  Expected expected = SampledReference(call);
+  const auto undefined = [](const ExpectedRow& row) { return row.largest_input > kHuge; };
+  expected.erase(std::remove_if(expected.begin(), expected.end(), undefined), expected.end());
+  return expected;
 }
 
 void ExpectAll(const Tensor& tensor, const std::function<double(Index)>& want, double tolerance) {
@@ -95,9 +120,11 @@ void ExpectRefusal(int32_t status, int32_t want, std::initializer_list<const cha
 }
 
 void OnDevice::SetUp() {
-  if (OnCuda() && !gpu::Present()) GTEST_SKIP() << "there is no NVIDIA GPU";
-  if (OnCuda() && !BuiltWith(CUSTOM_SDPA_BUILT_WITH_CUDA))
-    GTEST_SKIP() << "the library was built without CUDA";
+  if (!OnCuda() || (gpu::Present() && BuiltWith(CUSTOM_SDPA_BUILT_WITH_CUDA))) return;
+  const char* const why =
+      gpu::Present() ? "the library was built without CUDA" : "there is no NVIDIA GPU";
+  if (IsSet("CUSTOM_SDPA_REQUIRE_GPU")) FAIL() << "CUSTOM_SDPA_REQUIRE_GPU is set, but " << why;
+  GTEST_SKIP() << why;
 }
 
 void OnDevice::TearDown() {
@@ -139,23 +166,56 @@ testing::AssertionResult OnDevice::Done(const custom_sdpa::Status& status,
          << status.message();
 }
 
-bool OnDevice::Run(const Call& call, Entry entry) {
-  const std::string kernel = runner().KernelName(call, entry);
+std::vector<Precision> OnDevice::EightBitModes() {
+  const char* const kernels = std::getenv("CUSTOM_SDPA_CUDA_KERNELS");
+  const bool portable = kernels != nullptr && strcasestr(kernels, "portable") != nullptr;
+  if (OnCuda() && gpu::IsHopper() && !portable)
+    return {Precision::kInt8, Precision::kInt8Fp8, Precision::kFp8};
+  return {Precision::kInt8};
+}
+
+bool OnDevice::RunOn(const Runner& runner, const Call& call, Entry entry) {
+  const std::string kernel = runner.KernelName(call, entry);
   std::snprintf(last_call.data(), last_call.size(), "\nSTOPPED in %s: %s\n", kernel.c_str(),
                 call.Describe().c_str());
-  const int32_t status = runner().Invoke(call, entry);
+  const int32_t status = runner.Invoke(call, entry);
   if (status != CUSTOM_SDPA_OK)
     Report(kernel, call, Text("status ", status, ": ", custom_sdpa_last_error()));
   return Finish(status, {call.out, call.lse}) == CUSTOM_SDPA_OK;
 }
 
+bool OnDevice::Run(const Call& call, Entry entry) { return RunOn(runner(), call, entry); }
+
 void OnDevice::Check(const Call& call, Entry entry) {
   if (Run(call, entry)) Verify(call, entry);
 }
 
+void OnDevice::CheckOnEachPath(const Call& call, const Expected& expected) {
+  const auto check = [&](const Runner& on, const Call& variant, Entry entry) {
+    variant.out.Poison();
+    if (variant.lse) variant.lse.Poison();
+    if (RunOn(on, variant, entry)) Record(on.KernelName(variant, entry), variant, expected);
+  };
+  if (OnCuda()) return check(runner(), call, Entry::kGeneral);
+
+  static const std::vector<Runner> on_each_set = [] {
+    std::vector<Runner> runners;
+    for (const std::string& isa : InstructionSets())
+      runners.push_back(Runner::OnInstructionSet(isa));
+    return runners;
+  }();
+  for (const Runner& on : on_each_set) check(on, call, Entry::kGeneral);
+  Call without_lse = call;
+  without_lse.lse = {};
+  if (GemmTakes(without_lse)) check(runner(), without_lse, Entry::kGemm);
+}
+
 void OnDevice::Verify(const Call& call, Entry entry) {
-  const Accuracy accuracy = Measure(call, SampledReference(call));
-  const std::string kernel = runner().KernelName(call, entry);
+  Record(runner().KernelName(call, entry), call, SampledReference(call));
+}
+
+void OnDevice::Record(const std::string& kernel, const Call& call, const Expected& expected) {
+  const Accuracy accuracy = Measure(call, expected);
   KernelRecord& record = kernel_log->records[kernel];
   ++record.calls;
   if (accuracy.failure.empty()) {

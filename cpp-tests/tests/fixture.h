@@ -23,6 +23,10 @@ uint64_t FirstSeed();
 // Q = K = 0 and V[j] = j, so that an output is the mean of the visible positions.
 Call Ramp(const Case& spec);
 
+// The reference for a call with garbage in its cache. A row that sees a NaN must get it. One that
+// sees an infinity or a huge number has no defined result, and is left out.
+Expected ReferenceBesideGarbage(const Call& call);
+
 // Fails unless every element of `tensor` is within `tolerance` of `want`.
 void ExpectAll(const Tensor& tensor, const std::function<double(Index)>& want, double tolerance);
 
@@ -43,6 +47,9 @@ class OnDevice : public testing::TestWithParam<Device> {
   // Every entry point that takes a plain call of this type here.
   static std::vector<Entry> Entries(Dtype dtype);
 
+  // The 8-bit precisions that the manual promises here.
+  static std::vector<Precision> EightBitModes();
+
   // Makes the call and fetches its outputs. A failure fails the test, and returns false.
   bool Run(const Call& call, Entry entry = Entry::kGeneral);
   // Waits for a call that has returned `status`, and fetches what it wrote.
@@ -57,12 +64,19 @@ class OnDevice : public testing::TestWithParam<Device> {
   // Holds outputs that are already there against the reference.
   void Verify(const Call& call, Entry entry = Entry::kGeneral);
 
+  // Holds the call against `expected` in every way that it can run here: on the CPU, on each
+  // instruction set, and by the GEMM algorithm if that takes it.
+  void CheckOnEachPath(const Call& call, const Expected& expected);
+  void CheckOnEachPath(const Call& call) { CheckOnEachPath(call, SampledReference(call)); }
+
   // Runs the call, and holds each output element against a value worked out by hand.
   void CheckValues(const Call& call, const std::function<double(Index)>& want,
                    Entry entry = Entry::kGeneral);
   void CheckValues(const Call& call, double want, Entry entry = Entry::kGeneral);
 
  private:
+  bool RunOn(const Runner& runner, const Call& call, Entry entry);
+  void Record(const std::string& kernel, const Call& call, const Expected& expected);
   void Report(const std::string& kernel, const Call& call, const std::string& problem);
 
   // For each kernel, so that one broken kernel does not flood the log or hide another.

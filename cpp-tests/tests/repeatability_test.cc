@@ -1,5 +1,8 @@
 // The same inputs give the same bits.
 #include <cstring>
+#include <filesystem>
+#include <set>
+#include <thread>
 
 #include "tests/features.h"
 #include "tests/fixture.h"
@@ -178,21 +181,79 @@ TEST_P(SameBits, WhetherOrNotTheBatchNeedsSelection) {
 INSTANTIATE_ON_EACH_DEVICE(SameBits);
 INSTANTIATE_ON(SameBitsInShortWorks, Device::kCuda);
 
+// A host's pool that gives each task a new thread, so that the caller does none of the work.
+class ThreadPerTask {
+ public:
+  explicit ThreadPerTask(int threads) {
+    custom_sdpa_context_options options{};
+    options.threads = threads;
+    options.parallel_for = ParallelFor;
+    options.pool = this;
+    auto [status, context] = custom_sdpa::Context::create(options);
+    status.throw_if_error();
+    runner = Runner(std::move(context));
+  }
+
+  Runner runner;
+  // The most threads that have run at once.
+  size_t most_threads = 0;
+
+ private:
+  static void ParallelFor(void* pool, size_t count, custom_sdpa_task task, void* task_data) {
+    size_t& most = static_cast<ThreadPerTask*>(pool)->most_threads;
+    most = std::max(most, count);
+    std::vector<std::thread> threads;
+    while (threads.size() < count) threads.emplace_back(task, task_data, threads.size());
+    for (std::thread& thread : threads) thread.join();
+  }
+};
+
+std::set<std::filesystem::path> ThreadsOfThisProcess() {
+  return {std::filesystem::directory_iterator("/proc/self/task"), {}};
+}
+
 using SameBitsOnTheCpu = SameBits;
 
 TEST_P(SameBitsOnTheCpu, AtAnyThreadCount) {
-  std::vector<Case> cases = Cases();
-  Random random(FirstSeed());
-  for (int i = 0; i < 40; ++i)
-    AddSomeFeatures(cases.emplace_back(With(AnyShape(random), &Case::lse, true)), 0.15, random);
-  const std::array others{Runner(Device::kCpu, 1), Runner(Device::kCpu, 3),
-                          Runner(Device::kCpu, 16)};
-  for (const Case& spec : cases) {
+  const Runner serial(Device::kCpu, 1);
+  for (const Case& spec : Cases()) {
     const Call call = Build(spec);
-    const Bytes usual = Outputs(call, runner().Invoke(call));
-    for (const Runner& other : others)
-      EXPECT_TRUE(Outputs(call, other.Invoke(call)) == usual) << call.Describe();
+    SCOPED_TRACE(call.Describe());
+    const Bytes alone = Outputs(call, serial.Invoke(call));
+    for (const int threads : {2, 3, 16}) {
+      const auto before = ThreadsOfThisProcess();
+      const Runner own(Device::kCpu, threads);
+      EXPECT_TRUE(Outputs(call, own.Invoke(call)) == alone) << threads << " threads";
+      const auto after = ThreadsOfThisProcess();
+      EXPECT_FALSE(std::includes(before.begin(), before.end(), after.begin(), after.end()))
+          << "the call started no thread";
+
+      ThreadPerTask host(threads);
+      EXPECT_TRUE(Outputs(call, host.runner.Invoke(call)) == alone) << threads << " host threads";
+      EXPECT_GT(host.most_threads, 1U);
+    }
   }
+}
+
+TEST_P(SameBitsOnTheCpu, AtAnyThreadCountWithAnyFeatures) {
+  constexpr int kSharedCalls = 40;
+  const Runner serial(Device::kCpu, 1);
+  const std::array others{Runner(Device::kCpu, 3), Runner(Device::kCpu, 16)};
+  Random random(FirstSeed());
+  // Small calls stay on one thread, and prove nothing.
+  int shared = 0;
+  for (int tried = 0; shared < kSharedCalls && tried < 10 * kSharedCalls; ++tried) {
+    Case spec = With(AnyShape(random), &Case::lse, true);
+    AddSomeFeatures(spec, 0.15, random);
+    const Call call = Build(spec);
+    const Bytes alone = Outputs(call, serial.Invoke(call));
+    ThreadPerTask host(5);
+    EXPECT_TRUE(Outputs(call, host.runner.Invoke(call)) == alone) << call.Describe();
+    shared += host.most_threads > 1 ? 1 : 0;
+    for (const Runner& other : others)
+      EXPECT_TRUE(Outputs(call, other.Invoke(call)) == alone) << call.Describe();
+  }
+  EXPECT_EQ(shared, kSharedCalls);
 }
 
 INSTANTIATE_ON(SameBitsOnTheCpu, Device::kCpu);

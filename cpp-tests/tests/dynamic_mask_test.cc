@@ -1,5 +1,4 @@
-// The two ways of doing less work: the dynamic mask, and 8-bit products.
-#include "tests/features.h"
+// The dynamic mask: each row keeps its best-scoring keys.
 #include "tests/fixture.h"
 
 namespace sdpa_test {
@@ -107,6 +106,69 @@ TEST_P(DynamicMask, ManyGatheredTiles) {
   Check(With(spec.Causal(), &Case::keep, 500));
 }
 
+// Hidden keys take none of the `keep` places, though their scores are the best.
+TEST_P(DynamicMask, BesideAPaddingMask) {
+  Random random(FirstSeed());
+  for (const Dtype dtype : kFloatTypes) {
+    for (const auto& [rows, slots] : {std::pair(1, 1500), {5, 333}, {200, 701}, {640, 640}}) {
+      for (const Dtype mask_dtype : {Dtype::kBool, Dtype::kF32, dtype}) {
+        Case spec =
+            Case::Shaped(2, rows < 100 ? 4 : 2, 1, rows, slots, random.Pick({64, 128}), dtype);
+        spec = With(random.Chance(0.8) ? spec.Causal() : spec, &Case::lse, true);
+        spec.keep = random.Pick({1, 64, 130, 300, slots});
+        spec.tied_scores = random.Chance(0.5);
+        spec.seed = random.Bits();
+        spec.mask =
+            Mask::Padding(mask_dtype, random.Pick({0, 37, 256}), slots - random.Pick({0, 70}));
+        if (random.Chance(0.4)) spec.mask = Mask{Mask::kScattered, mask_dtype, true, false, false};
+        const Call call = Build(spec);
+        const double hides = mask_dtype == Dtype::kBool ? 0 : -INFINITY;
+        call.key_scores.Fill([&](Index at) {
+          return call.mask.At({at.h, 0, 0, at.d}) == hides ? 9 : call.key_scores.At(at);
+        });
+        CheckOnEachPath(call);
+      }
+    }
+  }
+}
+
+TEST_P(DynamicMask, BesideAWindow) {
+  Random random(FirstSeed());
+  // With falling scores a row's best key is the next to leave its window; with rising ones, the
+  // last.
+  for (const double slope : {0.0, -0.002, 0.002}) {
+    for (const auto& [left, keep] :
+         {std::pair(0, 1), {99, 99}, {99, 100}, {99, 300}, {255, 20}, {300, 130}, {600, 257}}) {
+      for (const int64_t rows : {random.Pick({1, 5}), random.Pick({300, 800})}) {
+        const Dtype dtype = random.Pick({Dtype::kF32, Dtype::kF16, Dtype::kBf16, Dtype::kBf16});
+        Case spec = Case::Shaped(1, 2, 1, rows, 800, random.Pick({64, 128}), dtype).Causal();
+        spec.window_left = left;
+        spec.keep = keep;
+        spec.lse = true;
+        spec.tied_scores = random.Chance(0.5);
+        spec.seed = random.Bits();
+        spec.causal = random.Chance(0.7);
+        if (!spec.causal) spec.window_right = random.Pick({0, 1, 150});
+        if (random.Chance(0.3)) spec.mask = Mask::Padding(Dtype::kBool, 37, 780);
+        const Call call = Build(spec);
+        if (slope != 0) call.key_scores.Fill([&](Index at) { return slope * at.d; });
+        CheckOnEachPath(call);
+      }
+    }
+  }
+}
+
+TEST_P(DynamicMask, LongSequencesBesideAPaddingMaskAndAWindow) {
+  Case spec = With(Case::Shaped(2, 4, 1, 1, 3008, 128, Dtype::kBf16), &Case::keep, 500);
+  spec.causal = true;
+  spec.kv_lens = {3008, 1777};
+  spec.query_lens = {3008, 900};
+  const Case padded = With(spec, &Case::mask, Mask::Padding(Dtype::kBool, 301, 2900));
+  Check(padded);
+  Check(With(spec, &Case::window_left, 1023));
+  Check(With(padded, &Case::window_left, 1023));
+}
+
 TEST_P(DynamicMask, LongSequences) {
   for (const bool tied : {false, true}) {
     for (const auto& [rows, slots] : {std::pair(1, 20000), {2500, 2500}, {200, 9000}}) {
@@ -150,145 +212,6 @@ TEST_P(DynamicMask, KeyScoresFollowTheirDefinition) {
 }
 
 INSTANTIATE_ON_EACH_DEVICE(DynamicMask);
-
-class EightBit : public OnDevice {
- protected:
-  static std::vector<Precision> Modes() {
-    const char* const kernels = std::getenv("CUSTOM_SDPA_CUDA_KERNELS");
-    const bool portable = kernels != nullptr && strcasestr(kernels, "portable") != nullptr;
-    if (OnCuda() && gpu::IsHopper() && !portable)
-      return {Precision::kInt8, Precision::kInt8Fp8, Precision::kFp8};
-    return {Precision::kInt8};
-  }
-
-  static Case Typical(Precision precision, int64_t rows, int64_t slots, int64_t dim = 128) {
-    Case spec = Case::Shaped(1, 4, 2, rows, slots, dim, Dtype::kBf16);
-    spec.precision = precision;
-    spec.lse = true;
-    return spec;
-  }
-};
-
-TEST_P(EightBit, Smoke) {
-  for (const Precision mode : Modes()) Check(Typical(mode, 140, 300).Causal());
-}
-
-TEST_P(EightBit, GaussianData) {
-  Random random(FirstSeed());
-  for (const Precision mode : Modes()) {
-    for (const int64_t dim : {64, 80, 128, OnCuda() ? 32 : 256}) {
-      for (const auto& [rows, slots] : {std::pair(8, 700), {127, 129}, {257, 383}}) {
-        Case spec = Typical(mode, rows, slots, dim);
-        spec.dtype =
-            random.Pick({OnCuda() ? Dtype::kBf16 : Dtype::kF32, Dtype::kF16, Dtype::kBf16});
-        spec.layout = Layout::FromBits(random.Between(0, 7));
-        spec.margins.tokens = 1;
-        Check(random.Chance(0.5) ? spec.Causal() : spec);
-      }
-    }
-  }
-}
-
-TEST_P(EightBit, KeysWithALargeOffsetInAFewChannels) {
-  for (const Precision mode : Modes()) {
-    for (const Case& spec : {Typical(mode, 200, 520), Typical(mode, 300, 300).Causal()}) {
-      const Call call = Build(spec);
-      for (const int64_t channel : {3, 50, 101}) {
-        const Tensor column = call.k.Narrowed(3, channel, 1);
-        column.Fill([&](Index at) { return column.At(at) + (channel == 50 ? -40 : 25); });
-      }
-      Check(call);
-    }
-  }
-}
-
-TEST_P(EightBit, OneMatchingKeyAmong131072IsRetrieved) {
-  constexpr int64_t kKeys = 131072;
-  constexpr int64_t kNeedle = 77777;
-  Call call = Build(
-      With(With(Typical(Precision::kExact, 130, kKeys), &Case::kv_heads, 1), &Case::heads, 1));
-  const Tensor needle = call.k.Narrowed(2, kNeedle, 1);
-  call.q.Fill([&](Index at) { return 3 * needle.At(at); });
-  Expected retrieved;
-  for (int64_t row = 0; row < call.q.size(2); ++row) {
-    ExpectedRow& expected = retrieved.emplace_back(ExpectedRow{{0, 0, row, 0}, {}, 0, 0});
-    for (int64_t d = 0; d < call.v.size(3); ++d) expected.out.push_back(call.v.At({kNeedle, d}));
-  }
-  call.lse = {};
-  for (const Precision mode : Modes()) {
-    call.precision = mode;
-    call.out.Poison();
-    if (Run(call)) EXPECT_EQ(Measure(call, retrieved).failure, "") << Name(mode);
-  }
-}
-
-// An accumulator of 13 bits stops growing long before the last key.
-TEST_P(EightBit, LongSumsKeepTheirPrecision) {
-  for (const Precision mode : Modes()) {
-    const Call call =
-        Build(With(With(Typical(mode, 130, 60000, 64), &Case::kv_heads, 1), &Case::heads, 1));
-    call.q.Fill(0);
-    call.v.Fill(3);
-    CheckValues(call, 3);
-  }
-}
-
-TEST_P(EightBit, ScalesOfZero) {
-  for (const Precision mode : Modes()) {
-    for (const int64_t rows : {1, 130}) {
-      const Call call = Ramp(Typical(mode, rows, 4, 64));
-      call.v.Fill([](Index at) { return at.s == 0 || at.d == 0 ? 0 : 1; });
-      CheckValues(call, [](Index at) { return at.d == 0 ? 0 : 0.75; });
-    }
-  }
-}
-
-TEST_P(EightBit, NanIsNotQuantisedAway) {
-  for (const Precision mode : Modes()) {
-    for (const Tensor Call::* input : {&Call::q, &Call::k, &Call::v}) {
-      const Call call = Build(Typical(mode, 130, 200));
-      (call.*input).Set({0, 0, 7, 5}, NAN);
-      if (Run(call)) EXPECT_TRUE(std::isnan(call.out.At({0, 0, 7, 5}))) << call.Describe();
-    }
-  }
-}
-
-TEST_P(EightBit, EachFeatureIsRightOrRefusedByName) {
-  Random random(FirstSeed());
-  for (const Precision mode : Modes()) {
-    for (const Feature& feature : Features()) {
-      SCOPED_TRACE(feature.name);
-      Case spec = With(Typical(mode, 140, 270), &Case::batch, 2).Causal();
-      feature.add(spec, random);
-      // The bounds are for logits of ordinary size.
-      if (spec.scale) spec.scale = -0.05;
-      const Call call = Build(spec);
-      const int32_t status = runner().Invoke(call);
-      if (status == CUSTOM_SDPA_OK) {
-        Check(call);
-      } else {
-        ExpectRefusal(status, CUSTOM_SDPA_UNSUPPORTED, {"precision"});
-      }
-    }
-  }
-}
-
-TEST_P(EightBit, WideHeadsAreRefusedOnCuda) {
-  if (!OnCuda()) GTEST_SKIP() << "the CPU takes any head size";
-  for (const Precision mode : Modes()) {
-    ExpectRefusal(runner().Invoke(Build(Typical(mode, 140, 140, 256))), CUSTOM_SDPA_UNSUPPORTED,
-                  {"precision", "128"});
-  }
-}
-
-TEST_P(EightBit, Fp8NeedsHopper) {
-  if (Modes().size() > 1) GTEST_SKIP() << "this is a Hopper GPU";
-  for (const Precision mode : {Precision::kInt8Fp8, Precision::kFp8}) {
-    ExpectRefusal(runner().Invoke(Build(Typical(mode, 8, 8))), CUSTOM_SDPA_UNSUPPORTED, {"fp8"});
-  }
-}
-
-INSTANTIATE_ON_EACH_DEVICE(EightBit);
 
 }  // namespace
 }  // namespace sdpa_test

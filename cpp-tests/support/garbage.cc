@@ -1,0 +1,57 @@
+#include "support/garbage.h"
+
+#include <cmath>
+
+#include "support/reference.h"
+
+namespace sdpa_test {
+namespace {
+
+// Signs alternate with `position`.
+double ValueOf(Garbage garbage, Dtype dtype, int64_t position) {
+  if (garbage == Garbage::kNan) return NAN;
+  const double size = garbage == Garbage::kInfinity ? INFINITY : -Lowest(dtype);
+  return position % 2 == 0 ? size : -size;
+}
+
+void Overwrite(const Tensor& cache, const Tensor& scales, Index slot, Garbage garbage) {
+  const Dtype dtype = cache.dtype();
+  if (!Is8Bit(dtype) || (dtype == Dtype::kE4m3 && garbage == Garbage::kNan))
+    cache.Token(slot).Fill([&](Index at) { return ValueOf(garbage, dtype, slot.s + at.d); });
+  const bool per_token = scales && scales.rank() == 4 && scales.size(0) == cache.size(0) &&
+                         scales.size(2) == cache.size(2);
+  if (per_token) scales.Set(slot, ValueOf(garbage, Dtype::kF32, slot.s));
+}
+
+}  // namespace
+
+const char* Name(Garbage garbage) {
+  return std::array{"NaN", "infinity", "huge numbers"}.at(static_cast<size_t>(garbage));
+}
+
+void PutGarbage(const Call& call, int64_t b, int64_t kv_head, int64_t key, Garbage garbage,
+                Operands operands) {
+  const std::optional<Index> slot = call.Slot(b, kv_head, key);
+  if (!slot) return;
+  if (operands != Operands::kValue) Overwrite(call.k, call.k_quant.scale, *slot, garbage);
+  if (operands != Operands::kKey) Overwrite(call.v, call.v_quant.scale, *slot, garbage);
+}
+
+int64_t PutGarbageInHiddenKeys(const Call& call, Garbage garbage) {
+  int64_t count = 0;
+  for (int64_t b = 0; b < call.Batch(); ++b) {
+    for (int64_t kv_head = 0; kv_head < call.k.size(1); ++kv_head) {
+      const std::vector<KeyUse> uses = KeyUses(call, b, kv_head);
+      for (int64_t key = 0; key < static_cast<int64_t>(uses.size()); ++key) {
+        if (uses[key] == KeyUse::kSeen) continue;
+        ++count;
+        PutGarbage(call, b, kv_head, key, garbage);
+        if (call.key_scores && uses[key] == KeyUse::kHidden)
+          call.key_scores.Set({b, kv_head, key}, ValueOf(garbage, call.key_scores.dtype(), key));
+      }
+    }
+  }
+  return count;
+}
+
+}  // namespace sdpa_test
