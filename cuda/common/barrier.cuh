@@ -1,4 +1,4 @@
-// The barrier in shared memory that counts bytes as well as threads. It needs sm_90.
+// mbarrier: a barrier in shared memory that counts bytes as well as threads. It needs sm_90.
 #pragma once
 
 #include "element.cuh"
@@ -14,8 +14,7 @@ struct Barrier {
                  "r"(parties));
   }
 
-  // Makes this thread's init() visible to the copy engine and the cluster, once it has
-  // synchronised.
+  // Makes this thread's init() visible to TMA and to the cluster, once the block has synchronised.
   static SDPA_INLINE void publish() {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }

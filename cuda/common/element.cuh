@@ -115,8 +115,7 @@ SDPA_INLINE float fast_exp2(float x) {
   return y;
 }
 
-// Starts copying 4 or 16 bytes to shared memory. Unless `present`, it writes zeros and reads
-// nothing.
+// cp.async of 4 or 16 bytes to shared memory. Unless `present`, it writes zeros and reads nothing.
 template <int kBytes>
 SDPA_INLINE void copy_async(void* to, const void* from, bool present = true) {
   const uint32_t address = shared_address(to);
@@ -131,8 +130,8 @@ SDPA_INLINE void copy_async(void* to, const void* from, bool present = true) {
   }
 }
 
-// The host lets a kernel start while the one before it on the stream is finishing. Every kernel
-// calls this before it touches global memory.
+// Programmatic dependent launch lets a kernel start while the one before it on the stream is
+// finishing. Every kernel calls this before it touches global memory.
 SDPA_INLINE void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

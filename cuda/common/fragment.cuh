@@ -1,7 +1,6 @@
-// A warp's 16 rows of f32 scores or outputs, as mma.sync and wgmma leave them in registers, and the
-// steps that turn products into logits.
+// A warp's 16 rows of f32 scores or outputs, as mma.sync and wgmma leave them in registers.
 //
-// A fragment is a float[N] in each lane, and spans 2 N columns. Four lanes share two rows.
+// A fragment is a float[N] in each lane, and spans 2 N columns. Four lanes, a quad, share two rows.
 #pragma once
 
 #include "sequence.cuh"

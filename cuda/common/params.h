@@ -84,13 +84,13 @@ constexpr uint32_t kBlockNotFull = 2;
 constexpr int32_t kTopKThreads = 512;
 constexpr int32_t kMaxListQueries = 512;
 
-// The dynamic mask's choice of keys.
+// What the top-k pre-pass gives the attention kernels: the dynamic mask's choice of keys.
 struct TopK {
-  // Indexed as lse is, with one head for every heads_per_threshold. Absent: all keys are kept.
+  // Each row's Threshold, indexed as lse is, with one head for every heads_per_threshold. Absent:
+  // all keys are kept.
   View thresholds;
-  // [sequence's first list + query / list_queries, KV head, -, keep]: the best keys that the list's
-  // first query sees; those that all its queries keep come first. Absent: all visible keys are
-  // walked.
+  // [list_index(), KV head, -, step]: the keys to gather for a run of list_queries queries, as
+  // KvTileIterator describes. Absent: the mainloop visits every visible key.
   View lists;
   int32_t heads_per_threshold;
   int32_t keep;

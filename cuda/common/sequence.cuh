@@ -1,4 +1,4 @@
-// One sequence: its lengths, which keys each query sees, and where the keys are stored.
+// One sequence of a batch: its lengths, which keys each query sees, and where the keys are stored.
 // Lengths and indices come from device memory, so they are checked here.
 #pragma once
 
@@ -16,8 +16,8 @@ struct Interval {
   }
 };
 
-template <class Wide>
-SDPA_INLINE int clamp(Wide value, int low, int high) {
+template <class Integer>
+SDPA_INLINE int clamp(Integer value, int low, int high) {
   return value < low ? low : (value > high ? high : static_cast<int>(value));
 }
 
@@ -83,17 +83,18 @@ struct Sequence {
     upper = p.has_right ? clamp(start + p.right + 1, -queries, keys) : keys;
   }
 
-  // Both ends lie in [0, keys], and neither falls as the query rises.
+  // The keys that causality, the window and the length let a query see. Both ends lie in [0, keys],
+  // and neither falls as the query rises.
   SDPA_INLINE Interval visible(int query) const {
     return {max(query + min(lower, keys - query), 0), max(query + min(upper, keys - query), 0)};
   }
 
-  // Tiles outside this are skipped.
+  // The keys that some of these queries see. Tiles outside are empty, and are skipped.
   SDPA_INLINE Interval seen_by_any(int first_query, int last_query) const {
     return {visible(first_query).begin, visible(last_query).end};
   }
 
-  // Tiles that this covers need no masking.
+  // The keys that all these queries see. Tiles inside are full, and need no masking.
   SDPA_INLINE Interval seen_by_all(int first_query, int last_query) const {
     return {visible(last_query).begin, visible(first_query).end};
   }
@@ -107,7 +108,7 @@ struct Slot {
   SDPA_INLINE bool exists() const { return block >= 0; }
 };
 
-// `key` must lie within the page table's width.
+// The slot of a sequence's key, which must lie within the page table's width.
 SDPA_INLINE Slot locate(const View& page_table, int page_size, int pool_pages, int batch, int key) {
   if (page_size == 0) return {batch, key};
   const int column = static_cast<int>(static_cast<unsigned>(key) / page_size);

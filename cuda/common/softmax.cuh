@@ -1,4 +1,4 @@
-// Online softmax over fragments, and the state by which parts of a row are merged and finished.
+// The softmax state, by which results over parts of a row's keys are combined and normalised.
 //
 // fmaxf drops a NaN, but its probability is NaN all the same and so reaches the sum and the output.
 #pragma once
@@ -13,7 +13,8 @@ SDPA_INLINE float weight(float logit, float max) { return fast_exp2((logit - max
 // The maximum to subtract: a row that has seen nothing must not compute inf - inf.
 SDPA_INLINE float safe_max(float max) { return max == -INFINITY ? 0.0f : max; }
 
-// Some of a row's keys: sum = Σ exp(logit - max). Their unnormalised output is in the same unit.
+// The row max and Σ exp(logit - max) over some of a row's keys. The unnormalised output of those
+// keys has the same weights.
 struct SoftmaxState {
   float max = -INFINITY;
   float sum = 0.0f;

@@ -1,11 +1,13 @@
-// The keys that some rows walk: their interval, less what the dynamic mask drops.
+// The KV tile iterator: the keys that a tile of rows visits, less those that the dynamic mask
+// drops.
 #pragma once
 
 #include "sequence.cuh"
 
 namespace sdpa {
 
-// The worst key that a row's dynamic mask keeps. Of equal scores the earlier key is better.
+// A row's top-k threshold: the worst key that its dynamic mask keeps. Of equal scores the earlier
+// key is better.
 struct alignas(8) Threshold {
   float score = -INFINITY;
   int key = INT32_MAX;

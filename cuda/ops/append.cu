@@ -20,7 +20,7 @@ SDPA_INLINE uint8_t to_fp8(float value) {
   return sign | (8 * binade + __float2int_rn(magnitude * __int_as_float((127 + 9 - binade) << 23)));
 }
 
-SDPA_INLINE void quantise_row(const Transfer& t, const char* from, char* to, char* scale_address) {
+SDPA_INLINE void quantize_row(const Transfer& t, const char* from, char* to, char* scale_address) {
   const auto value = [&](int64_t i) {
     return read_float(from + i * t.tokens.column, t.tokens.dtype);
   };
@@ -59,7 +59,8 @@ SDPA_INLINE int find_sequence(const Append& p, int token) {
   return low;
 }
 
-// The whole block calls this together.
+// The cache slot of a token. Of tokens with the same index the last one wins. The whole block calls
+// this together.
 SDPA_INLINE Slot find_slot(const Append& p, int tensor_batch, int token) {
   constexpr Slot kNowhere = {-1, 0};
   const int batch = p.q_offsets.data ? find_sequence(p, token) : tensor_batch;
@@ -97,7 +98,7 @@ SDPA_INLINE void append_token(const Append& p, int tensor_batch, int token) {
     const char* from = at(t.tokens, tensor_batch, head, token);
     char* to = at(t.cache, slot.block, head, slot.row);
     if (t.scales.data) {
-      quantise_row(t, from, to, at(t.scales, slot.block, head, slot.row));
+      quantize_row(t, from, to, at(t.scales, slot.block, head, slot.row));
     } else if (t.tokens.vectorizable && t.cache.vectorizable) {
       copy_row<uint4>(from, to, t.row_bytes);
     } else {

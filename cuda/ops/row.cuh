@@ -6,7 +6,7 @@
 
 namespace sdpa {
 
-// Calls visit(batch, head, token).
+// Calls visit(batch, head, token) for each row of this warp.
 template <class Visit>
 SDPA_INLINE void for_each_row(const Rows& rows, Visit visit) {
   constexpr int64_t kWarps = kOpThreads / 32;

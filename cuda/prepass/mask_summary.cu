@@ -1,5 +1,5 @@
-// Sums up a mask in a byte for each cell of kMaskBlock x kMaskBlock, so that the attention kernels
-// can skip the tiles it hides and leave it unread where it changes nothing.
+// The mask summary pre-pass: marks each block of the mask as empty, full or partial, so that the
+// attention kernels skip the empty ones and read only the partial ones.
 #include "common/fragment.cuh"
 
 namespace sdpa {
@@ -12,10 +12,11 @@ SDPA_INLINE unsigned flags_of(const char* address, int32_t dtype) {
 
 }  // namespace
 
-// One block for each cell. `heads`, `rows` and `columns` count the cells, which are contiguous.
+// One thread block for each mask block. `heads`, `rows` and `columns` count the summary's bytes,
+// which are contiguous.
 extern "C" __global__ void __launch_bounds__(4 * kMaskBlock)
-    summarise_mask(const __grid_constant__ Params p, uint8_t* cells, unsigned heads, unsigned rows,
-                   unsigned columns) {
+    summarise_mask(const __grid_constant__ Params p, uint8_t* summary, unsigned heads,
+                   unsigned rows, unsigned columns) {
   constexpr int kQueriesAtOnce = 4;
   const unsigned line = blockIdx.x / columns;
   const int key = static_cast<int>(
@@ -30,17 +31,17 @@ extern "C" __global__ void __launch_bounds__(4 * kMaskBlock)
 
   // A bias or a ragged edge shows itself in the first rows, and the rest is then left unread.
   unsigned flags = 0;
-  unsigned cell = 0;
+  unsigned block_flags = 0;
   int query = static_cast<int>(threadIdx.x / kMaskBlock);
   for (const int end : {min(kQueriesAtOnce, queries), queries}) {
 #pragma unroll 5
     for (; query < end; query += kQueriesAtOnce)
       flags |= flags_of(column + query * p.mask.row, p.mask.dtype);
-    cell = __syncthreads_or(static_cast<int>(flags & kBlockNotEmpty)) ? kBlockNotEmpty : 0;
-    cell |= __syncthreads_or(static_cast<int>(flags & kBlockNotFull)) ? kBlockNotFull : 0;
-    if (cell == (kBlockNotEmpty | kBlockNotFull)) break;
+    block_flags = __syncthreads_or(static_cast<int>(flags & kBlockNotEmpty)) ? kBlockNotEmpty : 0;
+    block_flags |= __syncthreads_or(static_cast<int>(flags & kBlockNotFull)) ? kBlockNotFull : 0;
+    if (block_flags == (kBlockNotEmpty | kBlockNotFull)) break;
   }
-  if (threadIdx.x == 0) cells[blockIdx.x] = cell;
+  if (threadIdx.x == 0) summary[blockIdx.x] = block_flags;
 }
 
 }  // namespace sdpa

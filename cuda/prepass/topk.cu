@@ -1,7 +1,7 @@
 // The dynamic mask's selection: a threshold for each query and, where queries see nested sets of
 // keys, short lists of the keys that are worth gathering.
 #include "common/fragment.cuh"
-#include "rank.cuh"
+#include "radix_select.cuh"
 
 namespace sdpa {
 namespace {
@@ -26,9 +26,9 @@ SDPA_INLINE bool find_run(const Params& p, int run_queries, int& run, int& batch
 class RunSelector {
  public:
   struct Shared {
-    Ranker ranker;
+    RadixSelect radix_select;
     Rank candidates[kMaxCandidates];
-    Rank contest[2 * kMaxListQueries];
+    Rank borderline[2 * kMaxListQueries];
     Rank bounds[kMaxListQueries];  // with so many new keys in sight
   };
 
@@ -51,7 +51,7 @@ class RunSelector {
       int* list =
           reinterpret_cast<int*>(at(s_.lists, list_index(s_, sequence_, first_query), head_));
       list_best(early, safe, list);
-      if (fresh > 0) hold_contest(early, fresh, safe);
+      if (fresh > 0) find_thresholds(early, fresh, safe);
     }
     __syncthreads();
     if (thread() < queries) {
@@ -70,20 +70,20 @@ class RunSelector {
 
   // Lists the best `keep` early keys, the best `safe` of them first. The others enter the contest.
   SDPA_INLINE void list_best(int early, int safe, int* list) {
-    Ranker& ranker = shared_.ranker;
+    RadixSelect& radix_select = shared_.radix_select;
     const int candidates = shortlist(early);
     const int items = candidates > 0 ? candidates : early;
     const auto item = [&](int i) { return candidates > 0 ? shared_.candidates[i] : rank(i); };
-    const Rank safe_bound = ranker.bound(items, safe, item);
-    ranker.gather<4>(
+    const Rank safe_bound = radix_select.bound(items, safe, item);
+    radix_select.gather<4>(
         items, [&](int i) { return item(i) >= safe_bound; },
         [&](int place, int i) { list[place] = threshold_at(item(i)).key; });
     if (safe == s_.keep) return;
-    const Rank bound = ranker.bound(items, s_.keep, item);
-    ranker.gather<4>(
+    const Rank bound = radix_select.bound(items, s_.keep, item);
+    radix_select.gather<4>(
         items, [&](int i) { return item(i) >= bound && item(i) < safe_bound; },
         [&](int place, int i) {
-          shared_.contest[place] = item(i);
+          shared_.borderline[place] = item(i);
           list[safe + place] = threshold_at(item(i)).key;
         });
   }
@@ -103,8 +103,8 @@ class RunSelector {
       }
       const float expected = static_cast<float>(s_.keep) / static_cast<float>(spacing);
       const int wanted = static_cast<int>(expected + 4.0f * __fsqrt_rn(expected)) + 5;
-      threshold = threshold_at(
-          shared_.ranker.bound(samples, wanted, [&](int i) { return shared_.candidates[i]; }));
+      threshold = threshold_at(shared_.radix_select.bound(
+          samples, wanted, [&](int i) { return shared_.candidates[i]; }));
       __syncthreads();
     }
     const int32_t dtype = p_.key_scores.dtype;
@@ -125,28 +125,28 @@ class RunSelector {
       return !threshold.drops(
           static_cast<float>(read<Score>(scores_ + static_cast<uint32_t>(key) * stride)), key);
     };
-    return shared_.ranker.gather<32>(early, passes, [&](int place, int key) {
+    return shared_.radix_select.gather<32>(early, passes, [&](int place, int key) {
       if (place < kMaxCandidates) shared_.candidates[place] = key;
     });
   }
 
   // A key is the threshold while it is in sight and keep - 1 keys are better.
-  SDPA_INLINE void hold_contest(int early, int fresh, int safe) {
-    Rank* contest = shared_.contest;
+  SDPA_INLINE void find_thresholds(int early, int fresh, int safe) {
+    Rank* borderline = shared_.borderline;
     const int old = min(early, s_.keep) - safe;
-    if (thread() < fresh) contest[old + thread()] = rank(early + thread());
+    if (thread() < fresh) borderline[old + thread()] = rank(early + thread());
     __syncthreads();
     for (int i = thread(); i < old + fresh; i += kTopKThreads) {
-      const Rank mine = contest[i];
+      const Rank mine = borderline[i];
       int better = safe;
 #pragma unroll 8
-      for (int j = 0; j < old; ++j) better += contest[j] > mine;
+      for (int j = 0; j < old; ++j) better += borderline[j] > mine;
       Interval turn = {0, 0};  // in new keys seen; `better` only grows
 #pragma unroll 8
       for (int seen = 0; seen <= fresh; ++seen) {
         turn.begin += better < s_.keep - 1;
         turn.end += better < s_.keep;
-        better += contest[old + min(seen, fresh - 1)] > mine;
+        better += borderline[old + min(seen, fresh - 1)] > mine;
       }
       for (int seen = max(turn.begin, i - old + 1); seen < turn.end; ++seen)
         shared_.bounds[seen] = mine;
@@ -179,7 +179,7 @@ extern "C" __global__ void __launch_bounds__(kTopKThreads, 2)
 // One block for each threshold, for any mask and window.
 extern "C" __global__ void __launch_bounds__(kTopKThreads)
     select_cutoffs(const __grid_constant__ Params p, const __grid_constant__ TopK s) {
-  __shared__ Ranker ranker;
+  __shared__ RadixSelect radix_select;
   const int heads = p.kv_heads * p.group / s.heads_per_threshold;
   const int threshold_head = static_cast<int>(blockIdx.x % heads);
   const int head = threshold_head * s.heads_per_threshold;
@@ -191,7 +191,7 @@ extern "C" __global__ void __launch_bounds__(kTopKThreads)
   const Interval keys = sequence.visible(query);
   const char* mask = at(p.mask, sequence.q_batch, head, sequence.first_row + query);
 
-  const Rank bound = ranker.bound(keys.end - keys.begin, s.keep, [&](int i) -> Rank {
+  const Rank bound = radix_select.bound(keys.end - keys.begin, s.keep, [&](int i) -> Rank {
     const int key = keys.begin + i;
     if (p.mask.data && mask_value(mask + key * p.mask.column, p.mask.dtype) == -INFINITY) return 0;
     return rank_of(read_float(at(p.key_scores, batch, head / p.group, key), p.key_scores.dtype),

@@ -12,7 +12,7 @@ namespace sdpa {
 // Turns a row's bf16 pairs, which eight lanes hold, into f16. A power of two brings the largest
 // near the top of the range, so all that matter stay exact. Returns its inverse.
 template <int N>
-SDPA_INLINE float narrow(uint32_t (&pairs)[N]) {
+SDPA_INLINE float to_scaled_f16(uint32_t (&pairs)[N]) {
   uint32_t exponent = 32;
 #pragma unroll
   for (const uint32_t pair : pairs)
@@ -28,7 +28,7 @@ SDPA_INLINE float narrow(uint32_t (&pairs)[N]) {
   return __uint_as_float((exponent - 14) << 23);
 }
 
-// Makes a warp's rows of Q ready, in place: f16, and in K's order.
+// Rewrites a warp's rows of Q in place: as f16, and with their dimensions in K's order.
 template <int kDim>
 SDPA_INLINE void arrange_queries(Tile q, int rows, bool from_bf16) {
   const int word = lane_id() % 8;
@@ -39,12 +39,12 @@ SDPA_INLINE void arrange_queries(Tile q, int rows, bool from_bf16) {
     uint32_t pairs[kDim / 16];
 #pragma unroll
     for (int i = 0; i < kDim / 16; ++i) pairs[i] = read<uint32_t>(q.at(row, 4 * word, 32 * i));
-    const float scale = from_bf16 ? narrow(pairs) : 1.0f;
+    const float scale = from_bf16 ? to_scaled_f16(pairs) : 1.0f;
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < kDim / 16; ++i)
       write(q.at(row, 4 * (word / 2 + word % 2 * 4), 32 * i), pairs[i]);
-    if (word == 0) q.note<QueryNote>(row).scale *= scale;
+    if (word == 0) q.metadata<QueryMetadata>(row).scale *= scale;
   }
 }
 
@@ -57,7 +57,7 @@ SDPA_INLINE void add_byte_scores(float (&scores)[N], Tile q, Tile k) {
   const int row = MmaLanes::row();
   float zeros[N / 4];
 #pragma unroll
-  for (int n = 0; n < N / 4; ++n) zeros[n] = k.note<KeyNote>(row + 8 * n).zero;
+  for (int n = 0; n < N / 4; ++n) zeros[n] = k.metadata<KeyMetadata>(row + 8 * n).zero;
   const auto add = [&](int n, const uint4& a, uint32_t word) {
     const uint2 b = WordWidener<kStored>(zeros[n], zeros[n]).template widen<false>(word);
     mma<f16>(&scores[4 * n], a, b.x, b.y);
@@ -82,7 +82,9 @@ SDPA_INLINE void add_byte_values(float (&out)[kOut], const float (&p)[N], Tile v
 #pragma unroll
   for (int i = 0; i < N; i += 8) {
     const Tile v = values.from(2 * i);
-    const auto zero = [&](int key) { return v.note<KeyNote>(2 * MmaLanes::quad() + key).zero; };
+    const auto zero = [&](int key) {
+      return v.metadata<KeyMetadata>(2 * MmaLanes::quad() + key).zero;
+    };
     const WordWidener<kStored> first(zero(0), zero(1));
     const WordWidener<kStored> second(zero(8), zero(9));
     const uint4 a = operand<f16>(&p[i]);
@@ -110,7 +112,7 @@ SDPA_INLINE void apply_value_scales(float (&p)[N], float (&rescale)[2], float& u
   float largest = 0;
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    scales[i] = v.note<KeyNote>(2 * MmaLanes::quad() + column_of(i)).scale;
+    scales[i] = v.metadata<KeyMetadata>(2 * MmaLanes::quad() + column_of(i)).scale;
     largest = fmaxf(largest, fabsf(scales[i]));
   }
   const float needed = row_max(largest) / kHeadroom;

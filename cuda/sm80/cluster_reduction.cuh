@@ -1,5 +1,6 @@
-// Shared memory into which the other blocks of a cluster write. A barrier counts the bytes, so
-// neither side needs a fence, and a sender may exit at once.
+// The cluster reduction's buffer: distributed shared memory into which the blocks of a cluster
+// write their partial rows. An mbarrier counts the bytes, so neither side needs a fence, and a
+// sender may exit at once.
 #pragma once
 
 #include "common/barrier.cuh"
@@ -12,8 +13,8 @@ constexpr bool kHasClusters = true;
 constexpr bool kHasClusters = false;
 #endif
 
-// It serves once in a launch.
-struct alignas(16) Inbox {
+// A buffer serves one reduction in a launch.
+struct alignas(16) ClusterBuffer {
   Barrier landed;
 
   SDPA_INLINE float* floats() { return reinterpret_cast<float*>(this + 1); }
@@ -32,7 +33,8 @@ struct alignas(16) Inbox {
     asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
   }
 
-  // `to` is the place in this block's own inbox.
+  // Writes `x` into the buffer of the cluster's block `block`, at the place that `to` has in this
+  // one.
   SDPA_INLINE void send(int block, float* to, float4 x) {
     asm volatile(
         "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
@@ -41,7 +43,7 @@ struct alignas(16) Inbox {
         : "memory");
   }
 
-  // The whole block calls this together.
+  // Waits until `bytes` have landed. The whole block calls this together.
   SDPA_INLINE void receive(int bytes) {
     if (threadIdx.x == 0) landed.arrive_expecting(bytes);
     landed.wait(0);

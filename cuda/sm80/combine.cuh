@@ -1,5 +1,5 @@
-// Turns the partial rows of a decode call into its output, always in the same order: first those of
-// a block's warps, and then, if the sequence is split, those of its blocks.
+// Split-KV's combine: turns partial rows into the output, always in the same order. First come the
+// parts of a block's warps, and then, if the sequence is split, those of its blocks.
 #pragma once
 
 #include "cluster_reduction.cuh"
@@ -21,31 +21,33 @@ struct WarpRows {
 };
 
 template <class T, int kColumns>
-class Merger {
+class Combiner {
  public:
-  // The whole block makes one together.
-  SDPA_INLINE Merger(const Params& p, const Tiling& t, const Split& split, Seat seat, char* shared)
+  // The whole block constructs a combiner together.
+  SDPA_INLINE Combiner(const Params& p, const Tiling& t, const Split& split, GridPosition position,
+                       char* shared)
       : p_(p),
         t_(t),
         split_(split),
-        seat_(seat),
-        inbox_(*reinterpret_cast<Inbox*>(shared + split.cluster_buffer)) {
+        position_(position),
+        cluster_buffer_(*reinterpret_cast<ClusterBuffer*>(shared + split.cluster_buffer)) {
     if constexpr (kHasClusters) {
-      if (split.cluster_buffer != 0) inbox_.open();
+      if (split.cluster_buffer != 0) cluster_buffer_.open();
     }
   }
 
-  // The whole block calls this together, once it has left its parts.
-  SDPA_INLINE void run(const RowTile& rows, const Share& share, int first_column,
+  // The whole block calls this together, once each warp has saved its partial rows.
+  SDPA_INLINE void run(const RowTile& rows, const KvSplit& kv_split, int first_column,
                        WarpRows warps) const {
-    const Job job = {rows, share, first_column, warps, seat_.partition - share.first_partition};
+    const Job job = {rows, kv_split, first_column, warps,
+                     position_.partition - kv_split.first_partition};
     __syncthreads();
-    if (share.parts == 1) {
+    if (kv_split.parts == 1) {
       finish(job, 0, 1, [&](int row, int column) { return of_warps(job, row, column); });
     } else if (!kHasClusters || split_.cluster_buffer == 0) {
       through_global_memory(job);
     } else if constexpr (kHasClusters) {
-      through_inboxes(job);
+      through_cluster(job);
     }
   }
 
@@ -55,13 +57,14 @@ class Merger {
 
   struct Job {
     const RowTile& rows;
-    const Share& share;
+    const KvSplit& kv_split;
     int first_column;
     WarpRows warps;
     int own_part;
   };
 
-  // Shares out four columns at a time of every `step`-th row from `first` on.
+  // Calls visit(row, column), spread over the threads, for every fourth column of every `step`-th
+  // row from `first` on.
   template <class Visit>
   static SDPA_INLINE void for_each_piece(const Job& job, int first, int step, Visit visit) {
     constexpr unsigned kPieces = kColumns / 4;
@@ -91,36 +94,37 @@ class Merger {
     return of_shared(job.warps.at(row, 0), job.warps.part_pitch, job.warps.parts, column);
   }
 
-  // The first blocks, a power of two of them, each finish some of the rows.
-  SDPA_INLINE void through_inboxes(const Job& job) const {
-    const int parts = job.share.parts;
+  // The cluster reduction. The cluster's first blocks, a power of two of them, each finish some of
+  // the rows.
+  SDPA_INLINE void through_cluster(const Job& job) const {
+    const int parts = job.kv_split.parts;
     const int log_owners = 31 - __clz(parts);
     const int owners = 1 << log_owners;
     const auto parts_of = [&](int row) {
-      return inbox_.floats() + (row >> log_owners) * parts * kPitch;
+      return cluster_buffer_.floats() + (row >> log_owners) * parts * kPitch;
     };
-    inbox_.await_opening();
+    cluster_buffer_.await_opening();
     for_each_piece(job, 0, 1, [&](int row, int column) {
       const Part part = of_warps(job, row, column);
       float* to = parts_of(row) + job.own_part * kPitch;
-      inbox_.send(row & (owners - 1), to + column, part.out);
+      cluster_buffer_.send(row & (owners - 1), to + column, part.out);
       if (column == 0)
-        inbox_.send(row & (owners - 1), to + kColumns, {part.state.max, part.state.sum});
+        cluster_buffer_.send(row & (owners - 1), to + kColumns, {part.state.max, part.state.sum});
     });
     if (job.own_part >= min(owners, job.rows.count)) return;
     const int owned = (job.rows.count - job.own_part + owners - 1) >> log_owners;
-    inbox_.receive(owned * parts * kPitch * int{sizeof(float)});
+    cluster_buffer_.receive(owned * parts * kPitch * int{sizeof(float)});
     finish(job, job.own_part, owners,
            [&](int row, int column) { return of_shared(parts_of(row), kPitch, parts, column); });
   }
 
   // The block that arrives last finishes all the rows.
   SDPA_INLINE void through_global_memory(const Job& job) const {
-    // A partition can end one sequence and begin another, so it has two places.
+    // A partition can end one sequence and begin another, so it has two places for each row.
     const auto row_at = [&](int row, int part) {
       const int64_t first =
-          (int64_t{seat_.member} * split_.partial_rows + row) * split_.partitions +
-          job.share.first_partition;
+          (int64_t{position_.block_in_partition} * split_.partial_rows + row) * split_.partitions +
+          job.kv_split.first_partition;
       return split_.partials + 2 * first * kPitch + (part == 0 ? 1 : 2 * part) * kPitch;
     };
     for_each_piece(job, 0, 1, [&](int row, int column) {
@@ -128,12 +132,12 @@ class Merger {
     });
     __syncthreads();
     uint32_t* arrivals = split_.arrivals +
-                         job.share.first_partition * split_.blocks_per_partition.value +
-                         seat_.member;
-    if (!__syncthreads_or(threadIdx.x == 0 && arrives_last(arrivals, job.share.parts))) return;
+                         job.kv_split.first_partition * split_.blocks_per_partition.value +
+                         position_.block_in_partition;
+    if (!__syncthreads_or(threadIdx.x == 0 && arrives_last(arrivals, job.kv_split.parts))) return;
     finish(job, 0, 1, [&](int row, int column) {
       return Part::template merge<16>(
-          job.share.parts, column, [&](int part) { return row_at(row, part); },
+          job.kv_split.parts, column, [&](int part) { return row_at(row, part); },
           [](auto* from) { return __ldcg(from); });
     });
   }
@@ -141,8 +145,8 @@ class Merger {
   const Params& p_;
   const Tiling& t_;
   const Split& split_;
-  Seat seat_;
-  Inbox& inbox_;
+  GridPosition position_;
+  ClusterBuffer& cluster_buffer_;
 };
 
 }  // namespace sdpa

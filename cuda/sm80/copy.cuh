@@ -51,7 +51,7 @@ SDPA_INLINE void copy_aligned_rows(Tile to, const char* address, unsigned presen
   }
 }
 
-// The same for rows of any alignment.
+// copy_aligned_rows for rows of any alignment.
 template <int kRows, int kRowBytes>
 SDPA_INLINE void copy_rows(Tile to, const View& tensor, const char* address, unsigned present,
                            int bytes) {
@@ -66,10 +66,10 @@ SDPA_INLINE void copy_rows(Tile to, const View& tensor, const char* address, uns
   }
 }
 
-// The same in a third of the instructions, for whole, aligned rows that lie `stride` apart in runs
-// of kGranule. kOnce: nothing will read them again soon.
+// copy_aligned_rows in a third of the instructions, for whole rows that lie `stride` apart within
+// each granule. kOnce: nothing will read them again soon.
 template <int kRows, int kRowBytes, bool kOnce>
-SDPA_INLINE void copy_runs(Tile to, const char* address, int64_t stride) {
+SDPA_INLINE void copy_granules(Tile to, const char* address, int64_t stride) {
   constexpr int kLanes = kLanesPerRow<kRowBytes>;
   const int byte = lane_id() % kLanes * 16;
   const char* from = nullptr;

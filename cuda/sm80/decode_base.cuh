@@ -1,9 +1,9 @@
-// Decode for the common case: up to 16 rows on an aligned 16-bit cache, whose scores are only
-// scaled.
+// The base decode kernel: up to 16 rows on an aligned 16-bit cache, with no score modifier but the
+// scale.
 //
 // A short call lasts as long as its chain of dependent instructions. So Q stays in registers, no
-// warp waits for another before the merge, and the first addresses are worked out while the kernel
-// before is still running.
+// warp waits for another before the combine, and the first addresses are worked out while the
+// kernel before is still running.
 #pragma once
 
 #include "combine.cuh"
@@ -11,27 +11,26 @@
 
 namespace sdpa {
 
-// One warp's sums over its turns at the tiles of a route, which it streams through a ring of its
-// own.
+// One warp's mainloop over every kBaseDecodeWarps-th KV tile, with a two-stage pipeline of its own.
 template <class S>
-class PlainWalk {
+class BaseDecodeMainloop {
  public:
   static constexpr int kTileBytes = S::kKeys * S::kKeyBytes;
-  static constexpr int kRingBytes = S::kStages * 2 * kTileBytes;
+  static constexpr int kPipelineBytes = S::kStages * 2 * kTileBytes;
 
   Softmax<false> softmax;
   float out[1][S::kDim / 2] = {};
 
-  SDPA_INLINE PlainWalk(const Params& p, const Tiling& t, const RowTile& rows,
-                        const KvTileIterator& route, char* ring)
-      : p_(p), t_(t), rows_(rows), route_(route), ring_(ring) {}
+  SDPA_INLINE BaseDecodeMainloop(const Params& p, const Tiling& t, const RowTile& rows,
+                                 const KvTileIterator& kv_iter, char* stages)
+      : p_(p), t_(t), rows_(rows), kv_iter_(kv_iter), stages_(stages) {}
 
   SDPA_INLINE void run() {
     // Unsigned, since the last tiles may lie past 2^31.
-    const unsigned end = route_.steps.end;
-    unsigned first = route_.steps.begin + uniform(warp_id()) * S::kKeys;
+    const unsigned end = kv_iter_.steps.end;
+    unsigned first = kv_iter_.steps.begin + uniform(warp_id()) * S::kKeys;
     if (p_.page_size > 0) await_earlier_kernels();
-    const Lookup second = look_up(first + kStride);
+    const PageLookup second = look_up(first + kStride);
     Source now = locate(look_up(first), first);
     const char* const queries[2] = {query(0), query(1)};
     await_earlier_kernels();
@@ -41,7 +40,7 @@ class PlainWalk {
     admit_next_kernel();
 
     Source next = locate(second, first + kStride);
-    Lookup later = look_up(first + 2 * kStride);
+    PageLookup later = look_up(first + 2 * kStride);
 #pragma unroll 1
     for (int stage = 0; first < end; first += kStride, stage ^= 1) {
       fetch(tile(stage ^ 1, 0), p_.k, next.k, next);
@@ -71,26 +70,27 @@ class PlainWalk {
   };
 
   SDPA_INLINE Tile tile(int stage, int is_v) const {
-    return Tile::dense(ring_ + (2 * stage + is_v) * kTileBytes, S::kKeyBytes, nullptr);
+    return Tile::dense(stages_ + (2 * stage + is_v) * kTileBytes, S::kKeyBytes, nullptr);
   }
 
-  SDPA_INLINE Lookup look_up(unsigned first) const {
+  SDPA_INLINE PageLookup look_up(unsigned first) const {
     const unsigned key = first + lane_id() % S::kKeys;
-    return {p_, t_, rows_.sequence, key < unsigned(route_.steps.end) ? static_cast<int>(key) : -1};
+    return {p_, t_, rows_.sequence,
+            key < unsigned(kv_iter_.steps.end) ? static_cast<int>(key) : -1};
   }
 
-  SDPA_INLINE Source locate(const Lookup& found, unsigned first) const {
+  SDPA_INLINE Source locate(const PageLookup& found, unsigned first) const {
     const Slot slot = found.slot(t_);
     return {at(p_.k, 0, rows_.kv_head) + offset(p_.k, slot),
             at(p_.v, 0, rows_.kv_head) + offset(p_.v, slot),
             __ballot_sync(kAllLanes, found.exists(p_)) & kAllKeys,
-            first < unsigned(route_.steps.end)};
+            first < unsigned(kv_iter_.steps.end)};
   }
 
-  // Always one group of copies. Absent keys become zeros.
+  // Loads a tile of K or V, always as one cp.async group. Absent keys become zeros.
   SDPA_INLINE void fetch(Tile to, const View& tensor, const char* row, const Source& from) const {
-    if (from.present == kAllKeys && (p_.page_size == 0 || route_.steps.begin % kGranule == 0)) {
-      copy_runs<S::kKeys, S::kKeyBytes, true>(to, row, tensor.row);
+    if (from.present == kAllKeys && (p_.page_size == 0 || kv_iter_.steps.begin % kGranule == 0)) {
+      copy_granules<S::kKeys, S::kKeyBytes, true>(to, row, tensor.row);
     } else if (SDPA_RARELY(from.reached)) {
       copy_aligned_rows<S::kKeys, S::kKeyBytes>(to, row, from.present, S::kKeyBytes);
     }
@@ -117,7 +117,7 @@ class PlainWalk {
     }
   }
 
-  // Four groups are in flight: K and V of this tile, and then of the next.
+  // Four cp.async groups are in flight: K and V of this tile, and then of the next.
   SDPA_INLINE void attend(int stage, int first, unsigned present) {
     float scores[1][S::kKeys / 2] = {};
     await_copies<3>();
@@ -125,7 +125,7 @@ class PlainWalk {
     Products<T>::add_scores(scores[0], q_, tile(stage, 0));
 #pragma unroll
     for (float& score : scores[0]) score *= p_.scale;
-    if (SDPA_RARELY(present != kAllKeys || !route_.full.covers(first, S::kKeys)))
+    if (SDPA_RARELY(present != kAllKeys || !kv_iter_.full.covers(first, S::kKeys)))
       hide(scores[0], first, present);
 
     float rescale[2];
@@ -150,30 +150,32 @@ class PlainWalk {
   const Params& p_;
   const Tiling& t_;
   const RowTile& rows_;
-  const KvTileIterator& route_;
-  char* ring_;
+  const KvTileIterator& kv_iter_;
+  char* stages_;
   uint4 q_[S::kDim / 16];
 };
 
 template <class S>
 SDPA_INLINE void base_decode(const Params& p, const Tiling& t, const Split& split, char* shared) {
-  using OwnWalk = PlainWalk<S>;
-  // Once its walk is over, a warp's rows take the place of its ring. The pitch staggers the banks.
-  const WarpRows parts = {reinterpret_cast<float*>(shared), S::kDim + 8, OwnWalk::kRingBytes / 4,
-                          kBaseDecodeWarps};
-  const Seat seat(split);
-  const Merger<typename S::Type, S::kDim> merger(p, t, split, seat, shared);
+  using WarpMainloop = BaseDecodeMainloop<S>;
+  // After its mainloop, a warp's partial rows take the place of its stages. The pitch staggers the
+  // banks.
+  const WarpRows parts = {reinterpret_cast<float*>(shared), S::kDim + 8,
+                          WarpMainloop::kPipelineBytes / 4, kBaseDecodeWarps};
+  const GridPosition position(split);
+  const Combiner<typename S::Type, S::kDim> combiner(p, t, split, position, shared);
   const TopK none = {};
 
-  Shares shares(p, t, none, split, seat.partition, 0);
-  shares.for_each(seat.member,
-                  [&](const RowTile& rows, const KvTileIterator& route, const Share& share) {
-                    float* own = parts.at(0, warp_id());
-                    OwnWalk walk(p, t, rows, route, reinterpret_cast<char*>(own));
-                    walk.run();
-                    save_fragment<S>(own, parts.row_pitch, rows.count, walk.softmax, walk.out[0]);
-                    merger.run(rows, share, 0, parts);
-                  });
+  SplitKvScheduler scheduler(p, t, none, split, position.partition, 0);
+  scheduler.for_each(
+      position.block_in_partition,
+      [&](const RowTile& rows, const KvTileIterator& kv_iter, const KvSplit& kv_split) {
+        float* own = parts.at(0, warp_id());
+        WarpMainloop mainloop(p, t, rows, kv_iter, reinterpret_cast<char*>(own));
+        mainloop.run();
+        save_fragment<S>(own, parts.row_pitch, rows.count, mainloop.softmax, mainloop.out[0]);
+        combiner.run(rows, kv_split, 0, parts);
+      });
 }
 
 }  // namespace sdpa

@@ -26,7 +26,7 @@ SDPA_INLINE void copy_once(uint32_t to, const void* from) {
                : "memory");
 }
 
-// The same value, of which the compiler then knows nothing.
+// Returns `value`, and hides from the compiler whether lanes share it.
 SDPA_INLINE uint32_t per_lane(uint32_t value) { return __shfl_sync(kAllLanes, value, lane_id()); }
 
 SDPA_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -37,7 +37,7 @@ SDPA_INLINE void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// Four 8 x 16-byte matrices. Lane i gives the address of row i % 8 of matrix i / 8.
+// ldmatrix of four 8 x 16-byte matrices. Lane i gives the address of row i % 8 of matrix i / 8.
 template <bool kTransposed = false>
 SDPA_INLINE uint4 load_matrices(const char* row) {
   uint4 m;
@@ -90,7 +90,8 @@ SDPA_INLINE int inclusive_sum(int x) {
   return x;
 }
 
-// Counts an arrival, and resets the counter at the last. That one sees what the others wrote.
+// Counts an arrival. The last of `expected` resets the counter, gets true, and sees what the others
+// wrote.
 SDPA_INLINE bool arrives_last(uint32_t* counter, uint32_t expected) {
   uint32_t earlier;
   asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"

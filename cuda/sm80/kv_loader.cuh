@@ -1,4 +1,4 @@
-// The way of K and V into shared memory.
+// Loads tiles of K and V into shared memory, with their metadata.
 #pragma once
 
 #include "masked_tile_iterator.cuh"
@@ -7,49 +7,49 @@
 
 namespace sdpa {
 
-struct alignas(16) KeyNote {
+struct alignas(16) KeyMetadata {
   float bias;   // of K: the key's score, or -inf if there is no such key
   int key;      // of K
   float scale;  // of 8-bit rows
   float zero;
 };
-static_assert(sizeof(KeyNote) == kKeyMetadataBytes);
+static_assert(sizeof(KeyMetadata) == kKeyMetadataBytes);
 
-// A warp fetches kCount keys of each tile, lane i the i-th. Keys that the route does not reach, or
-// whose page does not exist, are not read: they become hidden zeros.
+// A warp loads kCount keys of each tile, lane i the i-th. Keys past the iterator's end, or whose
+// page does not exist, are not read: they become hidden zeros.
 template <class S, int kCount>
-class KeyFetcher {
+class KvLoader {
  public:
-  SDPA_INLINE KeyFetcher(const Params& p, const Tiling& t, const RowTile& rows,
-                         const KvTileIterator& route, int first_column)
+  SDPA_INLINE KvLoader(const Params& p, const Tiling& t, const RowTile& rows,
+                       const KvTileIterator& kv_iter, int first_column)
       : p_(p),
         t_(t),
         rows_(rows),
-        route_(route),
+        kv_iter_(kv_iter),
         first_column_(first_column),
         k_head_(at(p.k, 0, rows.kv_head)),
         v_head_(at(p.v, 0, rows.kv_head) + first_column * stored_size(p.v)),
-        in_runs_(t.has_runs && route.listed == 0 &&
-                         (p.page_size == 0 || route.steps.begin % kGranule == 0)
-                     ? kAllKeys
-                     : 0) {}
+        in_granules_(t.has_runs && kv_iter.listed == 0 &&
+                             (p.page_size == 0 || kv_iter.steps.begin % kGranule == 0)
+                         ? kAllKeys
+                         : 0) {}
 
-  // Starts reading the list and the page table. It goes ahead of the previous tile's copies, or it
-  // would queue behind them.
-  SDPA_INLINE Lookup look_up(int first_step) const {
-    const bool reached = lane_id() < min(kCount, route_.steps.end - first_step);
-    return {p_, t_, rows_.sequence, reached ? route_.key(first_step + lane_id()) : -1};
+  // Starts reading a tile's entries in the key list and the page table. Call it ahead of the
+  // previous tile's copies, or the reads queue behind them.
+  SDPA_INLINE PageLookup look_up(int first_step) const {
+    const bool reached = lane_id() < min(kCount, kv_iter_.steps.end - first_step);
+    return {p_, t_, rows_.sequence, reached ? kv_iter_.key(first_step + lane_id()) : -1};
   }
 
-  SDPA_INLINE void fetch(Lookup found, Tile k, Tile v) const {
+  SDPA_INLINE void fetch(PageLookup found, Tile k, Tile v) const {
     const bool exists = found.exists(p_);
     const Slot slot = found.slot(t_);
     const char* k_row = k_head_ + offset(p_.k, slot);
     const char* v_row = v_head_ + offset(p_.v, slot);
     const unsigned present = __ballot_sync(kAllLanes, exists);
-    if ((present & in_runs_) == kAllKeys) {
-      copy_runs<kCount, S::kKeyBytes, kOnce>(k, k_row, p_.k.row);
-      copy_runs<kCount, S::kValueBytes, kOnce>(v, v_row, p_.v.row);
+    if ((present & in_granules_) == kAllKeys) {
+      copy_granules<kCount, S::kKeyBytes, kOnce>(k, k_row, p_.k.row);
+      copy_granules<kCount, S::kValueBytes, kOnce>(v, v_row, p_.v.row);
     } else {
       const int columns = min(p_.value_dim - first_column_, S::kColumns);
       copy_rows<kCount, S::kKeyBytes>(k, p_.k, k_row, present, p_.key_dim * stored_size(p_.k));
@@ -57,24 +57,24 @@ class KeyFetcher {
     }
     if (lane_id() >= kCount) return;
 
-    KeyNote& note = k.note<KeyNote>(lane_id());
-    note.key = found.key;
+    KeyMetadata& metadata = k.metadata<KeyMetadata>(lane_id());
+    metadata.key = found.key;
     if (!SDPA_RARELY(t_.has_extras)) {
-      note.bias = exists ? 0.0f : -INFINITY;
+      metadata.bias = exists ? 0.0f : -INFINITY;
       if constexpr (S::kBytes) {
-        fetch_scale(note, p_.k_scale, {}, slot, exists);
-        fetch_scale(v.note<KeyNote>(lane_id()), p_.v_scale, {}, slot, exists);
+        fetch_scale(metadata, p_.k_scale, {}, slot, exists);
+        fetch_scale(v.metadata<KeyMetadata>(lane_id()), p_.v_scale, {}, slot, exists);
       }
       return;
     }
     if (p_.key_scores.data && exists) {
-      fetch_score(note, found.key);
+      fetch_score(metadata, found.key);
     } else {
-      note.bias = exists ? 0.0f : -INFINITY;
+      metadata.bias = exists ? 0.0f : -INFINITY;
     }
-    if (p_.k_scale.data) fetch_scale(note, p_.k_scale, p_.k_zero, slot, exists);
+    if (p_.k_scale.data) fetch_scale(metadata, p_.k_scale, p_.k_zero, slot, exists);
     if (p_.v_scale.data)
-      fetch_scale(v.note<KeyNote>(lane_id()), p_.v_scale, p_.v_zero, slot, exists);
+      fetch_scale(v.metadata<KeyMetadata>(lane_id()), p_.v_scale, p_.v_zero, slot, exists);
   }
 
  private:
@@ -86,31 +86,31 @@ class KeyFetcher {
     return S::kBytes ? 1 : element_size(view.dtype);
   }
 
-  SDPA_INLINE void fetch_score(KeyNote& note, int key) const {
+  SDPA_INLINE void fetch_score(KeyMetadata& metadata, int key) const {
     const char* score = at(p_.key_scores, rows_.sequence.batch, rows_.kv_head, key);
     if (p_.key_scores.dtype == kF32) {
-      copy_async<4>(&note.bias, score);
+      copy_async<4>(&metadata.bias, score);
     } else {
-      note.bias = static_cast<float>(read<typename S::Type>(score));
+      metadata.bias = static_cast<float>(read<typename S::Type>(score));
     }
   }
 
-  SDPA_INLINE void fetch_scale(KeyNote& note, const View& scales, const View& zeros, Slot slot,
-                               bool exists) const {
-    copy_async<4>(&note.scale, at(scales, 0, rows_.kv_head) + offset(scales, slot), exists);
-    note.zero = 0.0f;
+  SDPA_INLINE void fetch_scale(KeyMetadata& metadata, const View& scales, const View& zeros,
+                               Slot slot, bool exists) const {
+    copy_async<4>(&metadata.scale, at(scales, 0, rows_.kv_head) + offset(scales, slot), exists);
+    metadata.zero = 0.0f;
     if (zeros.data && exists)
-      note.zero = read<int8_t>(at(zeros, 0, rows_.kv_head) + offset(zeros, slot));
+      metadata.zero = read<int8_t>(at(zeros, 0, rows_.kv_head) + offset(zeros, slot));
   }
 
   const Params& p_;
   const Tiling& t_;
   const RowTile& rows_;
-  const KvTileIterator& route_;
+  const KvTileIterator& kv_iter_;
   int first_column_;
   const char* k_head_;
   const char* v_head_;
-  unsigned in_runs_;  // kAllKeys or 0
+  unsigned in_granules_;  // kAllKeys or 0
 };
 
 }  // namespace sdpa

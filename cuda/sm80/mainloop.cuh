@@ -1,8 +1,8 @@
-// The main loop of the prefill and decode kernels: a block's rows attend to a route of keys.
+// The mainloop of the prefill and decode kernels that take every feature.
 //
-// Shared memory holds Q and then a ring of stages, each a tile of K and a tile of V. Every warp
-// fetches kShare keys of each tile. The warps split the rows among them, and if there are more
-// warps than the rows need, the keys of each tile too.
+// Shared memory holds Q and then the pipeline's stages, each a tile of K and a tile of V. Every
+// warp loads kWarpKeys keys of each tile. The warps split the rows among them, and if there are
+// more warps than the rows need, the keys of each tile too.
 #pragma once
 
 #include "byte_products.cuh"
@@ -11,8 +11,8 @@
 
 namespace sdpa {
 
-template <class S, int kShare>
-class Walk {
+template <class S, int kWarpKeys>
+class Mainloop {
  public:
   using T = typename S::Type;
   using Lanes = typename Products<T>::Lanes;
@@ -22,63 +22,63 @@ class Walk {
   float out_unit = 1e-30f;  // of `out`, if V is widened in registers
 
   // `row_warps` is a power of two.
-  SDPA_INLINE Walk(const Params& p, const Tiling& t, const RowTile& rows, int first_column,
-                   int warps, int row_warps, char* shared)
+  SDPA_INLINE Mainloop(const Params& p, const Tiling& t, const RowTile& rows, int first_column,
+                       int warps, int row_warps, char* shared)
       : p_(p),
         t_(t),
         rows_(rows),
         first_column_(first_column),
         warp_(uniform(warp_id())),
         row_warps_(row_warps),
-        tile_keys_(warps * kShare),
+        tile_keys_(warps * kWarpKeys),
         q_(Tile::padded(shared, S::kQueryBytes, kQueryMetadataBytes)) {}
 
   SDPA_INLINE int first_row() const { return (warp_ & (row_warps_ - 1)) * S::kRows; }
 
-  SDPA_INLINE void run(const KvTileIterator& route) {
-    const int own = warp_ * kShare;
+  SDPA_INLINE void run(const KvTileIterator& kv_iter) {
+    const int own = warp_ * kWarpKeys;
     const bool has_rows = first_row() < rows_.count;
     const bool owns_rows = has_rows && warp_ < row_warps_;
-    const KeyFetcher<S, kShare> fetcher(p_, t_, rows_, route, first_column_);
-    TileCursor cursor(p_, t_, rows_, route.steps, tile_keys_);
-    KeyTile next = cursor.next();
-    Lookup next_keys = fetcher.look_up(next.first + own);
+    const KvLoader<S, kWarpKeys> loader(p_, t_, rows_, kv_iter, first_column_);
+    MaskedTileIterator tiles(p_, t_, rows_, kv_iter.steps, tile_keys_);
+    KeyTile next = tiles.next();
+    PageLookup next_keys = loader.look_up(next.first + own);
     if (owns_rows) fetch_queries<S>(p_, t_, rows_, first_row(), q_.from(first_row()));
 
-    // The first rounds only fill the ring.
+    // The rounds before 0 only fill the pipeline.
     KeyTile in_flight[S::kStages] = {};
     for (int round = 1 - S::kStages;; ++round) {
 #pragma unroll
       for (int i = 1; i < S::kStages; ++i) in_flight[i - 1] = in_flight[i];
       in_flight[S::kStages - 1] = next;
-      if (next.first < route.steps.end) {
+      if (next.first < kv_iter.steps.end) {
         const unsigned ahead = round + S::kStages - 1;
-        const Lookup keys = next_keys;
-        next = cursor.next();
-        next_keys = fetcher.look_up(next.first + own);
-        fetcher.fetch(keys, k_tile(ahead).from(own), v_tile(ahead).from(own));
+        const PageLookup keys = next_keys;
+        next = tiles.next();
+        next_keys = loader.look_up(next.first + own);
+        loader.fetch(keys, k_tile(ahead).from(own), v_tile(ahead).from(own));
       }
       commit_copies();
       if (round == 1 - S::kStages && owns_rows)
-        note_queries<S>(p_, t_, rows_, first_row(), q_.from(first_row()));
+        write_query_metadata<S>(p_, t_, rows_, first_row(), q_.from(first_row()));
       if (round < 0) continue;
       const KeyTile tile = in_flight[0];
-      if (tile.first >= route.steps.end) break;
+      if (tile.first >= kv_iter.steps.end) break;
 
       await_copies<S::kStages - 1>();
       if (SDPA_RARELY(t_.widens && (round == 0 || !S::kBytes)))
         widen(round, own, round == 0 && owns_rows);
-      synchronise(round == 0);
-      const int begin = (warp_ & -row_warps_) * kShare;
-      const int end = min(begin + row_warps_ * kShare, route.steps.end - tile.first);
+      synchronize(round == 0);
+      const int begin = (warp_ & -row_warps_) * kWarpKeys;
+      const int end = min(begin + row_warps_ * kWarpKeys, kv_iter.steps.end - tile.first);
 #pragma unroll 1
       for (int key = begin; key < end && has_rows; key += S::kKeys) {
         const int first = tile.first + key;
         attend(k_tile(round).from(key), v_tile(round).from(key),
-               {first, rows_.sequence.keys, tile.masked, !route.full.covers(first, S::kKeys)});
-        if (kShare < S::kKeys) break;  // it took the whole tile
+               {first, rows_.sequence.keys, tile.masked, !kv_iter.full.covers(first, S::kKeys)});
+        if (kWarpKeys < S::kKeys) break;  // it took the whole tile
       }
-      synchronise(false);
+      synchronize(false);
     }
     await_copies<0>();
   }
@@ -99,9 +99,9 @@ class Walk {
     return tile_at(round, S::kKeyBytes + kKeyMetadataBytes, S::kValueBytes);
   }
 
-  // If one warp spans the rows, each uses just the keys that it fetched, and they need not keep
-  // step.
-  SDPA_INLINE void synchronise(bool whole_block) const {
+  // If one warp spans the rows, each warp uses just the keys that it loaded, and needs no block-
+  // wide barrier.
+  SDPA_INLINE void synchronize(bool whole_block) const {
     if (whole_block || row_warps_ > 1) {
       __syncthreads();
     } else {
@@ -109,28 +109,28 @@ class Walk {
     }
   }
 
-  // Widens what this warp fetched. The scales of Q and K multiply the scores later, so both stay
-  // exact.
+  // Widens the 8-bit rows that this warp loaded. The scales of Q and K multiply the scores later,
+  // so both stay exact.
   SDPA_INLINE void widen(int round, int own, bool with_queries) const {
-    if (with_queries && is_quantised(p_.q)) {
-      widen_rows<typename S::Operand, QueryNote>(q_.from(first_row()), S::kRows, p_.q.dtype,
-                                                 p_.key_dim, false);
+    if (with_queries && is_quantized(p_.q)) {
+      widen_rows<typename S::Operand, QueryMetadata>(q_.from(first_row()), S::kRows, p_.q.dtype,
+                                                     p_.key_dim, false);
     }
     if (with_queries && S::kBytes) {
       arrange_queries<S::kDim>(q_.from(first_row()), min(rows_.count - first_row(), S::kRows),
-                               std::is_same_v<T, bf16> && !is_quantised(p_.q));
+                               std::is_same_v<T, bf16> && !is_quantized(p_.q));
     }
 #pragma unroll 1
     for (int is_v = 0; is_v < 2 && !S::kBytes; ++is_v) {
       const View& tensor = is_v ? p_.v : p_.k;
-      if (!is_quantised(tensor)) continue;
+      if (!is_quantized(tensor)) continue;
       const int dim = is_v ? min(p_.value_dim - first_column_, S::kColumns) : p_.key_dim;
-      widen_rows<T, KeyNote>((is_v ? v_tile(round) : k_tile(round)).from(own), kShare, tensor.dtype,
-                             dim, is_v);
+      widen_rows<T, KeyMetadata>((is_v ? v_tile(round) : k_tile(round)).from(own), kWarpKeys,
+                                 tensor.dtype, dim, is_v);
     }
   }
 
-  SDPA_INLINE void attend(Tile k, Tile v, const Treatment& treatment) {
+  SDPA_INLINE void attend(Tile k, Tile v, const TileMasking& masking) {
     const Tile q = q_.from(first_row());
     Scores scores = {};
     if constexpr (!S::kBytes) {
@@ -138,7 +138,7 @@ class Walk {
     } else {
       add_byte_scores<S::kCache, S::kDim>(scores[0], q, k);
     }
-    make_logits<S>(p_, scores, q, k, treatment);
+    apply_score_modifiers<S>(p_, scores, q, k, masking);
 
     float rescale[S::kFragments][2];
     bool rescales = false;

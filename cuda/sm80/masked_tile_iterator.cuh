@@ -1,4 +1,5 @@
-// The tiles of a route that the mask does not hide.
+// Skips the KV tiles that the mask summary shows to be empty, and tells full tiles from partial
+// ones.
 #pragma once
 
 #include "common/tile_iterator.cuh"
@@ -7,15 +8,15 @@
 namespace sdpa {
 
 struct KeyTile {
-  int first;    // step; the route's end if there are no more tiles
+  int first;    // step; the end of the steps if there are no more tiles
   bool masked;  // the mask has to be read
 };
 
-// Goes through a route's tiles, and leaves out those that the mask hides.
-class TileCursor {
+// Yields the tiles of `steps` in order. Called by a whole warp.
+class MaskedTileIterator {
  public:
-  SDPA_INLINE TileCursor(const Params& p, const Tiling& t, const RowTile& rows, Interval steps,
-                         int tile_keys)
+  SDPA_INLINE MaskedTileIterator(const Params& p, const Tiling& t, const RowTile& rows,
+                                 Interval steps, int tile_keys)
       : p_(p), t_(t), rows_(rows), steps_(steps), tile_keys_(tile_keys) {}
 
   SDPA_INLINE KeyTile next() {
@@ -23,12 +24,12 @@ class TileCursor {
     if (SDPA_RARELY(t_.mask_blocks.data)) {
       while (steps_.begin < steps_.end) {
         if (known_ == 0) look_ahead(p_, t_, rows_);
-        const int hidden = shown_ == 0 ? known_ : __ffs(static_cast<int>(shown_)) - 1;
+        const int hidden = not_empty_ == 0 ? known_ : __ffs(static_cast<int>(not_empty_)) - 1;
         advance(hidden);
         forget(hidden);
-        if (shown_ != 0) break;
+        if (not_empty_ != 0) break;
       }
-      masked = (altered_ & 1) != 0;
+      masked = (not_full_ & 1) != 0;
       forget(1);
     }
     const KeyTile tile = {steps_.begin, masked};
@@ -43,16 +44,16 @@ class TileCursor {
 
   SDPA_INLINE void forget(int tiles) {
     known_ -= tiles;
-    shown_ = __funnelshift_rc(shown_, 0, tiles);
-    altered_ = __funnelshift_rc(altered_, 0, tiles);
+    not_empty_ = __funnelshift_rc(not_empty_, 0, tiles);
+    not_full_ = __funnelshift_rc(not_full_, 0, tiles);
   }
 
-  // Lane i sums up the cells under the i-th tile from here.
+  // Reads the summary for the next 32 tiles, lane i for the i-th.
   SDPA_INLINE void look_ahead(const Params& p, const Tiling& t, const RowTile& rows) {
-    const View& cells = t.mask_blocks;
+    const View& summary = t.mask_blocks;
     const int skipped = lane_id() * tile_keys_;
     const int keys = min(tile_keys_, steps_.end - steps_.begin - skipped);
-    const int heads = keys <= 0 ? 0 : (cells.head == 0 ? 1 : p.group);
+    const int heads = keys <= 0 ? 0 : (summary.head == 0 ? 1 : p.group);
     const int last_row = (rows.sequence.first_row + rows.last_query) / kMaskBlock;
     unsigned flags = 0;
 #pragma unroll 1
@@ -61,15 +62,15 @@ class TileCursor {
 #pragma unroll 1
       for (int row = (rows.sequence.first_row + rows.first_query) / kMaskBlock; row <= last_row;
            ++row) {
-        const char* line = at(cells, rows.sequence.q_batch, rows.kv_head * p.group + head, row);
+        const char* line = at(summary, rows.sequence.q_batch, rows.kv_head * p.group + head, row);
 #pragma unroll 1
         for (int i = first_key / kMaskBlock; i <= (first_key + keys - 1) / kMaskBlock; ++i) {
           flags |= read<uint8_t>(line + i);
         }
       }
     }
-    shown_ = __ballot_sync(kAllLanes, (flags & kBlockNotEmpty) != 0);
-    altered_ = __ballot_sync(kAllLanes, (flags & kBlockNotFull) != 0);
+    not_empty_ = __ballot_sync(kAllLanes, (flags & kBlockNotEmpty) != 0);
+    not_full_ = __ballot_sync(kAllLanes, (flags & kBlockNotFull) != 0);
     known_ = 32;
   }
 
@@ -79,8 +80,8 @@ class TileCursor {
   Interval steps_;
   int tile_keys_;
   int known_ = 0;  // tiles that the two bit sets describe
-  unsigned shown_ = 0;
-  unsigned altered_ = 0;
+  unsigned not_empty_ = 0;
+  unsigned not_full_ = 0;
 };
 
 }  // namespace sdpa

@@ -1,18 +1,19 @@
-// Where a cache keeps a key.
+// Finds a key in a paged or dense KV cache.
 #pragma once
 
 #include "row_tile.cuh"
 
 namespace sdpa {
 
-// Making one starts to read the page table, and nothing waits for that until it is used: the halves
-// of an int64 stay apart. A dense cache has one page for each sequence.
-struct Lookup {
+// A key's page. The constructor only starts to read the page table: the halves of an int64 stay
+// apart, so that nothing waits for the read until it is used. A dense cache has one page for each
+// sequence.
+struct PageLookup {
   int key;  // -1 if the sequence has no such key
   int page;
   int page_high = 0;
 
-  SDPA_INLINE Lookup(const Params& p, const Tiling& t, const Sequence& sequence, int wanted)
+  SDPA_INLINE PageLookup(const Params& p, const Tiling& t, const Sequence& sequence, int wanted)
       : key(static_cast<unsigned>(wanted) < static_cast<unsigned>(sequence.keys) ? wanted : -1),
         page(sequence.batch) {
     if (p.page_size == 0 || key < 0) return;
@@ -31,7 +32,7 @@ struct Lookup {
   SDPA_INLINE Slot slot(const Tiling& t) const { return {page, key % t.page_size}; }
 };
 
-// From the start of a head. Unsigned products take half the instructions.
+// A slot's byte offset from the start of a head. Unsigned products take half the instructions.
 SDPA_INLINE uint64_t offset(const View& view, Slot slot) {
   return static_cast<uint32_t>(slot.block) * static_cast<uint64_t>(view.batch) +
          static_cast<uint32_t>(slot.row) * static_cast<uint64_t>(view.row);

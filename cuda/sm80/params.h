@@ -5,12 +5,12 @@
 
 namespace sdpa {
 
-// In shared memory each row has a note about it, of an odd number of 16-byte pieces.
+// In shared memory each row of Q, K and V has metadata, of an odd number of 16-byte pieces.
 constexpr int32_t kKeyMetadataBytes = 16;
 constexpr int32_t kQueryMetadataBytes = 48;
 constexpr int32_t kMaxColumns = 256;  // wider values are done in slices
 constexpr int32_t kGranule = 16;      // keys are split among blocks in multiples of this
-constexpr int32_t kStateFloats = 4;   // what follows a row of partial output
+constexpr int32_t kStateFloats = 4;   // the softmax state after a partial row, padded
 constexpr int32_t kPrefillWarps = 4;
 constexpr int32_t kBaseDecodeWarps = 4;  // two blocks fit, so that one runs while the next starts
 
@@ -36,17 +36,18 @@ struct Tiling {
   TopK topk;
 };
 
-// How decode shares out the keys. A partition is one block for each KV head, row tile and value
-// slice.
+// Decode's split-KV. The batch's keys are cut into partitions, and each partition has one block for
+// each KV head, row tile and value slice. A split is the part of one sequence in one partition.
 struct Split {
   int32_t partitions;
-  Divisor blocks_per_partition;  // a partition's blocks
-  Divisor splits_per_sequence;   // 0: the partitions take equal shares of the whole batch
-  Divisor min_granules;          // no part is smaller, unless its sequence is
-  int32_t sequence_granules;     // what starting a sequence costs, in granules of keys
-  int32_t cluster_buffer;  // its offset in shared memory, if a sequence's parts are a cluster; or 0
-  int32_t partial_rows;
-  uint32_t* arrivals;  // zero between launches
+  Divisor blocks_per_partition;
+  Divisor splits_per_sequence;  // 0: the partitions are equal parts of the whole batch
+  Divisor min_granules;         // no split is smaller, unless its sequence is
+  int32_t sequence_granules;    // what starting a sequence costs, in granules of keys
+  // The ClusterBuffer's offset in shared memory, if a sequence's splits form a cluster; else 0.
+  int32_t cluster_buffer;
+  int32_t partial_rows;  // that each block can leave in `partials`
+  uint32_t* arrivals;    // count the finished splits; zero between launches
   float* partials;
 };
 

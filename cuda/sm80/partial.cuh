@@ -1,8 +1,8 @@
-// The results of parts of a row's keys, and their merging.
+// Partial rows: the unnormalised output and the softmax state over a part of a row's keys.
 #pragma once
 
 #include "byte_products.cuh"
-#include "row_tile.cuh"
+#include "epilogue.cuh"
 
 namespace sdpa {
 
@@ -14,8 +14,8 @@ struct Partial {
   SoftmaxState state;
   float4 out = {};
 
-  // Loads kAtOnce parts before it uses any, so that their latencies overlap. `row_of` gives a
-  // part's row, and `load` reads from it.
+  // Combines `parts` partial rows. It loads kAtOnce before it uses any, so that their latencies
+  // overlap. `row_of` gives a part's row, and `load` reads from it.
   template <int kAtOnce, class RowOf, class Load>
   static SDPA_INLINE Partial merge(int parts, int column, RowOf row_of, Load load) {
     Partial total;
@@ -58,7 +58,7 @@ struct Partial {
     if (column == 0) write(row + kColumns, float2{state.max, state.sum});
   }
 
-  // `to` is the row of the output.
+  // Normalises these columns, and writes them into the output row `to`.
   template <class T>
   SDPA_INLINE void store(const Params& p, const RowTile& rows, Row row, char* to,
                          int column) const {

@@ -1,6 +1,7 @@
 // Prefill with every feature, head size and alignment: one block for each row tile.
 #pragma once
 
+#include "epilogue.cuh"
 #include "mainloop.cuh"
 
 namespace sdpa {
@@ -10,22 +11,22 @@ SDPA_INLINE void prefill(const Params& p, const Tiling& t) {
   using T = typename S::Type;
   extern __shared__ __align__(128) char shared[];
   await_earlier_kernels();
-  Place place;
-  if (!find_place(p, t, place)) return;
-  const RowTile rows(p, t, place.batch, place.kv_head, place.tile);
+  WorkTile work;
+  if (!find_work_tile(p, t, work)) return;
+  const RowTile rows(p, t, work.batch, work.kv_head, work.tile);
   if (rows.count <= 0) return;
 
-  const int first_column = place.slice * S::kColumns;
-  Walk<S, S::kKeys / kPrefillWarps> walk(p, t, rows, first_column, kPrefillWarps, kPrefillWarps,
-                                         shared);
-  walk.run(KvTileIterator(t.topk, rows));
+  const int first_column = work.slice * S::kColumns;
+  Mainloop<S, S::kKeys / kPrefillWarps> mainloop(p, t, rows, first_column, kPrefillWarps,
+                                                 kPrefillWarps, shared);
+  mainloop.run(KvTileIterator(t.topk, rows));
 #pragma unroll
   for (int m = 0; m < S::kFragments; ++m) {
-    const int row = walk.first_row() + 16 * m;
+    const int row = mainloop.first_row() + 16 * m;
     if (p.out.vectorizable) {
-      store_fragment<T, true>(p, t, rows, row, first_column, walk.softmax[m], walk.out[m]);
+      store_fragment<T, true>(p, t, rows, row, first_column, mainloop.softmax[m], mainloop.out[m]);
     } else {
-      store_fragment<T, false>(p, t, rows, row, first_column, walk.softmax[m], walk.out[m]);
+      store_fragment<T, false>(p, t, rows, row, first_column, mainloop.softmax[m], mainloop.out[m]);
     }
   }
 }

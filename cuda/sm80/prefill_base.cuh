@@ -1,10 +1,10 @@
-// Prefill for the common case: an aligned, dense cache whose scores are only scaled. With nothing
-// else to keep in registers, a warp has room for twice the keys of the general kernel.
+// The base prefill kernel: an aligned, dense cache, with no score modifier but the scale. With
+// nothing else to keep in registers, a warp has room for twice the keys of the general kernel.
 //
 // V arrives during Q·K, and the next K during the softmax and P·V, so one buffer of each will do.
 #pragma once
 
-#include "row_tile.cuh"
+#include "epilogue.cuh"
 #include "shape.cuh"
 
 namespace sdpa {
@@ -51,7 +51,7 @@ class DenseReader {
   int bytes_;
 };
 
-// The caller's own 16-bit tensors. int8.cu has the other kind of operands.
+// The caller's own 16-bit tensors. prefill_int8.cuh has the quantised operands.
 template <class S>
 struct ExactOperands {
   using T = typename S::Type;
@@ -80,7 +80,7 @@ struct ExactOperands {
   }
 };
 
-struct alignas(kKeyMetadataBytes) RowNote {
+struct alignas(kKeyMetadataBytes) RowMetadata {
   Interval visible;
 };
 
@@ -91,17 +91,18 @@ SDPA_INLINE void base_prefill(const Params& p, const Tiling& t, Operands operand
   const int first_row = uniform(warp_id()) * S::kRows;
   const Tile v = Tile::dense(shared, S::kValueBytes, nullptr);
   const Tile k = Tile::dense(v.row(kKeys), Operands::kKeyBytes, nullptr);
-  const Tile q = Tile::padded(k.row(kKeys), Operands::kKeyBytes, sizeof(RowNote)).from(first_row);
+  const Tile q =
+      Tile::padded(k.row(kKeys), Operands::kKeyBytes, sizeof(RowMetadata)).from(first_row);
 
   await_earlier_kernels();
-  Place place;
-  if (!find_place(p, t, place)) return;
-  const RowTile rows(p, t, place.batch, place.kv_head, place.tile);
+  WorkTile work;
+  if (!find_work_tile(p, t, work)) return;
+  const RowTile rows(p, t, work.batch, work.kv_head, work.tile);
   if (rows.count <= 0) return;
 
   Interval keys = rows.sequence.seen_by_any(rows.first_query, rows.last_query);
   keys.begin &= -Operands::kKeyAlignment;
-  const Interval whole = rows.sequence.seen_by_all(rows.first_query, rows.last_query);
+  const Interval full = rows.sequence.seen_by_all(rows.first_query, rows.last_query);
   const DenseReader<Operands::kKeyBytes, kKeys> k_reader(operands.k(), rows, operands.key_bytes());
   const DenseReader<S::kValueBytes, kKeys> v_reader(operands.v(), rows, 2 * p.value_dim);
   if (keys.begin < keys.end) {
@@ -110,7 +111,8 @@ SDPA_INLINE void base_prefill(const Params& p, const Tiling& t, Operands operand
     copy_rows<S::kRows, Operands::kKeyBytes>(q, operands.q(), query, kAllLanes,
                                              operands.key_bytes());
     k_reader.fetch(k, keys.begin, keys.end);
-    if (lane_id() < S::kRows) q.note<RowNote>(lane_id()).visible = rows.sequence.visible(row.query);
+    if (lane_id() < S::kRows)
+      q.metadata<RowMetadata>(lane_id()).visible = rows.sequence.visible(row.query);
   }
   operands.begin(t, rows, first_row);
 
@@ -123,11 +125,11 @@ SDPA_INLINE void base_prefill(const Params& p, const Tiling& t, Operands operand
     v_reader.fetch(v, first, keys.end);
     float scores[S::kFragments][kKeys / 2] = {};
     operands.multiply(scores, q, k, first);
-    if (!whole.covers(first, kKeys)) {
+    if (!full.covers(first, kKeys)) {
 #pragma unroll
       for (int m = 0; m < S::kFragments; ++m) {
         const auto visible = [&](int row) {
-          return q.note<RowNote>(16 * m + MmaLanes::row() + row).visible;
+          return q.metadata<RowMetadata>(16 * m + MmaLanes::row() + row).visible;
         };
         hide_outside(scores[m], first, {visible(0), visible(8)});
       }

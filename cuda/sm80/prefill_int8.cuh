@@ -25,7 +25,8 @@ class Int8Operands {
   SDPA_INLINE void begin(const Tiling& t, const RowTile& rows, int first_row) {
     key_scales_ = at(z_.k_scales, rows.sequence.batch, rows.kv_head);
 #pragma unroll
-    for (int i = 0; i < 2 * S::kFragments; ++i) row_scales_[i] = note(t, rows, first_row + 8 * i).x;
+    for (int i = 0; i < 2 * S::kFragments; ++i)
+      row_scales_[i] = row_metadata(t, rows, first_row + 8 * i).x;
   }
 
   // Sums that start from the bits of 1.5 * 2^23 are floats already, but for that offset.
@@ -49,8 +50,8 @@ class Int8Operands {
   SDPA_INLINE void store(const Tiling& t, const RowTile& rows, int first_row,
                          Softmax<true>& softmax, const float (&out)[kOut]) const {
     // The logits get back what K's mean took from them.
-    softmax.max[0] += kLog2e * note(t, rows, first_row).y;
-    softmax.max[1] += kLog2e * note(t, rows, first_row + 8).y;
+    softmax.max[0] += kLog2e * row_metadata(t, rows, first_row).y;
+    softmax.max[1] += kLog2e * row_metadata(t, rows, first_row + 8).y;
     if (p_.out.dtype == kF32)
       store_fragment<f32, true, bf16>(p_, t, rows, first_row, 0, softmax, out);
     if (p_.out.dtype == kF16)
@@ -59,7 +60,7 @@ class Int8Operands {
   }
 
  private:
-  SDPA_INLINE float2 note(const Tiling& t, const RowTile& rows, int first_row) const {
+  SDPA_INLINE float2 row_metadata(const Tiling& t, const RowTile& rows, int first_row) const {
     return read<float2>(rows.in(z_.q_metadata, rows.row(t, first_row + MmaLanes::row())));
   }
 

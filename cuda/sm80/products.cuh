@@ -1,5 +1,5 @@
 // A warp's two matrix products, from tiles in shared memory into fragments: on the tensor cores for
-// 16-bit types, and in plain multiply-adds for f32. A warp has M fragments of 16 rows each.
+// 16-bit types, and in FMAs for f32. A warp has M fragments of 16 rows each.
 #pragma once
 
 #include "common/fragment.cuh"
@@ -50,7 +50,7 @@ struct Products {
     }
   }
 
-  // The same for one fragment, whose Q is in registers.
+  // scores += Q * K', for one fragment whose Q is in registers.
   template <int N, int kSteps>
   static SDPA_INLINE void add_scores(float (&scores)[N], const uint4 (&q)[kSteps], Tile k) {
 #pragma unroll
@@ -85,7 +85,7 @@ struct Products {
   }
 };
 
-// Takes padded tiles.
+// The f32 products, which take padded tiles.
 template <>
 struct Products<f32> {
   // A 16-byte load from shared memory costs half as much when lanes 1 or 2 apart read the same

@@ -1,5 +1,5 @@
-// The query rows of a block. Rows run through the heads of a group and then through the queries, so
-// K and V are read once for the whole group.
+// The query rows of a block, packed for GQA: rows go through the heads of a group and then through
+// the queries, so K and V are read once for the whole group.
 #pragma once
 
 #include "common/softmax.cuh"
@@ -40,8 +40,8 @@ struct RowTile {
   }
 };
 
-// A prefill block's place in the problem.
-struct Place {
+// The work tile of a prefill block.
+struct WorkTile {
   int batch;
   int kv_head;
   int tile;
@@ -50,7 +50,7 @@ struct Place {
 
 // Blocks go section by section, and in a section from the last tile, which causality makes the
 // longest, to the first.
-SDPA_INLINE bool find_place(const Params& p, const Tiling& t, Place& place) {
+SDPA_INLINE bool find_work_tile(const Params& p, const Tiling& t, WorkTile& work) {
   const int index = static_cast<int>(blockIdx.x);
   const int block = index / t.value_slices;
   const int heads = (p.q_offsets.data ? 1 : p.batch) * p.kv_heads;
@@ -58,58 +58,13 @@ SDPA_INLINE bool find_place(const Params& p, const Tiling& t, Place& place) {
   const int section = min(t.section, heads - first_head);
   const int within = block - first_head * t.row_tiles.value;
   const int head = heads - 1 - (first_head + within % section);
-  place = {head / p.kv_heads, head % p.kv_heads, t.row_tiles.value - 1 - within / section,
-           index % t.value_slices};
+  work = {head / p.kv_heads, head % p.kv_heads, t.row_tiles.value - 1 - within / section,
+          index % t.value_slices};
   if (p.q_offsets.data) {
-    place.batch = uniform(find_packed_sequence(p, t.tile_rows, place.tile, p.group));
-    place.tile = uniform(place.tile);
+    work.batch = uniform(find_packed_sequence(p, t.tile_rows, work.tile, p.group));
+    work.tile = uniform(work.tile);
   }
-  return place.batch >= 0;
-}
-
-// Adds the sink, writes the log-sum-exp if this thread `reports`, and returns the output's factor.
-SDPA_INLINE float finish_row(const Params& p, const RowTile& rows, Row row, SoftmaxState state,
-                             bool reports) {
-  const float factor = state.finish(p, row.head);
-  if (reports && p.lse.data) write(rows.in(p.lse, row), state.log_sum_exp());
-  return factor;
-}
-
-// Writes those of columns `column` and `column + 1` that exist.
-template <class T, bool kAligned>
-SDPA_INLINE void store_pair(char* row, int column, int dim, float low, float high) {
-  T* to = reinterpret_cast<T*>(row) + column;
-  if (column >= dim) return;
-  if constexpr (!kAligned) {
-    to[0] = static_cast<T>(low);
-    if (column + 1 < dim) to[1] = static_cast<T>(high);
-  } else if constexpr (std::is_same_v<T, f32>) {
-    write(to, float2{low, high});
-  } else {
-    write(to, pack<T>(low, high));
-  }
-}
-
-// Finishes and writes a fragment, whose row 0 is the tile's `first_row`.
-template <class T, bool kAligned, class Operand = T, class State, int kOut>
-SDPA_INLINE void store_fragment(const Params& p, const Tiling& t, const RowTile& rows,
-                                int first_row, int first_column, const State& softmax,
-                                const float (&out)[kOut]) {
-  using Lanes = typename Products<Operand>::Lanes;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const SoftmaxState state = softmax.state(half);
-    const int index = first_row + Lanes::row() + 8 * half;
-    if (index >= rows.count) continue;
-    const Row row = rows.row(t, index);
-    const float factor = finish_row(p, rows, row, state, first_column + Lanes::quad() == 0);
-    char* to = rows.in(p.out, row) + first_column * sizeof(T);
-#pragma unroll
-    for (int i = 2 * half; i < kOut; i += 4) {
-      store_pair<T, kAligned>(to, Products<Operand>::column(i), p.value_dim - first_column,
-                              out[i] * factor, out[i + 1] * factor);
-    }
-  }
+  return work.batch >= 0;
 }
 
 }  // namespace sdpa

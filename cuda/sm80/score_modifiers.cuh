@@ -1,12 +1,12 @@
-// From Q·K products to logits, with every feature. What a row or a key needs for that waits in its
-// note in shared memory, and so costs no registers.
+// The score modifiers of the portable kernels: all that happens between Q·K and the softmax. What a
+// row or a key needs for them waits as metadata in shared memory, and so costs no registers.
 #pragma once
 
 #include "kv_loader.cuh"
 
 namespace sdpa {
 
-struct alignas(16) QueryNote {
+struct alignas(16) QueryMetadata {
   Interval visible;
   Threshold threshold;
   float scale;
@@ -14,7 +14,7 @@ struct alignas(16) QueryNote {
   const char* mask;
   char stagger[16];
 };
-static_assert(sizeof(QueryNote) == kQueryMetadataBytes);
+static_assert(sizeof(QueryMetadata) == kQueryMetadataBytes);
 
 // A warp starts copying its rows of Q, from the tile's row `first` on.
 template <class S>
@@ -27,88 +27,91 @@ SDPA_INLINE void fetch_queries(const Params& p, const Tiling& t, const RowTile& 
 }
 
 template <class S>
-SDPA_INLINE void note_queries(const Params& p, const Tiling& t, const RowTile& rows, int first,
-                              Tile q) {
+SDPA_INLINE void write_query_metadata(const Params& p, const Tiling& t, const RowTile& rows,
+                                      int first, Tile q) {
   if (lane_id() >= S::kRows) return;
   const Row row = rows.row(t, first + lane_id());
 
-  QueryNote note = {rows.sequence.visible(row.query), {}, p.scale, 0.0f, rows.in(p.mask, row)};
+  QueryMetadata metadata = {
+      rows.sequence.visible(row.query), {}, p.scale, 0.0f, rows.in(p.mask, row)};
   if (p.q_scale.data) {
     const Row scaled = {row.query, row.head / p.heads_per_q_scale};
-    note.scale *= read<float>(rows.in(p.q_scale, scaled));
-    if (p.q_zero.data) note.zero = read<int8_t>(rows.in(p.q_zero, scaled));
+    metadata.scale *= read<float>(rows.in(p.q_scale, scaled));
+    if (p.q_zero.data) metadata.zero = read<int8_t>(rows.in(p.q_zero, scaled));
   }
   if (const TopK& topk = t.topk; topk.thresholds.data) {
-    note.threshold =
+    metadata.threshold =
         read<Threshold>(rows.in(topk.thresholds, {row.query, row.head / topk.heads_per_threshold}));
   }
-  q.note<QueryNote>(lane_id()) = note;
+  q.metadata<QueryMetadata>(lane_id()) = metadata;
 }
 
-// What a run of keys needs besides its scales and biases.
-struct Treatment {
+// Which of the modifiers that hide keys apply to a tile.
+struct TileMasking {
   int first_key;  // for the mask, which is never used with a list
   int keys;
   bool masked;
-  bool partly_hidden;
+  bool partial;
 };
 
-// The notes for element i of a lane's fragment.
+// The metadata of the row and of the key of element i of a lane's fragment.
 template <class Lanes>
-struct Notes {
+struct FragmentMetadata {
   Tile q;
   Tile k;
 
-  SDPA_INLINE const QueryNote& row(int i) const {
-    return q.note<QueryNote>(Lanes::row() + 8 * half_of(i));
+  SDPA_INLINE const QueryMetadata& row(int i) const {
+    return q.metadata<QueryMetadata>(Lanes::row() + 8 * half_of(i));
   }
-  SDPA_INLINE const KeyNote& key(int i) const {
-    return k.note<KeyNote>(2 * Lanes::quad() + column_of(i));
+  SDPA_INLINE const KeyMetadata& key(int i) const {
+    return k.metadata<KeyMetadata>(2 * Lanes::quad() + column_of(i));
   }
 };
 
 template <class T, class Lanes, int N>
-SDPA_INLINE void treat(const Params& p, float (&scores)[N], Notes<Lanes> notes,
-                       const Treatment& treatment) {
+SDPA_INLINE void modify_fragment(const Params& p, float (&scores)[N],
+                                 FragmentMetadata<Lanes> metadata, const TileMasking& masking) {
 #pragma unroll
-  for (int i = 0; i < N; ++i) scores[i] *= notes.row(i).scale;
+  for (int i = 0; i < N; ++i) scores[i] *= metadata.row(i).scale;
   if (p.softcap != 0.0f) apply_softcap(scores, p.softcap);
-  if (treatment.masked) {
-    add_mask<T, Lanes>(scores, p.mask, {notes.row(0).mask, notes.row(2).mask}, treatment.first_key,
-                       treatment.keys);
+  if (masking.masked) {
+    add_mask<T, Lanes>(scores, p.mask, {metadata.row(0).mask, metadata.row(2).mask},
+                       masking.first_key, masking.keys);
   }
-  if (treatment.partly_hidden) {
+  if (masking.partial) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const KeyNote key = notes.key(i);
-      const Interval visible = notes.row(i).visible;
-      const Threshold threshold = notes.row(i).threshold;
+      const KeyMetadata key = metadata.key(i);
+      const Interval visible = metadata.row(i).visible;
+      const Threshold threshold = metadata.row(i).threshold;
       if (threshold.drops(key.bias, key.key)) scores[i] = -INFINITY;
       if (!visible.contains(key.key)) scores[i] = -INFINITY;
     }
   }
 #pragma unroll
-  for (int i = 0; i < N; ++i) scores[i] += notes.key(i).bias;
+  for (int i = 0; i < N; ++i) scores[i] += metadata.key(i).bias;
 }
 
 template <class S, int M, int N>
-SDPA_INLINE void make_logits(const Params& p, float (&scores)[M][N], Tile q, Tile k,
-                             const Treatment& treatment) {
+SDPA_INLINE void apply_score_modifiers(const Params& p, float (&scores)[M][N], Tile q, Tile k,
+                                       const TileMasking& masking) {
   using T = typename S::Type;
-  const auto notes = [&](int m) { return Notes<typename Products<T>::Lanes>{q.from(16 * m), k}; };
+  const auto metadata = [&](int m) {
+    return FragmentMetadata<typename Products<T>::Lanes>{q.from(16 * m), k};
+  };
   if (S::kBytes || SDPA_RARELY(p.k_scale.data)) {
 #pragma unroll
-    for (int i = 0; i < M * N; ++i) scores[i / N][i % N] *= notes(i / N).key(i % N).scale;
+    for (int i = 0; i < M * N; ++i) scores[i / N][i % N] *= metadata(i / N).key(i % N).scale;
   }
-  if (SDPA_RARELY(p.softcap != 0.0f || treatment.masked || treatment.partly_hidden)) {
+  if (SDPA_RARELY(p.softcap != 0.0f || masking.masked || masking.partial)) {
 #pragma unroll
-    for (int m = 0; m < M; ++m) treat<T>(p, scores[m], notes(m), treatment);
+    for (int m = 0; m < M; ++m) modify_fragment<T>(p, scores[m], metadata(m), masking);
     return;
   }
 #pragma unroll
   for (int i = 0; i < M * N; ++i) {
     float& score = scores[i / N][i % N];
-    score = fmaf(score, notes(i / N).row(i % N).scale, notes(i / N).key(i % N).bias);
+    score = fmaf(score, metadata(i / N).row(i % N).scale, metadata(i / N).key(i % N).bias);
   }
 }
 

@@ -1,5 +1,4 @@
-// The sizes that a kernel is compiled for. They are spelt out in its name, by which the host finds
-// it, so the two cannot disagree.
+// The sizes that a portable kernel is compiled for.
 #pragma once
 
 #include "instructions.cuh"

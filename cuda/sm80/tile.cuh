@@ -1,5 +1,5 @@
-// Rows in shared memory, each with a note about it, laid out so that eight rows' 16-byte pieces of
-// one column lie in different banks.
+// Rows in shared memory, each with its metadata, laid out so that eight rows' 16-byte pieces of one
+// column lie in different banks.
 #pragma once
 
 #include "instructions.cuh"
@@ -10,23 +10,23 @@ struct Tile {
   char* data;
   int pitch;
   bool swizzled;
-  char* notes;
-  int note_pitch;
+  char* metadata_rows;
+  int metadata_pitch;
 
-  // Each row is followed by its note, which staggers the banks.
-  static SDPA_INLINE Tile padded(char* data, int row_bytes, int note_bytes) {
-    return {data, row_bytes + note_bytes, false, data + row_bytes, row_bytes + note_bytes};
+  // Each row is followed by its metadata, which staggers the banks.
+  static SDPA_INLINE Tile padded(char* data, int row_bytes, int metadata_bytes) {
+    return {data, row_bytes + metadata_bytes, false, data + row_bytes, row_bytes + metadata_bytes};
   }
 
-  // The rows stay on 128-byte lines, and each has its pieces in another order. Copies into a padded
-  // tile fetch half as many sectors again from L2.
-  static SDPA_INLINE Tile dense(char* data, int row_bytes, char* notes) {
-    return {data, row_bytes, true, notes, kKeyMetadataBytes};
+  // Swizzled rows, which stay on 128-byte lines. Copies into a padded tile fetch half as many
+  // sectors again from L2.
+  static SDPA_INLINE Tile dense(char* data, int row_bytes, char* metadata_rows) {
+    return {data, row_bytes, true, metadata_rows, kKeyMetadataBytes};
   }
 
-  // In a dense tile, `index` is a multiple of 8.
+  // The rows from `index` on. In a dense tile, `index` is a multiple of 8.
   SDPA_INLINE Tile from(int index) const {
-    return {row(index), pitch, swizzled, notes + index * note_pitch, note_pitch};
+    return {row(index), pitch, swizzled, metadata_rows + index * metadata_pitch, metadata_pitch};
   }
 
   SDPA_INLINE char* row(int index) const { return data + index * pitch; }
@@ -38,9 +38,9 @@ struct Tile {
     return data + ((index * pitch + (byte ^ order)) ^ (step & 127)) + (step & ~127);
   }
 
-  template <class Note>
-  SDPA_INLINE Note& note(int index) const {
-    return *reinterpret_cast<Note*>(notes + index * note_pitch);
+  template <class Metadata>
+  SDPA_INLINE Metadata& metadata(int index) const {
+    return *reinterpret_cast<Metadata*>(metadata_rows + index * metadata_pitch);
   }
 };
 

@@ -5,7 +5,7 @@
 
 namespace sdpa {
 
-SDPA_INLINE bool is_quantised(const View& tensor) {
+SDPA_INLINE bool is_quantized(const View& tensor) {
   return tensor.dtype == kInt8 || tensor.dtype == kFp8;
 }
 
@@ -53,15 +53,15 @@ SDPA_INLINE float4 widen_word(uint32_t word, int32_t dtype, float zero) {
   return {byte(0), byte(1), byte(2), byte(3)};
 }
 
-// Widens, in place, rows that this warp copied. Their notes hold the zero points and the scales,
-// which are applied only if `scaled`. The padding stays zero.
-template <class T, class Note>
+// Widens, in place, rows that this warp copied. Their metadata holds the zero points and the
+// scales, which are applied only if `scaled`. The padding stays zero.
+template <class T, class Metadata>
 SDPA_INLINE void widen_rows(Tile tile, int rows, int32_t dtype, int dim, bool scaled) {
   __syncwarp();
 #pragma unroll 1
   for (int row = own_row(); row < rows; row += kRowsAtOnce) {
-    const float zero = tile.note<Note>(row).zero;
-    const float scale = scaled ? tile.note<Note>(row).scale : 1.0f;
+    const float zero = tile.metadata<Metadata>(row).zero;
+    const float scale = scaled ? tile.metadata<Metadata>(row).scale : 1.0f;
     // From the end of the row, so that no byte is overwritten before it is read.
 #pragma unroll 1
     for (int i = (dim - 1) / kBytesAtOnce * kBytesAtOnce + own_byte(); i >= 0; i -= kBytesAtOnce) {

@@ -1,4 +1,5 @@
-// A block finds the best of some keys by their dynamic-mask scores, without sorting them.
+// Radix selection: a block finds the best of some keys by their dynamic-mask scores, without
+// sorting them.
 #pragma once
 
 #include "common/tile_iterator.cuh"
@@ -6,8 +7,8 @@
 
 namespace sdpa {
 
-// Higher for a higher score, and then for an earlier key. NaN is highest, so that it is not lost.
-// No key has rank 0.
+// A key's rank is higher for a higher score, and then for an earlier key. NaN is highest, so that
+// it is not lost. No key has rank 0.
 using Rank = uint64_t;
 
 SDPA_INLINE Rank rank_of(float score, int key) {
@@ -16,7 +17,7 @@ SDPA_INLINE Rank rank_of(float score, int key) {
   return Rank{ordered} << 32 | static_cast<uint32_t>(INT32_MAX - key);
 }
 
-// Drops the keys that rank below `bound`.
+// The threshold that drops the keys ranked below `bound`.
 SDPA_INLINE Threshold threshold_at(Rank bound) {
   const auto ordered = static_cast<uint32_t>(bound >> 32);
   return {__uint_as_float(ordered >> 31 ? ordered & INT32_MAX : ~ordered),
@@ -24,7 +25,7 @@ SDPA_INLINE Threshold threshold_at(Rank bound) {
 }
 
 // Lives in shared memory. Every method is called by the whole block.
-class Ranker {
+class RadixSelect {
  public:
   // A bound that exactly the best `keep` of the items reach; 0 if that is all of them. `rank(i)`
   // ranks item i. Radix selection, from the highest digit until no more are needed.
