@@ -3,12 +3,13 @@
 use std::ffi::{CStr, c_void};
 
 use crate::backend::Backend;
-use crate::error::{Result, error};
+use crate::dtype::DType;
+use crate::error::{Result, error, require};
 #[cfg(any(feature = "blas", feature = "cuda"))]
 use crate::float_mode::FloatMode;
 use crate::host::Host;
 use crate::problem::{AppendProblem, AttentionProblem, KeyScoresProblem, MergeProblem};
-use crate::request::{Append, Attention};
+use crate::request::{Append, Attention, Caches, builders};
 use crate::tensor::{Device, Tensor, TensorMut};
 use crate::threads::ParallelFor;
 
@@ -23,6 +24,10 @@ pub struct CpuOptions<'a> {
     pub parallel_for: Option<ParallelFor>,
     /// The highest path to use, in place of `CUSTOM_SDPA_ISA`.
     pub isa: Option<&'a str>,
+}
+
+impl<'a> CpuOptions<'a> {
+    builders!(threads: usize, parallel_for: ParallelFor, isa: &'a str);
 }
 
 /// Owns the threads, scratch and kernels of one device.
@@ -88,10 +93,10 @@ impl Context {
     /// Computes attention with a flash kernel.
     pub fn attention(&mut self, request: &Attention) -> Result<()> {
         // Unlike `?`, this does not copy the problem, which is large.
-        match AttentionProblem::new(request, self.device()) {
+        request.in_use.during(|| match AttentionProblem::new(request, self.device()) {
             Ok(ref problem) => self.attend(problem),
             Err(error) => Err(error),
-        }
+        })
     }
 
     /// The bytes of workspace that a request needs. Nothing is computed.
@@ -108,7 +113,28 @@ impl Context {
 
     /// Writes new tokens into their caches.
     pub fn append(&mut self, request: &Append) -> Result<()> {
-        self.write_cache(&AppendProblem::new(request, self.device())?)
+        request.in_use.during(|| self.write_cache(&AppendProblem::new(request, self.device())?))
+    }
+
+    /// An append, and then the attention that `attend` describes over its caches. Both are checked
+    /// before either runs, so a refusal leaves the caches as they were.
+    pub fn append_and_attend<'outer>(
+        &mut self,
+        append: &Append,
+        attend: impl for<'c> FnOnce(Caches<'c, 'outer>) -> Result<Attention<'c>>,
+    ) -> Result<()> {
+        append.in_use.during(|| {
+            let writes = AppendProblem::new(append, self.device())?;
+            // An index that was checked must not change before it is used.
+            for dtype in writes.transfers().map(|transfer| transfer.cache.dtype) {
+                require!(
+                    !DType::INDICES.contains(&dtype),
+                    "a cache has dtype {dtype}; expected a type that attention reads as k or v"
+                );
+            }
+            let attention = attend(append.caches())?;
+            self.write_cache_and_attend(&writes, &AttentionProblem::new(&attention, self.device())?)
+        })
     }
 
     /// Merges 1 to 32 `(out, lse)` results over separate sets of keys into the result over all.

@@ -8,13 +8,13 @@
 //! let (q, k, v) = ([0.0f32; 4], [0.0f32; 4], [1.0f32, 2.0, 3.0, 4.0]);
 //! let mut out = [0.0f32; 4];
 //!
-//! let mut call = Attention::new(
+//! let call = Attention::new(
 //!     Tensor::new(&q, &shape)?,
 //!     Tensor::new(&k, &shape)?,
 //!     Tensor::new(&v, &shape)?,
 //!     TensorMut::new(&mut out, &shape)?,
-//! );
-//! call.is_causal = true;
+//! )
+//! .is_causal(true);
 //! Context::cpu(CpuOptions::default())?.attention(&call)?;
 //! assert_eq!(out, [1.0, 2.0, 2.0, 3.0]);
 //! # Ok::<(), custom_sdpa::Error>(())
@@ -60,6 +60,11 @@ pub use context::{Context, CpuOptions};
 pub use dtype::{DType, E4m3, Element};
 pub use error::{Error, Result, Status};
 pub use half::{bf16, f16};
-pub use request::{Append, Attention, CacheWrite, Operand, Precision};
+pub use request::{Append, Attention, CacheWrite, Caches, Operand, Precision};
 pub use tensor::{Device, Tensor, TensorMut, Workspace};
 pub use threads::ParallelFor;
+
+/// Runs the examples in the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/rust.md")]
+struct Manual;

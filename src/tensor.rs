@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 use std::fmt;
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use crate::dtype::{DType, Element};
 use crate::error::{Result, require};
@@ -39,7 +40,43 @@ pub struct Tensor<'a> {
     borrow: PhantomData<&'a [u8]>,
 }
 
+// SAFETY: a tensor is a shared borrow of plain numbers, as `&[T]` is.
+unsafe impl Send for Tensor<'_> {}
+// SAFETY: likewise. A `TensorMut` is written only by a call that has it to itself.
+unsafe impl Sync for Tensor<'_> {}
+
+macro_rules! accessors {
+    ($($tensor:tt)*) => {
+        /// The size of each dimension.
+        pub fn shape(&self) -> &[usize] {
+            &self$($tensor)*.shape[..self$($tensor)*.rank]
+        }
+
+        /// The distance between neighbours along each dimension, in elements.
+        pub fn strides(&self) -> &[usize] {
+            &self$($tensor)*.strides[..self$($tensor)*.rank]
+        }
+
+        /// The type of the elements.
+        pub fn dtype(&self) -> DType {
+            self$($tensor)*.dtype
+        }
+
+        /// Where the elements are.
+        pub fn device(&self) -> Device {
+            self$($tensor)*.device
+        }
+
+        /// The address of the first element.
+        pub fn as_ptr(&self) -> *const c_void {
+            self$($tensor)*.data.cast()
+        }
+    };
+}
+
 impl<'a> Tensor<'a> {
+    accessors!();
+
     /// A row-major tensor over the start of `data`.
     pub fn new<T: Element>(data: &'a [T], shape: &[usize]) -> Result<Self> {
         Self::over(data.as_ptr().cast_mut(), data.len(), shape, None)
@@ -91,6 +128,23 @@ impl<'a> Tensor<'a> {
         self
     }
 
+    /// The part of the tensor whose index along `dim` is in `range`, without a copy.
+    pub fn slice(mut self, dim: usize, range: Range<usize>) -> Result<Self> {
+        let rank = self.rank;
+        require!(dim < rank, "dim is {dim}; expected one of the tensor's {rank} dimensions");
+        let (Range { start, end }, size) = (range, self.shape[dim]);
+        require!(
+            start <= end && end <= size,
+            "range is {start}..{end}; expected one within the {size} of dimension {dim}"
+        );
+        self.shape[dim] = end - start;
+        // An empty tensor's strides may be anything, and its address is never used.
+        if !self.shape.contains(&0) {
+            self.data = self.data.wrapping_add(start * self.strides[dim] * self.dtype.size());
+        }
+        Ok(self)
+    }
+
     fn over<T: Element>(
         data: *mut T,
         len: usize,
@@ -129,6 +183,8 @@ impl<'a> Tensor<'a> {
 pub struct TensorMut<'a>(pub(crate) Tensor<'a>);
 
 impl<'a> TensorMut<'a> {
+    accessors!(.0);
+
     /// See [`Tensor::new`].
     pub fn new<T: Element>(data: &'a mut [T], shape: &[usize]) -> Result<Self> {
         Tensor::over(data.as_mut_ptr(), data.len(), shape, None).map(Self)
@@ -164,6 +220,22 @@ impl<'a> TensorMut<'a> {
     pub fn transposed(self) -> Self {
         Self(self.0.transposed())
     }
+
+    /// See [`Tensor::slice`].
+    pub fn slice(self, dim: usize, range: Range<usize>) -> Result<Self> {
+        self.0.slice(dim, range).map(Self)
+    }
+
+    /// The same tensor for a shorter time, so that one call can write it and it can be used again.
+    pub fn reborrow(&mut self) -> TensorMut<'_> {
+        TensorMut(self.0)
+    }
+
+    /// The same tensor, to read. The borrow is exclusive because a request writes its outputs
+    /// through a shared one.
+    pub fn as_tensor(&mut self) -> Tensor<'_> {
+        self.0
+    }
 }
 
 /// Scratch memory that the caller lends for one call, on the context's device. It needs no
@@ -175,6 +247,11 @@ pub struct Workspace<'a> {
     pub(crate) device: Device,
     borrow: PhantomData<&'a mut [u8]>,
 }
+
+// SAFETY: a workspace is an exclusive borrow of bytes, which only a call that has it to itself uses.
+unsafe impl Send for Workspace<'_> {}
+// SAFETY: likewise.
+unsafe impl Sync for Workspace<'_> {}
 
 impl<'a> Workspace<'a> {
     /// A workspace in host memory.

@@ -301,14 +301,14 @@ fn append<'a>(args: custom_sdpa_append_args) -> Result<Append<'a>> {
     };
     let value_fields =
         [args.value, args.value_cache, args.value_fixed_scales, args.value_token_scales];
+    let value = value_fields.iter().any(|field| field.is_given()).then(value).transpose()?;
     Ok(Append {
-        key,
-        value: value_fields.iter().any(|field| field.is_given()).then(value).transpose()?,
         start_pos: args.start_pos,
         start_positions: args.start_positions.optional("start_positions")?,
         indices: args.indices.optional("indices")?,
         q_offsets: args.q_offsets.optional("q_offsets")?,
         page_table: args.page_table.optional("page_table")?,
+        ..Append::new(key, value)
     })
 }
 

@@ -1,5 +1,6 @@
-//! What callers ask for, before any of it is checked. docs/api.md has the full meaning.
+//! A request for attention.
 
+use super::{InUse, builders};
 use crate::tensor::{Tensor, TensorMut, Workspace};
 
 /// The arithmetic of the two matrix products. The values are the C ABI's.
@@ -29,13 +30,22 @@ pub struct Operand<'a> {
     pub zero_points: Option<Tensor<'a>>,
 }
 
+impl<'a> Operand<'a> {
+    /// 8-bit values with their scales.
+    pub fn quantized(values: Tensor<'a>, scales: Tensor<'a>) -> Self {
+        Self { values, scales: Some(scales), zero_points: None }
+    }
+
+    builders!(zero_points: Tensor<'a>);
+}
+
 impl<'a> From<Tensor<'a>> for Operand<'a> {
     fn from(values: Tensor<'a>) -> Self {
         Self { values, scales: None, zero_points: None }
     }
 }
 
-/// An attention call. Make it with [`Attention::new`], and set the fields that you need.
+/// An attention call. Make it with [`Attention::new`], then chain its builders or set its fields.
 /// Lengths, positions and page tables are int32 or int64.
 #[derive(Debug)]
 #[non_exhaustive]
@@ -88,12 +98,18 @@ pub struct Attention<'a> {
     pub batch_invariant: bool,
     /// Used in place of the context's own scratch.
     pub workspace: Option<Workspace<'a>>,
+    pub(crate) in_use: InUse,
 }
 
 impl<'a> Attention<'a> {
     /// Attention in which every row sees every key.
     #[inline]
-    pub fn new(q: Tensor<'a>, k: Tensor<'a>, v: Tensor<'a>, out: TensorMut<'a>) -> Self {
+    pub fn new(
+        q: impl Into<Operand<'a>>,
+        k: impl Into<Operand<'a>>,
+        v: impl Into<Operand<'a>>,
+        out: TensorMut<'a>,
+    ) -> Self {
         Self {
             q: q.into(),
             k: k.into(),
@@ -118,63 +134,29 @@ impl<'a> Attention<'a> {
             precision: Precision::Exact,
             batch_invariant: false,
             workspace: None,
+            in_use: InUse::default(),
         }
     }
-}
 
-/// New tokens, and the cache that takes them.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct CacheWrite<'a> {
-    /// `[B,H,S,D]`: the cache's type, or a float type to be quantised.
-    pub tokens: Tensor<'a>,
-    /// `[B,H,slots,D]`, or `[pages,H,page size,D]` with a page table.
-    pub cache: TensorMut<'a>,
-    /// To quantise with given scales: f32, broadcast against the cache's first three dimensions.
-    pub fixed_scales: Option<Tensor<'a>>,
-    /// To quantise each token by its largest magnitude: f32, the cache's first three dimensions.
-    /// Receives the scales.
-    pub token_scales: Option<TensorMut<'a>>,
-}
-
-impl<'a> CacheWrite<'a> {
-    /// A plain copy.
-    pub fn new(tokens: Tensor<'a>, cache: TensorMut<'a>) -> Self {
-        Self { tokens, cache, fixed_scales: None, token_scales: None }
-    }
-}
-
-/// Writes new tokens into one cache, or into a K and a V cache at once.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct Append<'a> {
-    /// The first cache.
-    pub key: CacheWrite<'a>,
-    /// A second cache, written at the same positions.
-    pub value: Option<CacheWrite<'a>>,
-    /// The position of token 0.
-    pub start_pos: i64,
-    /// `[B]`: a `start_pos` for each sequence.
-    pub start_positions: Option<Tensor<'a>>,
-    /// `[B,S]`: a position for each token. Of two tokens with one position, the later stays.
-    pub indices: Option<Tensor<'a>>,
-    /// See [`Attention::q_offsets`].
-    pub q_offsets: Option<Tensor<'a>>,
-    /// See [`Attention::page_table`].
-    pub page_table: Option<Tensor<'a>>,
-}
-
-impl<'a> Append<'a> {
-    /// An append at position 0.
-    pub fn new(key: CacheWrite<'a>, value: Option<CacheWrite<'a>>) -> Self {
-        Self {
-            key,
-            value,
-            start_pos: 0,
-            start_positions: None,
-            indices: None,
-            q_offsets: None,
-            page_table: None,
-        }
+    builders! {
+        lse: TensorMut<'a>,
+        attn_mask: Tensor<'a>,
+        is_causal: bool,
+        scale: f64,
+        start_pos: i64,
+        start_positions: Tensor<'a>,
+        kv_lens: Tensor<'a>,
+        q_offsets: Tensor<'a>,
+        k_offsets: Tensor<'a>,
+        page_table: Tensor<'a>,
+        window_left: i64,
+        window_right: i64,
+        softcap: f64,
+        sinks: Tensor<'a>,
+        key_scores: Tensor<'a>,
+        keep: usize,
+        precision: Precision,
+        batch_invariant: bool,
+        workspace: Workspace<'a>,
     }
 }
