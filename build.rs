@@ -1,17 +1,34 @@
-//! With the `cuda` feature: compiles the kernels under `cuda/`, and gives Rust their images and
-//! their parameter structs.
+//! With the `cuda` feature: instantiates the catalogue's kernels, compiles them and the `.cu` files
+//! under `cuda/`, and gives Rust their images and their parameter structs.
+
+#![allow(dead_code, reason = "the crate uses more of the shared files than this script does")]
+
+#[path = "src/cuda/catalogue.rs"]
+mod catalogue;
+#[path = "src/cuda/declaration.rs"]
+mod declaration;
+#[path = "src/feature.rs"]
+mod feature;
 
 #[path = "cuda/tools/fatbins.rs"]
 mod fatbins;
+#[path = "cuda/tools/index.rs"]
+mod index;
+#[path = "cuda/tools/instantiate.rs"]
+mod instantiate;
 #[path = "cuda/tools/mirror.rs"]
 mod mirror;
+#[path = "cuda/tools/toolkit.rs"]
+mod toolkit;
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+use toolkit::Unit;
+
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-const KERNELS: &str = "cuda";
+const SOURCES: &str = "cuda";
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
@@ -24,34 +41,27 @@ fn main() {
 }
 
 fn build_cuda() -> Result<()> {
-    println!("cargo::rerun-if-changed={KERNELS}");
+    println!("cargo::rerun-if-changed={SOURCES}");
     let out = PathBuf::from(env::var("OUT_DIR")?);
+    let compiler = fatbins::Compiler::find(&out)?;
     let mut files = Vec::new();
-    list_files(Path::new(KERNELS), &mut files)?;
+    list_files(Path::new(SOURCES), &mut files)?;
     files.sort();
 
+    let mut params = String::new();
     for header in files.iter().filter(|file| file.ends_with("params.h")) {
-        let rust = mirror::translate(&fs::read_to_string(header)?)
+        params += &mirror::translate(&fs::read_to_string(header)?)
             .map_err(|error| format!("{}: {error}", header.display()))?;
-        fs::write(out.join(flat_name(header) + ".rs"), rust)?;
     }
+    fs::write(out.join("params.rs"), params)?;
 
+    let mut units = instantiate::units(&out, |_| true)?;
     files.retain(|file| file.extension().is_some_and(|extension| extension == "cu"));
-    let compiler = fatbins::Compiler::find(&out)?;
-    let images = compiler.compile_all(&files)?;
-    let (mut variants, mut bytes) = (String::new(), String::new());
-    for (source, image) in files.iter().zip(images) {
-        variants += &(camel_case(&flat_name(source)) + ", ");
-        bytes += &format!("&Aligned(*include_bytes!({:?})), ", image.to_string_lossy());
+    for file in files {
+        units.push(Unit::handwritten(file)?);
     }
-    let (count, newest) = (files.len(), compiler.newest_architecture());
-    let table = format!(
-        "#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]\n\
-         pub(crate) enum Module {{ {variants} }}\n\
-         static IMAGES: [&Aligned<[u8]>; {count}] = [{bytes}];\n\
-         pub const NEWEST_ARCHITECTURE: u32 = {newest};\n"
-    );
-    Ok(fs::write(out.join("images.rs"), table)?)
+    let images = compiler.compile_all(&units)?;
+    Ok(fs::write(out.join("compiled.rs"), index::write(&units, &images, &compiler.toolkit))?)
 }
 
 fn list_files(folder: &Path, files: &mut Vec<PathBuf>) -> Result<()> {
@@ -64,17 +74,6 @@ fn list_files(folder: &Path, files: &mut Vec<PathBuf>) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// `cuda/hopper/params.h` becomes `hopper_params`.
-fn flat_name(file: &Path) -> String {
-    let stem = file.with_extension("");
-    let parts: Vec<_> = stem.iter().skip(1).map(|p| p.to_string_lossy()).collect();
-    parts.join("_")
-}
-
-fn camel_case(name: &str) -> String {
-    name.split('_').map(|word| word[..1].to_uppercase() + &word[1..]).collect()
 }
 
 /// A setting from the environment; changing it builds again.

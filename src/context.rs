@@ -74,7 +74,8 @@ impl Context {
             )),
             #[cfg(feature = "cuda")]
             Inner::Cuda(cuda) => {
-                cuda.set_stream(stream);
+                // SAFETY: the caller's promise.
+                unsafe { cuda.set_stream(stream) };
                 Ok(())
             }
         }

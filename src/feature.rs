@@ -5,21 +5,29 @@
 use std::fmt;
 
 macro_rules! features {
-    ($($feature:ident => $name:literal,)+) => {
+    (
+        $($feature:ident => $name:literal,)+
+        --- $($cuda_feature:ident => $cuda_name:literal,)+
+    ) => {
         /// Something beyond dense attention on float tensors. A kernel that does not declare it is
         /// never given a problem that needs it.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Feature {
             $($feature,)+
+            $($cuda_feature,)+
         }
 
         impl Feature {
+            /// Those that a problem reports, on any device.
             pub const ALL: &[Self] = &[$(Self::$feature,)+];
+            /// The layouts and ranges that only the CUDA kernels tell apart.
+            pub const OF_CUDA: &[Self] = &[$(Self::$cuda_feature,)+];
 
             /// What refusals and the manual call it.
             pub const fn name(self) -> &'static str {
                 match self {
                     $(Self::$feature => $name,)+
+                    $(Self::$cuda_feature => $cuda_name,)+
                 }
             }
         }
@@ -45,6 +53,18 @@ features! {
     QuantizedCache => "an 8-bit k or v",
     ZeroPoints => "zero points",
     BatchInvariant => "batch_invariant",
+
+    ---
+
+    UnalignedInputs => "unaligned rows of q, k or v",
+    UnalignedOutput => "unaligned rows of out",
+    BroadcastInputs => "a stride of 0 in q, k or v",
+    PagesNotBy16 => "a page size that is no multiple of 16",
+    PagesNotBy8 => "a page size that is no multiple of 8",
+    PerRowMask => "an attn_mask that varies by row or head",
+    UnalignedMask => "unaligned or strided rows of attn_mask",
+    UnfoldableScale => "a scale outside 1e-30 to 1e30",
+    TopKByRow => "top-k selection row by row",
 }
 
 /// A set of [`Feature`]s.
@@ -67,6 +87,14 @@ impl Features {
         Self(self.0 | (condition as u64) << feature as u32)
     }
 
+    pub const fn without(self, feature: Feature) -> Self {
+        Self(self.0 & !(1 << feature as u32))
+    }
+
+    pub const fn union(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
     pub const fn contains(self, feature: Feature) -> bool {
         self.0 >> feature as u32 & 1 != 0
     }
@@ -81,7 +109,8 @@ impl Features {
     }
 
     pub fn iter(self) -> impl Iterator<Item = Feature> {
-        Feature::ALL.iter().copied().filter(move |&feature| self.contains(feature))
+        let all = Feature::ALL.iter().chain(Feature::OF_CUDA);
+        all.copied().filter(move |&feature| self.contains(feature))
     }
 }
 

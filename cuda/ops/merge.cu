@@ -4,11 +4,6 @@
 
 namespace sdpa {
 
-struct Parts {
-  View outs[kMaxParts];
-  View lses[kMaxParts];
-};
-
 extern "C" __global__ void __launch_bounds__(kOpThreads)
     merge(const __grid_constant__ Merge p, const __grid_constant__ Parts parts) {
   for_each_row(p.rows, [&](int batch, int head, int token) {

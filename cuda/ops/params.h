@@ -49,6 +49,11 @@ struct Merge {
   int32_t parts;
 };
 
+struct Parts {
+  View outs[kMaxParts];
+  View lses[kMaxParts];
+};
+
 struct KeyScores {
   View v;
   View weights;  // [head, -, -, input]

@@ -41,31 +41,3 @@ SDPA_INLINE void decode(const Params& p, const Tiling& t, const Split& split, ch
 }
 
 }  // namespace sdpa
-
-#define SDPA_DECODE_WITH(function, threads, family, T, cache, ...)                        \
-  extern "C" __global__ void __launch_bounds__(threads) SDPA_KERNEL(family, __VA_ARGS__)( \
-      const __grid_constant__ sdpa::Params p, const __grid_constant__ sdpa::Tiling t,     \
-      const __grid_constant__ sdpa::Split split) {                                        \
-    extern __shared__ __align__(128) char shared[];                                       \
-    sdpa::function<sdpa::Shape<sdpa::T, __VA_ARGS__, sdpa::cache>>(p, t, split, shared);  \
-  }
-
-#define SDPA_DECODE(...) SDPA_DECODE_WITH(decode, 256, __VA_ARGS__)
-
-#define SDPA_PLAIN_DECODE(T, ...) \
-  SDPA_DECODE_WITH(base_decode, 32 * sdpa::kBaseDecodeWarps, plain_decode_##T, T, __VA_ARGS__)
-
-#define SDPA_DECODE_BYTES(family, T, cache)     \
-  SDPA_DECODE(family, T, cache, 64, 16, 32, 2)  \
-  SDPA_DECODE(family, T, cache, 128, 16, 32, 2) \
-  SDPA_DECODE(family, T, cache, 256, 16, 16, 2)
-
-#define SDPA_DECODE_16_BIT(T, dtype)                \
-  SDPA_PLAIN_DECODE(T, dtype, 64, 16, 32, 2)        \
-  SDPA_PLAIN_DECODE(T, dtype, 128, 16, 16, 2)       \
-  SDPA_DECODE(decode_##T, T, dtype, 64, 16, 32, 2)  \
-  SDPA_DECODE(decode_##T, T, dtype, 128, 16, 16, 2) \
-  SDPA_DECODE(decode_##T, T, dtype, 256, 16, 16, 2) \
-  SDPA_DECODE(decode_##T, T, dtype, 512, 16, 16, 2) \
-  SDPA_DECODE_BYTES(decode_##T##_int8, T, kInt8)    \
-  SDPA_DECODE_BYTES(decode_##T##_fp8, T, kFp8)

@@ -32,16 +32,3 @@ SDPA_INLINE void prefill(const Params& p, const Tiling& t) {
 }
 
 }  // namespace sdpa
-
-#define SDPA_PREFILL(T, ...)                                                          \
-  extern "C" __global__ void __launch_bounds__(32 * sdpa::kPrefillWarps)              \
-      SDPA_KERNEL(prefill_##T, __VA_ARGS__)(const __grid_constant__ sdpa::Params p,   \
-                                            const __grid_constant__ sdpa::Tiling t) { \
-    sdpa::prefill<sdpa::Shape<sdpa::T, __VA_ARGS__>>(p, t);                           \
-  }
-
-#define SDPA_PREFILL_16_BIT(T)    \
-  SDPA_PREFILL(T, 64, 32, 64, 2)  \
-  SDPA_PREFILL(T, 128, 32, 32, 2) \
-  SDPA_PREFILL(T, 256, 16, 32, 2) \
-  SDPA_PREFILL(T, 512, 16, 32, 1)

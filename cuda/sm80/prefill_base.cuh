@@ -152,16 +152,3 @@ SDPA_INLINE void base_prefill(const Params& p, const Tiling& t, Operands operand
 }
 
 }  // namespace sdpa
-
-#define SDPA_PLAIN(T, dim, rows, keys)                                                     \
-  extern "C" __global__ void __launch_bounds__(32 * sdpa::kPrefillWarps)                   \
-      SDPA_KERNEL(plain_##T, dim, rows, keys, 1)(const __grid_constant__ sdpa::Params p,   \
-                                                 const __grid_constant__ sdpa::Tiling t) { \
-    using Shape = sdpa::Shape<sdpa::T, dim, rows, keys, 1>;                                \
-    sdpa::base_prefill<Shape>(p, t, sdpa::ExactOperands<Shape>{p});                        \
-  }
-
-#define SDPA_PLAIN_16_BIT(T) \
-  SDPA_PLAIN(T, 64, 32, 128) \
-  SDPA_PLAIN(T, 128, 32, 64) \
-  SDPA_PLAIN(T, 256, 16, 64)

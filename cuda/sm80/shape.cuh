@@ -27,5 +27,3 @@ struct Shape {
 };
 
 }  // namespace sdpa
-
-#define SDPA_KERNEL(family, dim, rows, keys, stages) family##_d##dim##_m##rows##_n##keys##_s##stages

@@ -51,10 +51,4 @@ SDPA_INLINE void attend(const Call& call) {
   }
 }
 
-#define SDPA_HOPPER_KERNEL(name, ...)                                            \
-  extern "C" __global__ void __launch_bounds__(Config<__VA_ARGS__>::kThreads, 1) \
-      name(const __grid_constant__ Call call) {                                  \
-    attend<Config<__VA_ARGS__>>(call);                                           \
-  }
-
 }  // namespace sdpa::hopper

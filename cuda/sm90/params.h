@@ -1,6 +1,8 @@
 // What the host adds to Params for the Hopper kernels.
 #pragma once
 
+#include <cuda.h>
+
 #include "prepass/params.h"
 
 namespace sdpa {
@@ -25,6 +27,20 @@ struct Schedule {
   int32_t key_alignment;  // KV tiles start at multiples of this power of two
   float scale_over_cap;
   int32_t unfolded;  // the softmax is given finished logits; see Scale
+};
+
+// The kernel's argument. The tensor maps of K and V are [batch or page, head, key, column], and Q's
+// is [batch, token, head, column], so that a box holds the packed heads of a token together.
+struct Call {
+  CUtensorMap q;
+  CUtensorMap k;
+  CUtensorMap v;
+  CUtensorMap v_row;  // V with a box of one key
+  CUtensorMap mask;   // [batch, head, query, byte]; of size 1 where it is broadcast
+  Params params;
+  Schedule schedule;
+  Quantized quantized;
+  TopK topk;
 };
 
 }  // namespace sdpa

@@ -1,26 +1,10 @@
-// The kernel's argument, and the work tiles into which the call is cut.
+// The work tiles into which a call is cut.
 #pragma once
-
-#include <cuda.h>
 
 #include "common/fragment.cuh"
 #include "params.h"
 
 namespace sdpa::hopper {
-
-// The kernel's argument. The tensor maps of K and V are [batch or page, head, key, column], and Q's
-// is [batch, token, head, column], so that a box holds the packed heads of a token together.
-struct Call {
-  CUtensorMap q;
-  CUtensorMap k;
-  CUtensorMap v;
-  CUtensorMap v_row;  // V with a box of one key
-  CUtensorMap mask;   // [batch, head, query, byte]; of size 1 where it is broadcast
-  Params params;
-  Schedule schedule;
-  Quantized quantized;
-  TopK topk;
-};
 
 // A block of query rows against all the keys that they see. Row r is token r / pack of the block,
 // in head r mod pack.

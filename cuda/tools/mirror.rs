@@ -3,13 +3,14 @@
 use crate::Result;
 
 pub fn translate(header: &str) -> Result<String> {
+    let lines = header.lines().filter(|line| !line.starts_with('#'));
+    let code: Vec<_> = lines.filter_map(|line| line.split("//").next()).collect();
     let mut rust = String::new();
-    for line in header.lines() {
-        let code = line.split("//").next().unwrap_or_default().trim();
-        let words: Vec<_> = code.trim_end_matches(';').split_whitespace().collect();
+    for statement in code.join(" ").split_inclusive([';', '{']) {
+        let words: Vec<_> = statement.trim_end_matches(';').split_whitespace().collect();
         rust += &match words[..] {
-            ["}"] if code.ends_with(';') => "}\n".to_owned(),
-            [] | ["}"] | ["namespace", ..] | ["#pragma" | "#include", ..] => continue,
+            ["}"] if statement.ends_with(';') => "}\n".to_owned(),
+            [] | ["}"] | ["namespace", _, "{"] => continue,
             ["constexpr", ty, name, "=", value] => {
                 let (name, ty) = (constant_name(name), rust_type(ty));
                 format!("pub const {name}: {ty} = {value};\n")
@@ -18,8 +19,14 @@ pub fn translate(header: &str) -> Result<String> {
                 "#[repr(C)]\n#[derive(Clone, Copy, Debug, Default, PartialEq)]\npub struct {name} {{\n"
             ),
             [.., ty, name] if ty.ends_with('*') => format!("    pub {name}: u64,\n"),
-            [ty, name] => format!("    pub {name}: {},\n", rust_type(ty)),
-            _ => return Err(format!("cannot translate `{code}` into Rust").into()),
+            [ty, name] => match name.trim_end_matches(']').split_once('[') {
+                Some((name, length)) => {
+                    let (ty, length) = (rust_type(ty), constant_name(length));
+                    format!("    pub {name}: [{ty}; {length} as usize],\n")
+                }
+                None => format!("    pub {name}: {},\n", rust_type(ty)),
+            },
+            _ => return Err(format!("cannot translate `{}` into Rust", statement.trim()).into()),
         };
     }
     Ok(rust)
@@ -32,6 +39,7 @@ fn rust_type(c_type: &str) -> &str {
         "int64_t" => "i64",
         "uint64_t" => "u64",
         "float" => "f32",
+        "CUtensorMap" => "TensorMap",
         other_struct => other_struct,
     }
 }

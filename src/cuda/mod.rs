@@ -1,39 +1,43 @@
 //! The CUDA back end. It queues kernels on the caller's stream, and never waits for them.
 
 // Each group uses only those above it.
-mod driver;
+mod declaration;
+
+mod catalogue;
 mod params;
 
-mod launch;
-mod scratch;
+mod runtime;
 
+mod kernel;
+mod ops;
+mod prepass;
 mod quantize;
 
-mod hopper;
-mod ops;
-mod portable;
+mod sm80;
+mod sm90;
+
+mod selection;
 
 mod plan;
 
 use std::ffi::{CStr, c_void};
-use std::sync::OnceLock;
 
-pub use driver::device_count;
+pub use runtime::driver::device_count;
 
 use crate::backend::Backend;
-use crate::error::{Result, error};
+use crate::error::Result;
 use crate::problem::{AppendProblem, AttentionProblem, KeyScoresProblem, MergeProblem};
-use launch::Queue;
 use params::Params;
 use plan::{Plan, Planner};
-use scratch::{Pool, Scratch};
+use runtime::context::Context;
+use runtime::launch::{Launcher, Queue};
+use runtime::pool::Pool;
+use runtime::scratch::Scratch;
 
 pub struct Cuda {
-    queue: Queue,
+    launcher: Launcher,
     pool: Pool,
     planner: Planner,
-    use_hopper: bool,
-    context: driver::Context,
 }
 
 // SAFETY: the driver's handles are not tied to a thread, and every call enters the context.
@@ -41,29 +45,30 @@ unsafe impl Send for Cuda {}
 
 impl Cuda {
     pub fn new(ordinal: Option<usize>) -> Result<Self> {
-        let use_hopper = hopper_allowed()?;
-        let context = driver::Context::new(ordinal)?;
-        let (pool, planner) = Default::default();
-        Ok(Self { queue: Queue::new(context.device), pool, planner, use_hopper, context })
+        let launcher = Launcher::new(Context::new(ordinal)?);
+        Ok(Self { launcher, pool: Pool::default(), planner: Planner::default() })
     }
 
-    pub fn set_stream(&mut self, stream: *mut c_void) {
-        self.queue.stream = stream.cast();
+    /// # Safety
+    /// The stream belongs to the CUDA context, and lives while calls use it.
+    pub unsafe fn set_stream(&mut self, stream: *mut c_void) {
+        // SAFETY: the caller's promise.
+        unsafe { self.launcher.set_stream(stream.cast()) }
     }
 
     fn plan(&mut self, problem: &AttentionProblem) -> Result<&mut Plan> {
-        self.planner.plan(problem, &mut Params::new(problem), &self.context.device, self.use_hopper)
+        self.planner.plan(problem, &mut Params::new(problem), &self.launcher.context().device)
     }
 
     /// Does all that can fail ahead of a launch, and then the launch if `launches`.
     fn run(&mut self, problem: &AttentionProblem, launches: bool) -> Result<()> {
-        let _entered = self.context.enter()?;
-        let (params, queue) = (&mut Params::new(problem), &self.queue);
-        let plan = self.planner.plan(problem, params, &self.context.device, self.use_hopper)?;
+        let queue = &queue_for(&self.launcher, &problem.out)?;
+        let params = &mut Params::new(problem);
+        let plan = self.planner.plan(problem, params, &self.launcher.context().device)?;
         plan.kernels().try_for_each(|kernel| queue.prepare(kernel))?;
         let scratch = match &problem.workspace {
             Some(workspace) => Scratch::lent(workspace, plan.needs)?,
-            None => self.pool.get(queue.stream, plan.needs)?,
+            None => self.pool.get(queue, plan.needs)?,
         };
         if !launches {
             return Ok(());
@@ -71,11 +76,19 @@ impl Cuda {
         // SAFETY: the scratch is for this plan, and the problem's tensors outlive the queued work.
         unsafe {
             if problem.workspace.is_some() {
-                scratch.clear(plan.needs, queue.stream)?;
+                scratch.clear(plan.needs, queue)?;
             }
             plan.launch(params, queue, scratch)
         }
     }
+}
+
+/// Enters the CUDA context for a call on `tensor`.
+fn queue_for<'a>(launcher: &'a Launcher, tensor: &crate::view::View) -> Result<Queue<'a>> {
+    debug_assert_eq!(tensor.device, crate::tensor::Device::Cuda);
+    // SAFETY: only unsafe code can make a tensor in device memory, and it promises that the memory
+    // is usable in the CUDA context, which is therefore alive.
+    unsafe { launcher.queue() }
 }
 
 impl Backend for Cuda {
@@ -96,39 +109,22 @@ impl Backend for Cuda {
     }
 
     fn append(&mut self, problem: &AppendProblem) -> Result<()> {
-        let _entered = self.context.enter()?;
-        ops::append(problem, &self.queue)
+        ops::append(problem, &queue_for(&self.launcher, &problem.key.tokens)?)
     }
 
     fn merge(&mut self, problem: &MergeProblem) -> Result<()> {
-        let _entered = self.context.enter()?;
-        ops::merge(problem, &self.queue)
+        ops::merge(problem, &queue_for(&self.launcher, &problem.out)?)
     }
 
     fn key_scores(&mut self, problem: &KeyScoresProblem) -> Result<()> {
-        let _entered = self.context.enter()?;
-        ops::key_scores(problem, &self.queue)
+        ops::key_scores(problem, &queue_for(&self.launcher, &problem.out)?)
     }
 }
 
 impl Drop for Cuda {
     fn drop(&mut self) {
-        // This fails only if the CUDA context is broken or gone, and its memory with it.
-        let _gone = self.context.enter().and_then(|_entered| self.pool.free());
+        // SAFETY: the pool has served this launcher alone. Freeing fails only if the CUDA context
+        // is broken, and its memory is then lost anyway.
+        let _broken = unsafe { std::mem::take(&mut self.pool).free(self.launcher.context()) };
     }
-}
-
-/// `CUSTOM_SDPA_CUDA_KERNELS` names the newest family of kernels to use.
-fn hopper_allowed() -> Result<bool> {
-    const NAME: &str = "CUSTOM_SDPA_CUDA_KERNELS";
-    static ALLOWED: OnceLock<Result<bool>> = OnceLock::new();
-    let read = || {
-        let value = std::env::var_os(NAME).unwrap_or_default();
-        match value.to_string_lossy().trim().to_ascii_lowercase().as_str() {
-            "" | "hopper" => Ok(true),
-            "portable" => Ok(false),
-            _ => Err(error!(InvalidArgument, "{NAME} is {value:?}; expected hopper or portable")),
-        }
-    };
-    ALLOWED.get_or_init(read).clone()
 }

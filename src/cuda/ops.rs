@@ -1,11 +1,12 @@
 //! The kernels around attention: the cache append, the merge and the key scores.
 
-use super::launch::{Kernel, Module, Queue, Shape, arg};
-use super::params::{View, page_size};
+use super::params::{
+    Append, KeyScores, MAX_PARTS, Merge, OP_THREADS, Parts, Rows, Transfer, View, page_size,
+};
+use super::runtime::compiled::{APPEND, KEY_SCORES, MERGE};
+use super::runtime::launch::{Queue, Shape, arg};
 use crate::error::Result;
 use crate::problem::{self, AppendProblem, KeyScoresProblem, MergeProblem, Quantize};
-
-include!(concat!(env!("OUT_DIR"), "/ops_params.rs"));
 
 const _: () = assert!(MAX_PARTS as usize == problem::MAX_MERGE_PARTS);
 
@@ -33,15 +34,14 @@ pub fn append(problem: &AppendProblem, queue: &Queue) -> Result<()> {
     };
     let mut shape = Shape::new(tokens, OP_THREADS as usize, 0)?;
     shape.grid[1] = batches.min(MAX_GRID) as u32;
-    let kernel = Kernel { module: Module::OpsAppend, name: c"append" };
     // SAFETY: the problem is validated, and the kernel checks the positions.
-    unsafe { queue.launch(kernel, shape, &[arg(&params)]) }
+    unsafe { queue.launch(APPEND, shape, &[arg(&params)]) }
 }
 
 pub fn merge(problem: &MergeProblem, queue: &Queue) -> Result<()> {
-    let [mut outs, mut lses] = [[View::default(); MAX_PARTS as usize]; 2];
+    let mut parts = Parts::default();
     for (i, (out, lse)) in problem.parts().iter().enumerate() {
-        (outs[i], lses[i]) = (View::new(out), View::new(lse));
+        (parts.outs[i], parts.lses[i]) = (View::new(out), View::new(lse));
     }
     let (rows, shape) = warp_per_row(problem.out.shape)?;
     let params = Merge {
@@ -50,9 +50,8 @@ pub fn merge(problem: &MergeProblem, queue: &Queue) -> Result<()> {
         rows,
         parts: problem.parts().len() as i32,
     };
-    let kernel = Kernel { module: Module::OpsMerge, name: c"merge" };
     // SAFETY: the problem is validated.
-    unsafe { queue.launch(kernel, shape, &[arg(&params), arg(&[outs, lses])]) }
+    unsafe { queue.launch(MERGE, shape, &[arg(&params), arg(&parts)]) }
 }
 
 pub fn key_scores(problem: &KeyScoresProblem, queue: &Queue) -> Result<()> {
@@ -65,9 +64,8 @@ pub fn key_scores(problem: &KeyScoresProblem, queue: &Queue) -> Result<()> {
         out: View::new(&problem.out),
         rows,
     };
-    let kernel = Kernel { module: Module::OpsKeyScores, name: c"key_scores" };
     // SAFETY: the problem is validated.
-    unsafe { queue.launch(kernel, shape, &[arg(&params)]) }
+    unsafe { queue.launch(KEY_SCORES, shape, &[arg(&params)]) }
 }
 
 fn transfer(transfer: &problem::Transfer) -> Transfer {

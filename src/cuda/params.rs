@@ -1,13 +1,34 @@
 //! A validated problem in the form that the kernels take.
 
+use super::declaration::Type;
 use crate::problem::{AttentionProblem, Batch};
 use crate::view::View as Checked;
 
 #[allow(dead_code, reason = "the host needs only some of the constants")]
 mod mirrored {
-    include!(concat!(env!("OUT_DIR"), "/common_params.rs"));
+    use super::TensorMap;
+    // Every params.h under cuda/, translated by the build.
+    include!(concat!(env!("OUT_DIR"), "/params.rs"));
 }
 pub use mirrored::*;
+
+/// `CUtensorMap`, aligned as CUDA 13 has it. That suits the smaller alignment of CUDA 12 too.
+#[repr(C, align(128))]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct TensorMap([u64; 16]);
+
+impl Type {
+    /// As in [`View::dtype`].
+    pub fn code(self) -> i32 {
+        match self {
+            Self::F32 => F32,
+            Self::F16 => F16,
+            Self::Bf16 => BF16,
+            Self::Int8 => INT8,
+            Self::Fp8 => FP8,
+        }
+    }
+}
 
 impl View {
     #[inline(never)]
@@ -57,7 +78,7 @@ pub fn page_size(batch: &Batch) -> i32 {
 }
 
 impl Params {
-    /// Validation keeps every dimension below 2^31.
+    /// The casts lose nothing: validation keeps every dimension below 2^31.
     pub fn new(problem: &AttentionProblem) -> Self {
         let AttentionProblem { batch, q, k, v, .. } = problem;
         let mut params = Self {
@@ -132,7 +153,7 @@ impl Params {
         self.queries.min(self.max_queries) as usize * self.group as usize
     }
 
-    /// Sequences may differ in what they see, in ways that only the device knows.
+    /// Whether sequences may differ in length or position, which only the device can read.
     pub fn is_ragged(&self) -> bool {
         self.kv_lens.is_present()
             || self.start_positions.is_present()
@@ -166,12 +187,5 @@ impl Params {
         } else {
             rows.div_ceil(tile)
         }
-    }
-
-    /// Whether Q, K and V all have the output's 16-bit type and can be fetched in vectors.
-    pub fn inputs_copy_as_16_bit(&self) -> bool {
-        let Self { q, k, v, out, .. } = self;
-        matches!(out.dtype, F16 | BF16)
-            && [q, k, v].iter().all(|view| view.dtype == out.dtype && view.vectorizable != 0)
     }
 }

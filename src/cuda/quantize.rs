@@ -1,34 +1,35 @@
-//! The passes that make the 8-bit modes' copies of Q, K and V.
+//! The pre-passes that make the 8-bit precisions' copies of Q, K and V.
 
-use super::launch::{Kernel, Module, Queue, Shape, arg};
-use super::params::{BF16, FP8, INT8, Params, View};
-use super::scratch::{Needs, Scratch};
+use super::declaration::Type;
+use super::params::{
+    BF16, BYTE_TILE, FP8, MAX_STATISTICS_PARTS, Params, QUANTIZE_THREADS, Quantized, View,
+};
+use super::runtime::compiled::{Function, KV_STATISTICS, QUANTIZE};
+use super::runtime::launch::{Queue, Shape, arg};
+use super::runtime::scratch::{Needs, Scratch};
 use crate::error::Result;
-use crate::request::Precision;
-
-include!(concat!(env!("OUT_DIR"), "/prepass_params.rs"));
 
 const TILE: usize = BYTE_TILE as usize;
-const SURVEY: Kernel = Kernel { module: Module::PrepassQuantize, name: c"kv_statistics" };
-const QUANTIZE: Kernel = Kernel { module: Module::PrepassQuantize, name: c"quantize" };
 
 pub struct Quantizer {
     /// Its views hold offsets into the scratch in place of addresses.
     copies: Quantized,
-    survey: Option<Shape>,
+    /// The pass that finds K's mean and V's maxima, if either is needed.
+    statistics: Option<Shape>,
     quantize: Shape,
 }
 
 impl Quantizer {
-    /// `None` if the grid would be too large. `may_borrow_v`: the kernel can read V where it is.
+    /// For products in the types `qk` and `pv`. With `may_borrow_v` the attention kernel can read V
+    /// where it is. `None` if the grid would be too large.
     pub fn plan(
         params: &Params,
-        precision: Precision,
+        qk: Type,
+        pv: Type,
         may_borrow_v: bool,
         needs: &mut Needs,
     ) -> Option<Self> {
-        let key_type = if precision == Precision::Fp8 { FP8 } else { INT8 };
-        let value_type = if precision == Precision::Int8 { BF16 } else { FP8 };
+        let (key_type, value_type) = (qk.code(), pv.code());
         // Rounding again what is already rounded would only add error.
         let keeps_qk = [params.q, params.k].iter().all(|view| view.dtype == key_type)
             && !params.q_zero.is_present()
@@ -46,9 +47,9 @@ impl Quantizer {
         let key_blocks =
             (batch * kv_heads).checked_mul(if borrows_v { key_tiles } else { 2 * key_tiles })?;
         let quantize = shape(key_blocks.checked_add(query_batches * heads * query_tiles)?)?;
-        let mut survey = shape(batch * kv_heads * parts)?;
-        let surveys_v = value_type == FP8 && !keeps_v;
-        survey.grid[1] += u32::from(surveys_v);
+        let mut statistics = shape(batch * kv_heads * parts)?;
+        let needs_v_maxima = value_type == FP8 && !keeps_v;
+        statistics.grid[1] += u32::from(needs_v_maxima);
 
         let of_queries = [query_batches, heads, params.queries as usize];
         let of_keys = |rows| [batch, kv_heads, rows];
@@ -71,11 +72,15 @@ impl Quantizer {
             keeps_v: keeps_v.into(),
             borrows_v: borrows_v.into(),
         };
-        Some(Self { copies, survey: (!keeps_qk || surveys_v).then_some(survey), quantize })
+        Some(Self {
+            copies,
+            statistics: (!keeps_qk || needs_v_maxima).then_some(statistics),
+            quantize,
+        })
     }
 
-    pub fn kernels(&self) -> impl Iterator<Item = Kernel> {
-        self.survey.map(|_| SURVEY).into_iter().chain([QUANTIZE])
+    pub fn kernels(&self) -> impl Iterator<Item = Function> {
+        self.statistics.map(|_| KV_STATISTICS).into_iter().chain([QUANTIZE])
     }
 
     pub fn copies(&self, scratch: Scratch) -> Quantized {
@@ -90,7 +95,7 @@ impl Quantizer {
     /// # Safety
     /// This plan was made for `params`, and `copies` lie in scratch that meets its needs.
     pub unsafe fn launch(&self, params: &Params, copies: &Quantized, queue: &Queue) -> Result<()> {
-        let passes = self.survey.into_iter().chain([self.quantize]);
+        let passes = self.statistics.into_iter().chain([self.quantize]);
         self.kernels().zip(passes).try_for_each(|(kernel, shape)| {
             // SAFETY: the caller's promise.
             unsafe { queue.launch(kernel, shape, &[arg(params), arg(copies)]) }

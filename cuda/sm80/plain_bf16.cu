@@ -1,3 +1,0 @@
-#include "prefill_base.cuh"
-
-SDPA_PLAIN_16_BIT(bf16)

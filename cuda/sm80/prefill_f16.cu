@@ -1,3 +1,0 @@
-#include "prefill.cuh"
-
-SDPA_PREFILL_16_BIT(f16)

@@ -1,5 +1,0 @@
-#include "shapes.cuh"
-
-namespace sdpa::hopper {
-SDPA_GENERAL_KERNELS(bf16)
-}  // namespace sdpa::hopper

@@ -1,5 +1,0 @@
-#include "shapes.cuh"
-
-namespace sdpa::hopper {
-SDPA_SCORED_KERNELS(bf16)
-}  // namespace sdpa::hopper

@@ -1,0 +1,147 @@
+//! The terms in which the catalogue declares kernels.
+//!
+//! The build script reads this file too, so it uses nothing in the crate but the features.
+
+use crate::feature::Features;
+
+/// The kernels that one C++ template gives for each of `types` and each of `tiles`.
+pub struct Family {
+    #[allow(dead_code, reason = "the build script names the kernels after it")]
+    pub name: &'static str,
+    pub template: Template,
+    pub types: &'static [Types],
+    /// The family takes no problem that needs anything else.
+    pub supports: Features,
+    /// The family takes no problem that lacks one of these.
+    pub requires: Features,
+    /// Whether a tile also takes smaller heads than its own, by padding them with zeros.
+    pub pads_heads: bool,
+    /// In order of head size.
+    pub tiles: &'static [Tile],
+}
+
+/// Decides the C++ function that the build instantiates, and the planner that launches it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Template {
+    /// With the name of a `Family` of cuda/sm90/config.cuh.
+    Sm90Prefill(&'static str),
+    Sm80BasePrefill,
+    Sm80Prefill,
+    Sm80BaseDecode,
+    Sm80Decode,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Architecture {
+    /// Compute capability 8.0 and later: the portable kernels.
+    Sm80,
+    /// Compute capability 9.0 alone: the Hopper kernels.
+    Sm90,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    /// A block takes a tile of rows and all their keys.
+    Prefill,
+    /// The keys of a few rows are split among blocks.
+    Decode,
+}
+
+impl Template {
+    pub const fn architecture(self) -> Architecture {
+        match self {
+            Self::Sm90Prefill(_) => Architecture::Sm90,
+            Self::Sm80BasePrefill | Self::Sm80Prefill => Architecture::Sm80,
+            Self::Sm80BaseDecode | Self::Sm80Decode => Architecture::Sm80,
+        }
+    }
+
+    pub const fn phase(self) -> Phase {
+        match self {
+            Self::Sm90Prefill(_) | Self::Sm80BasePrefill | Self::Sm80Prefill => Phase::Prefill,
+            Self::Sm80BaseDecode | Self::Sm80Decode => Phase::Decode,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Type {
+    F32,
+    F16,
+    Bf16,
+    Int8,
+    Fp8,
+}
+
+impl Type {
+    pub const fn size(self) -> usize {
+        match self {
+            Self::F32 => 4,
+            Self::F16 | Self::Bf16 => 2,
+            Self::Int8 | Self::Fp8 => 1,
+        }
+    }
+}
+
+/// The element types that a kernel is compiled for, which also decide its precision.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Types {
+    /// Exact, for an output of this type. 8-bit inputs are widened to it in shared memory.
+    Float(Type),
+    /// Exact, for an output of type `out`, with K and V left as `cache` until they are in registers.
+    ByteCache { out: Type, cache: Type },
+    /// An 8-bit precision: Q·K and P·V on copies in these types. The tensors may have any type.
+    Quantized { qk: Type, pv: Type },
+}
+
+impl Types {
+    /// Of Q, K and V in shared memory.
+    pub const fn in_shared_memory(self) -> [Type; 3] {
+        match self {
+            Self::Float(float) => [float; 3],
+            Self::ByteCache { out, cache } => [out, cache, cache],
+            Self::Quantized { qk, pv } => [qk, qk, pv],
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tile {
+    /// The largest head size of Q and K.
+    pub key_dim: usize,
+    /// The largest head size of V.
+    pub value_dim: usize,
+    /// The query rows of a block on sm90, and of a warp on sm80.
+    pub rows: usize,
+    /// The keys in one step of the mainloop.
+    pub keys: usize,
+    /// The tiles of K and V that the pipeline holds.
+    pub stages: usize,
+    /// What a multiprocessor takes for one step. 0 on sm80, whose families have one tile for each
+    /// head size and so nothing to weigh.
+    pub cycles: usize,
+}
+
+/// The query rows of one consumer warpgroup on sm90.
+pub const WARPGROUP_ROWS: usize = 64;
+/// The most warps in a block of the `Sm80Decode` template.
+pub const MAX_DECODE_WARPS: usize = 8;
+
+// The build asserts each of these sizes against the kernel's own.
+impl Tile {
+    /// The consumer warpgroups and their producer.
+    pub const fn sm90_threads(&self) -> usize {
+        (self.rows / WARPGROUP_ROWS + 1) * 128
+    }
+
+    /// The channels of V that one sm80 block takes. Larger heads are sliced among blocks.
+    pub fn sm80_columns(&self) -> usize {
+        self.value_dim.min(256)
+    }
+
+    /// The shared memory of one row of Q, K and V on sm80, without its metadata.
+    pub fn sm80_row_bytes(&self, types: Types) -> [usize; 3] {
+        let [q, k, v] = types.in_shared_memory().map(Type::size);
+        [self.key_dim * q, self.key_dim * k, self.sm80_columns() * v]
+    }
+}

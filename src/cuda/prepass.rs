@@ -1,0 +1,162 @@
+//! The small kernels that tell the attention kernels which keys to leave out: the dynamic mask's
+//! selection, and the summary of a mask.
+
+use super::params::{MASK_BLOCK, MAX_LIST_QUERIES, Params, TOP_K_THREADS, TopK, View};
+use super::runtime::compiled::{Function, SELECT_CUTOFFS, SELECT_LISTS, SUMMARISE_MASK};
+use super::runtime::launch::{Queue, Shape, arg};
+use super::runtime::scratch::{Needs, Scratch};
+use crate::error::Result;
+
+/// Every row tile lies within a run of this many queries.
+const MIN_LIST_QUERIES: usize = 128;
+/// Below this many (row, key) pairs or keys, skipping tiles saves less than a launch costs.
+const SUMMARY_MIN_PAIRS: usize = 1 << 20;
+const SUMMARY_MIN_KEYS: usize = 256;
+
+/// Its views hold offsets into the scratch in place of addresses.
+#[derive(Default)]
+pub struct Prepass {
+    select: Option<Select>,
+    summary: Option<Summary>,
+}
+
+struct Select {
+    kernel: Function,
+    shape: Shape,
+    selection: TopK,
+}
+
+struct Summary {
+    shape: Shape,
+    cells: View,
+    /// Heads, rows and columns of cells.
+    extent: [u32; 3],
+}
+
+impl Prepass {
+    /// Plans the dynamic mask's selection, unless every key is kept.
+    pub fn select(&mut self, params: &Params, keep: usize, needs: &mut Needs) -> Result<()> {
+        if keep >= params.most_keys() {
+            return Ok(());
+        }
+        let Params { mask, group, kv_heads, .. } = *params;
+        let nested = !mask.is_present() && params.has_left == 0;
+        let heads_per_threshold = if mask.head == 0 { group } else { 1 };
+        let heads = (kv_heads * group / heads_per_threshold) as usize;
+        let thresholds =
+            needs.reserve_rows([params.query_batches(), heads, params.queries as usize], 8);
+        let mut selection =
+            TopK { thresholds, heads_per_threshold, keep: keep as i32, ..TopK::default() };
+
+        // A run adds its length to the keys of each of its tiles, and costs a list.
+        let run = if nested {
+            (keep / 32)
+                .next_multiple_of(MIN_LIST_QUERIES)
+                .clamp(MIN_LIST_QUERIES, MAX_LIST_QUERIES as usize)
+        } else {
+            1
+        };
+        let runs = params.query_batches() * params.tiles(1, run);
+        if nested {
+            selection.lists = needs.reserve_rows([runs, heads, 1], keep * size_of::<i32>());
+            selection.list_queries = run as i32;
+            if !params.q_offsets.is_present() {
+                selection.lists_per_sequence = params.tiles(1, run) as i32;
+            }
+        }
+        let kernel = if nested { SELECT_LISTS } else { SELECT_CUTOFFS };
+        let shape = Shape::new(runs * heads, TOP_K_THREADS as usize, 0)?;
+        self.select = Some(Select { kernel, shape, selection });
+        Ok(())
+    }
+
+    /// Plans the summary of the mask, if there is one and the call is large enough.
+    pub fn summarize(&mut self, params: &Params, needs: &mut Needs) -> Result<()> {
+        let Params { mask, queries, keys, .. } = *params;
+        let (queries, keys, cell) = (queries as usize, keys as usize, MASK_BLOCK as usize);
+        let heads = params.kv_heads as usize * params.group as usize;
+        let pairs = (params.query_batches() * heads * queries).saturating_mul(keys);
+        if mask.column == 0 || keys < SUMMARY_MIN_KEYS || pairs < SUMMARY_MIN_PAIRS {
+            return Ok(());
+        }
+        let unless_broadcast = |stride, size| if stride == 0 { 1 } else { size };
+        let lines = [
+            unless_broadcast(mask.batch, params.query_batches()),
+            unless_broadcast(mask.head, heads),
+            unless_broadcast(mask.row, queries.div_ceil(cell)),
+        ];
+        let columns = keys.div_ceil(cell);
+        self.summary = Some(Summary {
+            shape: Shape::new(lines.iter().product::<usize>() * columns, 4 * cell, 0)?,
+            cells: needs.reserve_rows(lines, columns),
+            extent: [lines[1], lines[2], columns].map(|count| count as u32),
+        });
+        Ok(())
+    }
+
+    pub fn selects(&self) -> bool {
+        self.select.is_some()
+    }
+
+    /// TopK also lists the keys that are worth gathering.
+    pub fn lists(&self) -> bool {
+        self.select.as_ref().is_some_and(|select| select.selection.list_queries > 0)
+    }
+
+    /// Empty unless keys are selected.
+    pub fn topk(&self, scratch: Scratch) -> TopK {
+        self.select.as_ref().map_or_else(TopK::default, |select| select.placed(scratch))
+    }
+
+    /// The most keys that a row tile walks.
+    pub fn most_keys(&self, params: &Params) -> usize {
+        match &self.select {
+            Some(Select { selection: TopK { keep, list_queries: run @ 1.., .. }, .. }) => {
+                params.most_keys().min(*keep as usize + *run.min(&params.queries) as usize - 1)
+            }
+            _ => params.most_keys(),
+        }
+    }
+
+    pub fn kernels(&self) -> impl Iterator<Item = Function> {
+        self.select
+            .iter()
+            .map(|select| select.kernel)
+            .chain(self.summary.iter().map(|_| SUMMARISE_MASK))
+    }
+
+    /// Absent unless a summary is made.
+    pub fn mask_blocks(&self, scratch: Scratch) -> View {
+        self.summary.as_ref().map_or_else(View::default, |summary| scratch.place(summary.cells))
+    }
+
+    /// # Safety
+    /// This plan was made for `params`, and `scratch` meets its needs.
+    pub unsafe fn launch(&self, params: &Params, queue: &Queue, scratch: Scratch) -> Result<()> {
+        if let Some(select) = &self.select {
+            // SAFETY: the caller's promise.
+            unsafe {
+                queue.launch(
+                    select.kernel,
+                    select.shape,
+                    &[arg(params), arg(&select.placed(scratch))],
+                )
+            }?;
+        }
+        if let Some(Summary { shape, cells, extent: [heads, rows, columns] }) = &self.summary {
+            let cells = scratch.place(*cells).data;
+            let arguments = [arg(params), arg(&cells), arg(heads), arg(rows), arg(columns)];
+            // SAFETY: the caller's promise.
+            unsafe { queue.launch(SUMMARISE_MASK, *shape, &arguments) }?;
+        }
+        Ok(())
+    }
+}
+
+impl Select {
+    fn placed(&self, scratch: Scratch) -> TopK {
+        let TopK { thresholds, lists, list_queries, .. } = self.selection;
+        let lists = if list_queries > 0 { scratch.place(lists) } else { lists };
+        TopK { thresholds: scratch.place(thresholds), lists, ..self.selection }
+    }
+}

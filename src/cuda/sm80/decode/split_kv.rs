@@ -1,0 +1,97 @@
+//! How a decode call's keys are split among blocks: see cuda/sm80/split_kv.cuh.
+
+use super::block::Block;
+use crate::cuda::params::{Divisor, GRANULE, Params, Split};
+use crate::cuda::runtime::device::Device;
+
+/// Starting and finishing a sequence takes a block about as long as this many granules of keys.
+const SEQUENCE_GRANULES: usize = 32;
+/// Beyond this many splits, one block takes longer to combine them than more of them would save.
+const MAX_SPLITS: usize = 64;
+const MAX_CLUSTER: usize = 8;
+/// A split of up to this many granules takes less time than combining outside a cluster would add.
+/// With more than 16 rows, combining is slower still.
+const SHORT_SPLIT: usize = 16;
+/// Batch-invariant splits may not depend on the batch, so they are sized for a batch of one.
+const INVARIANT_SPLITS: usize = 16;
+const INVARIANT_GRANULES: usize = 32;
+
+pub fn invariant(params: &Params, granules: usize) -> Split {
+    by_sequence(params, granules, INVARIANT_SPLITS, INVARIANT_GRANULES)
+}
+
+/// The same number of splits for every sequence.
+fn by_sequence(params: &Params, granules: usize, splits: usize, min_granules: usize) -> Split {
+    let batch = params.batch as usize;
+    // A batch so large that its partitions could not be counted needs no splitting.
+    let splits = splits.min(granules.div_ceil(min_granules)).min(i32::MAX as usize / batch);
+    Split {
+        partitions: (batch * splits) as i32,
+        splits_per_sequence: Divisor::new(splits),
+        min_granules: Divisor::new(min_granules),
+        ..Split::default()
+    }
+}
+
+/// A partition's blocks take the same keys, for different heads, row tiles or slices of V.
+pub fn quickest(
+    params: &Params,
+    granules: usize,
+    block: &Block,
+    blocks_per_partition: usize,
+    device: &Device,
+) -> Split {
+    let batch = params.batch as usize;
+    let resident_partitions = (device.sm_count * block.resident / blocks_per_partition).max(1);
+    let step_granules = block.warps * block.kernel.tile.keys / GRANULE as usize;
+    let uniform = batch == 1 || !params.is_ragged();
+    if uniform && batch <= resident_partitions {
+        // More splits than give nearly every multiprocessor a block only lengthen the combine.
+        let one_wave = device.sm_count / (blocks_per_partition * batch);
+        let fills = 10 * one_wave * blocks_per_partition * batch >= 9 * device.sm_count;
+        let splits = if fills { one_wave } else { resident_partitions / batch };
+        let short_split = if block.rows > 16 { 2 * SHORT_SPLIT } else { SHORT_SPLIT };
+        let short = granules <= MAX_CLUSTER * short_split;
+        let up_to = |most: usize| by_sequence(params, granules, splits.min(most), step_granules);
+        let clustered = up_to(if short { MAX_CLUSTER } else { MAX_SPLITS });
+        return match can_cluster(params, block, &clustered, blocks_per_partition, short, device) {
+            true => Split { cluster_buffer: block.shared_bytes as i32, ..clustered },
+            false => up_to(MAX_SPLITS),
+        };
+    }
+    let all_granules = batch * (granules + SEQUENCE_GRANULES);
+    let whole_waves = uniform && 10 * batch >= 9 * batch.next_multiple_of(resident_partitions);
+    if granules <= step_granules || all_granules > i32::MAX as usize / 2 || whole_waves {
+        return by_sequence(params, granules, 1, step_granules);
+    }
+    // The partitions take equal shares of all the sequences laid end to end.
+    Split {
+        partitions: resident_partitions.min(batch * MAX_SPLITS) as i32,
+        min_granules: Divisor::new(step_granules),
+        sequence_granules: SEQUENCE_GRANULES as i32,
+        ..Split::default()
+    }
+}
+
+/// Whether each sequence's splits can be a cluster, with all the clusters running at once.
+fn can_cluster(
+    params: &Params,
+    block: &Block,
+    split: &Split,
+    blocks_per_partition: usize,
+    short: bool,
+    device: &Device,
+) -> bool {
+    let splits = split.splits_per_sequence.value as usize;
+    if !device.has_clusters || !(2..=MAX_CLUSTER).contains(&splits) {
+        return false;
+    }
+    let shared_bytes = block.shared_bytes + block.cluster_buffer_bytes(params, splits);
+    let resident = device.resident_blocks(shared_bytes).min(block.resident);
+    let blocks = split.partitions as usize * blocks_per_partition;
+    // A cluster lies within one group of multiprocessors, so large ones cannot fill the chip evenly.
+    match splits {
+        2 => blocks <= device.sm_count * resident,
+        _ => 4 * blocks <= 3 * device.sm_count * if short { resident } else { resident.min(1) },
+    }
+}

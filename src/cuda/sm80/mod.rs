@@ -1,0 +1,9 @@
+//! Plans and launches the portable kernels, for compute capability 8.0 and later.
+
+mod tiling;
+
+mod decode;
+mod prefill;
+
+pub use decode::{Decode, MAX_DECODE_ROWS};
+pub use prefill::Prefill;
