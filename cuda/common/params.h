@@ -44,8 +44,8 @@ struct Params {
   int32_t keys;     // the most that a sequence can have
   int32_t key_dim;
   int32_t value_dim;
-  int32_t page_size;  // 0: not paged
-  int32_t pool_pages;
+  int32_t page_size;   // 0: not paged
+  int32_t pool_pages;  // the size of the first dimension of k and v
   // A launch leaves sequences with fewer or more queries than these to another kernel.
   int32_t min_queries;
   int32_t max_queries;
@@ -62,6 +62,7 @@ struct Params {
   View kv_lens;          // [batch]
   View start_positions;  // [batch]
   View q_offsets;        // [batch + 1]
+  View k_offsets;        // [batch + 1]; see Sequence::kv_batch
   View page_table;       // [batch, -, -, page]
   View lse;              // indexed as q
   View sinks;            // [-, query head]

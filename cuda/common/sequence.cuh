@@ -21,12 +21,16 @@ SDPA_INLINE int clamp(Integer value, int low, int high) {
   return value < low ? low : (value > high ? high : static_cast<int>(value));
 }
 
-// The rows of a packed tensor that belong to a sequence; none if its offsets make no sense.
+// The rows of a packed tensor that belong to a sequence. Like lengths, offsets are clamped to the
+// tensor, and a sequence whose offsets fall is empty.
 SDPA_INLINE Interval packed_rows(const View& offsets, int batch, int total) {
-  const int64_t begin = read_index(offsets, batch);
-  const int64_t end = read_index(offsets, batch + 1);
-  if (begin < 0 || end < begin || end > total) return {0, 0};
-  return {static_cast<int>(begin), static_cast<int>(end)};
+  const int begin = clamp(read_index(offsets, batch), 0, total);
+  return {begin, clamp(read_index(offsets, batch + 1), begin, total)};
+}
+
+// Whether Sequence reads device memory, which the kernel before this one may still be writing.
+SDPA_INLINE bool is_ragged(const Params& p) {
+  return p.q_offsets.data || p.k_offsets.data || p.kv_lens.data || p.start_positions.data;
 }
 
 // In a packed batch, tile 0 of a sequence is the tile in which its first row would lie, plus one
@@ -37,15 +41,14 @@ SDPA_INLINE int first_packed_tile(int first_row, unsigned tile_rows, int batch) 
 
 // Turns a tile of a packed batch into one of a sequence, and returns the sequence, or -1 if there
 // is none. Called by a whole warp.
-SDPA_INLINE int find_packed_sequence(const Params& p, unsigned tile_rows, int& tile,
-                                     int rows_per_query = 1) {
-  for (int first = 0; first < p.batch; first += 32) {
+SDPA_INLINE int find_tile_owner(const View& offsets, int sequences, int tokens, int rows_per_token,
+                                unsigned tile_rows, int min_tiles, int& tile) {
+  for (int first = 0; first < sequences; first += 32) {
     const int batch = first + lane_id();
-    const Interval queries =
-        batch < p.batch ? packed_rows(p.q_offsets, batch, p.queries) : Interval{};
-    const int own = tile - first_packed_tile(queries.begin * rows_per_query, tile_rows, batch);
-    const bool owns =
-        own >= 0 && own < ceil_div((queries.end - queries.begin) * rows_per_query, tile_rows);
+    const Interval range = batch < sequences ? packed_rows(offsets, batch, tokens) : Interval{};
+    const int own = tile - first_packed_tile(range.begin * rows_per_token, tile_rows, batch);
+    const int tiles = ceil_div((range.end - range.begin) * rows_per_token, tile_rows);
+    const bool owns = own >= 0 && (own < tiles || (own < min_tiles && batch < sequences));
     if (const unsigned owners = __ballot_sync(kAllLanes, owns)) {
       const int owner = __ffs(static_cast<int>(owners)) - 1;
       tile = __shfl_sync(kAllLanes, own, owner);
@@ -55,17 +58,26 @@ SDPA_INLINE int find_packed_sequence(const Params& p, unsigned tile_rows, int& t
   return -1;
 }
 
+// The same for a tile of packed query rows.
+SDPA_INLINE int find_packed_sequence(const Params& p, unsigned tile_rows, int& tile,
+                                     int rows_per_query = 1) {
+  return find_tile_owner(p.q_offsets, p.batch, p.queries, rows_per_query, tile_rows, 0, tile);
+}
+
 struct Sequence {
   int batch;
   int q_batch;    // query i is at [q_batch, head, first_row + i] of q, out, lse and the mask
   int first_row;  // not 0 in a packed batch
   int queries;    // 0 if this launch leaves the sequence alone
+  // Key j is at [kv_batch, head, j] of k, v and their scales, unless they are paged. Packed keys
+  // are given a batch stride of one row, so that kv_batch is the row of the sequence's first key.
+  int kv_batch;
   int keys;
   int lower;  // query i sees those of the valid keys that lie in [i + lower, i + upper)
   int upper;
 
   SDPA_INLINE Sequence(const Params& p, int index)
-      : batch(index), q_batch(index), first_row(0), queries(p.queries) {
+      : batch(index), q_batch(index), first_row(0), queries(p.queries), kv_batch(index) {
     if (p.q_offsets.data) {
       const Interval rows = packed_rows(p.q_offsets, batch, p.queries);
       q_batch = 0;
@@ -73,14 +85,26 @@ struct Sequence {
       queries = rows.end - rows.begin;
       if (queries < p.min_queries || queries > p.max_queries) queries = 0;
     }
-    const int64_t length = p.kv_lens.data ? read_index(p.kv_lens, batch) : p.keys;
-    keys = clamp(length, 0, p.keys);
+    int slots = p.keys;
+    if (p.k_offsets.data) {
+      const Interval rows = packed_rows(p.k_offsets, batch, p.keys);
+      kv_batch = rows.begin;
+      slots = rows.end - rows.begin;
+    }
+    const int64_t length = p.kv_lens.data ? read_index(p.kv_lens, batch) : slots;
+    keys = clamp(length, 0, slots);
 
     // Positions and bounds are any int64, so their sums need more.
     __int128 start = p.start_from_length ? __int128{length} - queries : p.start_pos;
     if (p.start_positions.data) start = read_index(p.start_positions, batch);
     lower = p.has_left ? clamp(start - p.left, -queries, keys) : -queries;
     upper = p.has_right ? clamp(start + p.right + 1, -queries, keys) : keys;
+  }
+
+  // As kv_batch, for copies of K and V in which each sequence starts a new tile of `tile_keys`.
+  // Copies of packed keys have a batch stride of one tile.
+  SDPA_INLINE int copy_batch(const Params& p, unsigned tile_keys) const {
+    return p.k_offsets.data ? first_packed_tile(kv_batch, tile_keys, batch) : batch;
   }
 
   // The keys that causality, the window and the length let a query see. Both ends lie in [0, keys],

@@ -64,8 +64,12 @@ SDPA_INLINE int find_sequence(const Append& p, int token) {
 SDPA_INLINE Slot find_slot(const Append& p, int tensor_batch, int token) {
   constexpr Slot kNowhere = {-1, 0};
   const int batch = p.q_offsets.data ? find_sequence(p, token) : tensor_batch;
-  const Interval tokens =
-      p.q_offsets.data ? packed_rows(p.q_offsets, batch, p.tokens) : Interval{0, p.tokens};
+  Interval tokens = {0, p.tokens};
+  if (p.q_offsets.data) {
+    tokens = packed_rows(p.q_offsets, batch, p.tokens);
+    // Clamping a first offset would shift the positions, and overwrite the wrong slots.
+    if (tokens.begin != read_index(p.q_offsets, batch)) return kNowhere;
+  }
   if (!tokens.contains(token)) return kNowhere;
 
   int64_t position;

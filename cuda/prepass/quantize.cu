@@ -221,7 +221,7 @@ SDPA_INLINE void quantize_keys(const Params& p, const Quantized& z, const Sequen
   __shared__ uint32_t tops[kWarps];
   const int key = tile * kByteTile + tile_row();
   Channels x;
-  keys(p).load(x, key < sequence.keys, sequence.batch, head, key);
+  keys(p).load(x, key < sequence.keys, sequence.kv_batch, head, key);
   float scale;
   if (z.keeps_qk) {
     scale = fabsf(keys(p).scale(sequence.batch, head, 0));
@@ -235,8 +235,8 @@ SDPA_INLINE void quantize_keys(const Params& p, const Quantized& z, const Sequen
     __syncthreads();
     scale = scale_for(__reduce_max_sync(kAllLanes, tops[lane_id() % kWarps]), z.k.dtype);
   }
-  store_bytes(at(z.k, sequence.batch, head, key), z.k.dtype, x, inverse(scale));
-  if (threadIdx.x == 0) write(at(z.k_scales, sequence.batch, head, tile), scale);
+  store_bytes(at(z.k, sequence.copy_batch(p, kByteTile), head, key), z.k.dtype, x, inverse(scale));
+  if (threadIdx.x == 0) write(at(z.k_scales, sequence.copy_batch(p, kByteTile), head, tile), scale);
 }
 
 // As bf16; or as e4m3 with a scale for each channel and transposed, since the tensor cores
@@ -247,11 +247,11 @@ SDPA_INLINE void quantize_values(const Params& p, const Quantized& z, const Sequ
   __shared__ uint32_t transposed[kByteTile][kByteTile / 4 + 1];
   const int key = tile * kByteTile + tile_row();
   Channels x;
-  values(p).load(x, key < sequence.keys, sequence.batch, head, key);
+  values(p).load(x, key < sequence.keys, sequence.kv_batch, head, key);
   if (z.v.dtype == kBf16) {
 #pragma unroll
     for (int i = 0; i < kOwn; i += 8) {
-      write(at(z.v, sequence.batch, head, key) + 2 * channel(i),
+      write(at(z.v, sequence.copy_batch(p, kByteTile), head, key) + 2 * channel(i),
             uint4{pack<bf16>(x[i], x[i + 1]), pack<bf16>(x[i + 2], x[i + 3]),
                   pack<bf16>(x[i + 4], x[i + 5]), pack<bf16>(x[i + 6], x[i + 7])});
     }
@@ -275,7 +275,7 @@ SDPA_INLINE void quantize_values(const Params& p, const Quantized& z, const Sequ
   __syncthreads();
 #pragma unroll
   for (int row = warp_id(); row < kByteTile; row += kWarps) {
-    write(at(z.v, sequence.batch, head, tile * kByteTile + row) + 4 * lane_id(),
+    write(at(z.v, sequence.copy_batch(p, kByteTile), head, tile * kByteTile + row) + 4 * lane_id(),
           transposed[row][lane_id()]);
   }
 }
@@ -306,7 +306,7 @@ extern "C" __global__ void __launch_bounds__(kQuantizeThreads)
        tile += kMaxStatisticsParts) {
     const int key = tile * kByteTile + tile_row();
     Channels x;
-    (maxima ? values(p) : keys(p)).load(x, key < sequence.keys, job.batch, job.head, key);
+    (maxima ? values(p) : keys(p)).load(x, key < sequence.keys, sequence.kv_batch, job.head, key);
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) total[i] = combine(maxima, total[i], x[i]);
   }
@@ -329,7 +329,7 @@ extern "C" __global__ void __launch_bounds__(kQuantizeThreads)
 // The grid holds the tiles of K, then those of V unless it is borrowed, then those of Q.
 extern "C" __global__ void __launch_bounds__(kQuantizeThreads, 2)
     quantize(const __grid_constant__ Params p, const __grid_constant__ Quantized z) {
-  const unsigned key_blocks = p.batch * p.kv_heads * z.key_tiles;
+  const unsigned key_blocks = (p.k_offsets.data ? 1 : p.batch) * p.kv_heads * z.key_tiles;
   const unsigned cache_blocks = z.borrows_v ? key_blocks : 2 * key_blocks;
   await_earlier_kernels();
   admit_next_kernel();
@@ -337,7 +337,11 @@ extern "C" __global__ void __launch_bounds__(kQuantizeThreads, 2)
     const Job job(blockIdx.x - cache_blocks, p.kv_heads * p.group, z.query_tiles);
     return quantize_queries(p, z, job.batch, job.head, job.item);
   }
-  const Job job(blockIdx.x % key_blocks, p.kv_heads, z.key_tiles);
+  Job job(blockIdx.x % key_blocks, p.kv_heads, z.key_tiles);
+  // A sequence without keys has a tile too, whose block writes its scales.
+  if (p.k_offsets.data)
+    job.batch = find_tile_owner(p.k_offsets, p.batch, p.keys, 1, kByteTile, 1, job.item);
+  if (job.batch < 0) return;
   const Sequence sequence(p, job.batch);
   if (job.item > 0 && job.item * kByteTile >= sequence.keys) return;
   if (blockIdx.x < key_blocks) {

@@ -15,7 +15,7 @@ struct PageLookup {
 
   SDPA_INLINE PageLookup(const Params& p, const Tiling& t, const Sequence& sequence, int wanted)
       : key(static_cast<unsigned>(wanted) < static_cast<unsigned>(sequence.keys) ? wanted : -1),
-        page(sequence.batch) {
+        page(sequence.kv_batch) {
     if (p.page_size == 0 || key < 0) return;
     const View& table = p.page_table;
     const int* halves =

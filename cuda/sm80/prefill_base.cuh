@@ -13,10 +13,8 @@ namespace sdpa {
 template <int kRowBytes, int kKeys>
 class DenseReader {
  public:
-  SDPA_INLINE DenseReader(const View& tensor, const RowTile& rows, int bytes)
-      : stride_(tensor.row),
-        start_(at(tensor, rows.sequence.batch, rows.kv_head, row()) + own_byte()),
-        bytes_(bytes) {}
+  SDPA_INLINE DenseReader(const View& tensor, int batch, int head, int bytes)
+      : stride_(tensor.row), start_(at(tensor, batch, head, row()) + own_byte()), bytes_(bytes) {}
 
   // Keys from `end` on, and columns past the last, become zeros.
   SDPA_INLINE void fetch(Tile to, int first, int end) const {
@@ -62,6 +60,7 @@ struct ExactOperands {
   SDPA_INLINE const View& q() const { return p.q; }
   SDPA_INLINE const View& k() const { return p.k; }
   SDPA_INLINE const View& v() const { return p.v; }
+  SDPA_INLINE int kv_batch(const Sequence& sequence) const { return sequence.kv_batch; }
   SDPA_INLINE int key_bytes() const { return 2 * p.key_dim; }
   SDPA_INLINE void begin(const Tiling&, const RowTile&, int) {}
 
@@ -103,8 +102,11 @@ SDPA_INLINE void base_prefill(const Params& p, const Tiling& t, Operands operand
   Interval keys = rows.sequence.seen_by_any(rows.first_query, rows.last_query);
   keys.begin &= -Operands::kKeyAlignment;
   const Interval full = rows.sequence.seen_by_all(rows.first_query, rows.last_query);
-  const DenseReader<Operands::kKeyBytes, kKeys> k_reader(operands.k(), rows, operands.key_bytes());
-  const DenseReader<S::kValueBytes, kKeys> v_reader(operands.v(), rows, 2 * p.value_dim);
+  const int kv_batch = operands.kv_batch(rows.sequence);
+  const DenseReader<Operands::kKeyBytes, kKeys> k_reader(operands.k(), kv_batch, rows.kv_head,
+                                                         operands.key_bytes());
+  const DenseReader<S::kValueBytes, kKeys> v_reader(operands.v(), kv_batch, rows.kv_head,
+                                                    2 * p.value_dim);
   if (keys.begin < keys.end) {
     const Row row = rows.row(t, first_row + lane_id());
     const char* query = rows.in(operands.q(), row);

@@ -20,10 +20,13 @@ class Int8Operands {
   SDPA_INLINE const View& q() const { return z_.q; }
   SDPA_INLINE const View& k() const { return z_.k; }
   SDPA_INLINE const View& v() const { return z_.v; }
+  SDPA_INLINE int kv_batch(const Sequence& sequence) const {
+    return sequence.copy_batch(p_, kByteTile);
+  }
   SDPA_INLINE int key_bytes() const { return kKeyBytes; }
 
   SDPA_INLINE void begin(const Tiling& t, const RowTile& rows, int first_row) {
-    key_scales_ = at(z_.k_scales, rows.sequence.batch, rows.kv_head);
+    key_scales_ = at(z_.k_scales, kv_batch(rows.sequence), rows.kv_head);
 #pragma unroll
     for (int i = 0; i < 2 * S::kFragments; ++i)
       row_scales_[i] = row_metadata(t, rows, first_row + 8 * i).x;

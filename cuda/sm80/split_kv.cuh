@@ -49,7 +49,7 @@ class SplitKvScheduler {
   SDPA_INLINE void for_each(int kv_head, Visit visit) {
     // Unless the lengths are in memory, the split can be worked out while the kernel before
     // finishes.
-    if (p_.kv_lens.data || p_.start_positions.data || p_.q_offsets.data) await_earlier_kernels();
+    if (is_ragged(p_)) await_earlier_kernels();
     const bool by_sequence = split_.splits_per_sequence.value > 0;
     KvSplit kv_split = {partition_ / split_.splits_per_sequence};
     while (by_sequence || next_balanced(kv_split)) {

@@ -36,7 +36,7 @@ class Producer {
     // Unless it depends on lengths in device memory, the first work tile is known before the kernel
     // ahead of this one has finished.
     const Params& p = call_.params;
-    if (p.q_offsets.data || p.kv_lens.data || p.start_positions.data) await_earlier_kernels();
+    if (is_ragged(p)) await_earlier_kernels();
 #pragma unroll 1
     for (unsigned index = blockIdx.x; index < schedule.work_tiles; index = next_index(schedule)) {
       const WorkTile work = work_tile_at<kKeys>(p, schedule, index);
@@ -97,6 +97,11 @@ class Producer {
     }
   }
 
+  SDPA_INLINE int kv_batch(const WorkTile& work) const {
+    return Config::kQuantized ? work.sequence.copy_batch(call_.params, kByteTile)
+                              : work.sequence.kv_batch;
+  }
+
   SDPA_INLINE bool masks(const TileIterator& iterator, int tile) const {
     return call_.params.mask.data && iterator.partial(tile);
   }
@@ -109,7 +114,7 @@ class Producer {
     if (Config::kQuantized && metadata.first_key >= 0) {
       const View& scales = call_.quantized.k_scales;
       metadata.scale =
-          read<float>(at(scales, work.sequence.batch, work.kv_head, metadata.first_key / kKeys));
+          read<float>(at(scales, kv_batch(work), work.kv_head, metadata.first_key / kKeys));
     }
     return metadata;
   }
@@ -165,8 +170,7 @@ class Producer {
         if (!kValues) shared_.metadata[pipeline.stage(tiles_)] = metadata;
         landed.arrive_expecting(sizeof(destination));
         copy_rows<kBytes<kValues>>(destination, 0, kValues ? call_.v : call_.k,
-                                   {0, metadata.first_key, work.kv_head, work.sequence.batch},
-                                   landed);
+                                   {0, metadata.first_key, work.kv_head, kv_batch(work)}, landed);
       }
     }
     ++tiles_;
@@ -183,7 +187,7 @@ class Producer {
     const int valid = work.sequence.keys - key;
     Slot slot = {-1, 0};
     if (row < kKeys && key >= 0 && valid > 0) {
-      slot = locate(p.page_table, p.page_size, p.pool_pages, work.sequence.batch, key);
+      slot = locate(p.page_table, p.page_size, p.pool_pages, work.sequence.kv_batch, key);
     }
     metadata.missing = __ballot_sync(kAllLanes, row < kKeys && !slot.exists());
 

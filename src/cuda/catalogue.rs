@@ -12,7 +12,7 @@ use crate::feature::Features;
 
 /// What every kernel takes from cuda/common: each row's visible keys, and the epilogue's extras.
 const COMMON: Features = Features::NONE
-    .with(&[Lengths, StartPositions, RightBound, LeftBound, PackedQueries])
+    .with(&[Lengths, StartPositions, RightBound, LeftBound, PackedQueries, PackedKeys])
     .with(&[Sinks, LogSumExp]);
 
 const ANY_SCALE: Features = Features::NONE.with(&[NonPositiveScale, UnfoldableScale]);

@@ -133,7 +133,20 @@ impl Params {
         if let Some(mask) = &problem.dynamic_mask {
             params.key_scores = View::new(&mask.scores);
         }
+        if let Some(offsets) = &batch.k_offsets {
+            params.pack_keys(offsets);
+        }
         params
+    }
+
+    /// Lets a packed cache be read as a dense one in which a sequence starts at every row. The
+    /// kernels then need only a sequence's first offset for its batch index.
+    fn pack_keys(&mut self, offsets: &Checked) {
+        let Self { k, v, k_scale, k_zero, v_scale, v_zero, .. } = self;
+        for view in [k, v, k_scale, k_zero, v_scale, v_zero] {
+            view.batch = view.row;
+        }
+        (self.k_offsets, self.pool_pages) = (View::new(offsets), self.keys);
     }
 
     /// Limits a launch to the sequences with up to this many queries.
@@ -155,9 +168,9 @@ impl Params {
 
     /// Whether sequences may differ in length or position, which only the device can read.
     pub fn is_ragged(&self) -> bool {
-        self.kv_lens.is_present()
-            || self.start_positions.is_present()
-            || self.q_offsets.is_present()
+        [&self.kv_lens, &self.start_positions, &self.q_offsets, &self.k_offsets]
+            .into_iter()
+            .any(View::is_present)
     }
 
     /// The most keys that the queries of one sequence can see together.
@@ -171,6 +184,14 @@ impl Params {
         }
         let begin = (start - left).clamp(0, keys);
         ((start + right + queries).clamp(begin, keys) - begin) as usize
+    }
+
+    /// As [`Self::most_keys`], for estimates of cost: packed sequences share the cache's length.
+    pub fn typical_keys(&self) -> usize {
+        match self.k_offsets.is_present() {
+            true => self.most_keys().min((self.keys as usize).div_ceil(self.batch as usize)),
+            false => self.most_keys(),
+        }
     }
 
     /// The size of the first dimension of q and out.

@@ -40,31 +40,41 @@ impl Quantizer {
 
         let (batch, kv_heads) = (params.batch as usize, params.kv_heads as usize);
         let (query_batches, heads) = (params.query_batches(), kv_heads * params.group as usize);
-        let (key_tiles, query_tiles) =
-            ((params.keys as usize).div_ceil(TILE), params.tiles(1, TILE));
+        // Packed keys have one packed copy, in which each sequence starts a new tile.
+        let (keys, packed) = (params.keys as usize, params.k_offsets.is_present());
+        let (copy_batches, key_tiles) =
+            if packed { (1, keys / TILE + batch) } else { (batch, keys.div_ceil(TILE)) };
+        let query_tiles = params.tiles(1, TILE);
+        if key_tiles > i32::MAX as usize / TILE {
+            return None;
+        }
         let parts = key_tiles.min(MAX_STATISTICS_PARTS as usize);
         let shape = |blocks| Shape::new(blocks, QUANTIZE_THREADS as usize, 0).ok();
-        let key_blocks =
-            (batch * kv_heads).checked_mul(if borrows_v { key_tiles } else { 2 * key_tiles })?;
+        let key_blocks = (copy_batches * kv_heads).checked_mul(if borrows_v {
+            key_tiles
+        } else {
+            2 * key_tiles
+        })?;
         let quantize = shape(key_blocks.checked_add(query_batches * heads * query_tiles)?)?;
         let mut statistics = shape(batch * kv_heads * parts)?;
         let needs_v_maxima = value_type == FP8 && !keeps_v;
         statistics.grid[1] += u32::from(needs_v_maxima);
 
         let of_queries = [query_batches, heads, params.queries as usize];
-        let of_keys = |rows| [batch, kv_heads, rows];
+        let of_keys = |rows| [copy_batches, kv_heads, rows];
+        let of_heads = |rows| [batch, kv_heads, rows];
         let mut copy = |shape, dtype| {
             let size = View { dtype, ..View::default() }.element_size();
             View { dtype, ..needs.reserve_rows(shape, TILE * size) }
         };
-        let copies = Quantized {
+        let mut copies = Quantized {
             q: copy(of_queries, key_type),
             k: copy(of_keys(key_tiles * TILE), key_type),
             v: copy(of_keys(if borrows_v { 0 } else { key_tiles * TILE }), value_type),
             q_metadata: needs.reserve_rows(of_queries, 2 * size_of::<f32>()),
             k_scales: needs.reserve_rows(of_keys(key_tiles), size_of::<f32>()),
-            v_scales: needs.reserve_rows(of_keys(1), TILE * size_of::<f32>()),
-            statistics: needs.reserve_rows(of_keys(2 * parts), TILE * size_of::<f32>()),
+            v_scales: needs.reserve_rows(of_heads(1), TILE * size_of::<f32>()),
+            statistics: needs.reserve_rows(of_heads(2 * parts), TILE * size_of::<f32>()),
             parts: parts as i32,
             key_tiles: key_tiles as i32,
             query_tiles: query_tiles as i32,
@@ -72,6 +82,11 @@ impl Quantizer {
             keeps_v: keeps_v.into(),
             borrows_v: borrows_v.into(),
         };
+        if packed {
+            let Quantized { k, v, k_scales, .. } = &mut copies;
+            (k.batch, v.batch) = (TILE as i64 * k.row, TILE as i64 * v.row);
+            k_scales.batch = k_scales.row;
+        }
         Some(Self {
             copies,
             statistics: (!keeps_qk || needs_v_maxima).then_some(statistics),

@@ -41,7 +41,7 @@ impl Prefill {
         let blocks = heads * row_tiles * tiling.value_slices.value as usize;
         let shape = Shape::new(blocks, 32 * WARPS, shared_bytes)?;
         let key_bytes = (params.key_dim + params.value_dim) as usize * params.k.element_size();
-        let heads_in_l2 = device.l2_bytes * 2 / 3 / (params.most_keys() * key_bytes).max(1);
+        let heads_in_l2 = device.l2_bytes * 2 / 3 / (params.typical_keys() * key_bytes).max(1);
         tiling.row_tiles = Divisor::new(row_tiles);
         tiling.section = heads_in_l2.clamp(1, heads) as i32;
         Ok(Some(Self { function: kernel.function, quantizer, shape, tiling }))

@@ -63,6 +63,7 @@ impl Prefill {
         if let Types::Quantized { qk, pv } = variant.types {
             // Whole tiles are read, and TMA pads only past the end of the cache.
             let may_borrow_v = !params.kv_lens.is_present()
+                && !params.k_offsets.is_present()
                 && params.v.vectorizable != 0
                 && tma::input_layouts(params)[2].can_map();
             quantizer = Some(Quantizer::plan(params, qk, pv, may_borrow_v, needs)?);

@@ -20,7 +20,7 @@ impl Schedule {
 
         // Work tiles of unequal length are sorted over as many heads as L2 can hold beside Q and
         // the output. Equal ones gain nothing from that.
-        let head_bytes = params.most_keys() * (params.key_dim + params.value_dim) as usize * 2;
+        let head_bytes = params.typical_keys() * (params.key_dim + params.value_dim) as usize * 2;
         let cached =
             if params.has_right != 0 { device.l2_bytes / 4 / head_bytes.max(1) } else { 1 };
         let section_units = (cached.max(1) * (params.group / pack) as usize).min(units);

@@ -70,7 +70,7 @@ struct Workload<'a> {
 impl<'a> Workload<'a> {
     fn new(params: &'a Params, device: &Device) -> Self {
         let queries = params.queries as usize * params.query_batches() / params.batch as usize;
-        Self { params, sm_count: device.sm_count, keys: params.most_keys(), queries }
+        Self { params, sm_count: device.sm_count, keys: params.typical_keys(), queries }
     }
 
     /// The call takes as long as its longest work tile, or as its waves of average ones.

@@ -110,8 +110,7 @@ pub fn mask_layout(p: &Params) -> Layout {
 
 /// Of Q, K and V.
 pub fn input_layouts(p: &Params) -> [Layout; 3] {
-    let (blocks, keys) =
-        if p.page_size == 0 { (p.batch, p.keys) } else { (p.pool_pages, p.page_size) };
+    let (blocks, keys) = (p.pool_pages, if p.page_size == 0 { p.keys } else { p.page_size });
     [
         Layout::new(&p.q, [p.query_batches() as i32, p.kv_heads * p.group, p.queries, p.key_dim]),
         Layout::new(&p.k, [blocks, p.kv_heads, keys, p.key_dim]),
@@ -123,7 +122,8 @@ impl Quantized {
     /// Of the copies of Q, K and V.
     pub(super) fn layouts(&self, p: &Params) -> [Layout; 3] {
         let of_queries = [p.query_batches() as i32, p.kv_heads * p.group, p.queries, BYTE_TILE];
-        let of_keys = [p.batch, p.kv_heads, self.key_tiles * BYTE_TILE, BYTE_TILE];
+        let batches = if p.k_offsets.is_present() { self.key_tiles } else { p.batch };
+        let of_keys = [batches, p.kv_heads, self.key_tiles * BYTE_TILE, BYTE_TILE];
         [
             Layout::new(&self.q, of_queries),
             Layout::new(&self.k, of_keys),
