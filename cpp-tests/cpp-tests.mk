@@ -16,7 +16,7 @@ GUEST := $(call objects_in,guest)
 
 .PHONY: bench-tools test-tools
 bench-tools:
-	@scripts/require benchmark json
+	@scripts/require benchmark json cli11
 test-tools:
 	@scripts/require gtest dlpack
 
@@ -42,8 +42,15 @@ $(FIXTURE_PCH): cpp-tests/tests/fixture.h | test-tools
 
 -include $(shell find $(OBJECTS) -name '*.d' 2>/dev/null)
 
+# The benchmark carries its table of cases, so that it runs from any folder.
+$(OBJECTS)/cases.cc: benches/cases.json
+	@mkdir -p $(@D)
+	@{ printf 'namespace sdpa_test { const char* CasesJson() { return R"json('; cat $<; echo ')json"; } }'; } >$@
+$(OBJECTS)/cases.o: $(OBJECTS)/cases.cc
+	@$(CXX) $(CXX_COMMON) $(CXXFLAGS) -c $< -o $@
+
 # The support objects come first, so that the linker keeps their optimised copies of templates.
-build/sdpa_bench: $(SUPPORT) $(BENCH) | library
+build/sdpa_bench: $(SUPPORT) $(BENCH) $(OBJECTS)/cases.o | library
 	$(LINK) -lbenchmark $(call link_library,$(LIBRARY_DIR))
 
 build/sdpa_tests: $(SUPPORT) $(TESTS) $(OBJECTS)/cpp-tests/fuzz/descriptors.o \

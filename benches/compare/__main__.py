@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import math
 import re
 import signal
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from contextlib import closing
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 from . import chart, machine, report
@@ -17,14 +19,14 @@ from .case import Case
 from .placement import CPUS
 from .results import Results, Row
 from .runner import Effort, Runner
-from .suites import SUITES
+from .suites import SUITES, WORKLOADS, Workload
 from .worker import WorkerError
 
 EFFORT = {
     ("cpu", "quick"): Effort(rounds=3, seconds=0.01),
     ("cpu", "full"): Effort(rounds=7, seconds=0.04),
-    ("cuda", "quick"): Effort(rounds=5, seconds=0.003),
-    ("cuda", "full"): Effort(rounds=7, seconds=0.01),
+    ("cuda", "quick"): Effort(rounds=5, seconds=0.003, steady=0.3),
+    ("cuda", "full"): Effort(rounds=7, seconds=0.01, steady=0.3),
 }
 
 
@@ -42,6 +44,12 @@ def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text} is not positive")
     return int(text)
+
+
+def duration(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text} is not a number of seconds")
+    return float(text)
 
 
 def pattern(text: str) -> re.Pattern[str]:
@@ -65,6 +73,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--preset", choices=("quick", "full"), default="quick", help="full: more of everything")
     add("--threads", type=positive, default=len(CPUS), help="on the CPU")
     add("--rounds", type=positive, help="in place of the preset's")
+    add("--seconds", type=duration, help="for each timing, in place of the preset's")
+    add("--steady", type=duration, metavar="SECONDS", help="a long GPU call's warm-up; 0: a burst")
     add("--timeout", type=positive, default=300, help="seconds after which a step counts as hung")
     add("--no-ceilings", action="store_true", help="don't measure the machine's ceilings")
     add("--list", action="store_true", help="name the chosen cases and run nothing")
@@ -74,55 +84,74 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def chosen_cases(options: argparse.Namespace) -> Iterator[tuple[str, str, Case]]:
+def thread_counts(workload: Workload, options: argparse.Namespace) -> list[int]:
+    if workload.device != "cpu":
+        return [0]
+    if not workload.each_thread_count:
+        return [options.threads]
+    fewer = (1, 2, 4, 8, 16) if options.preset == "full" else (1,)
+    return [*(count for count in fewer if count < len(CPUS)), len(CPUS)]
+
+
+def chosen_cases(options: argparse.Namespace) -> list[tuple[str, Workload, Case]]:
+    """Every suite's first type comes before any other, for the sake of a run that is cut short."""
     full = options.preset == "full"
-    for name in options.suite or SUITES:
-        suite = SUITES[name]
-        if options.device and suite.device not in options.device:
-            continue
-        for dtype in options.dtype or (suite.dtypes if full else suite.dtypes[:1]):
-            for group, shapes in suite.groups(full).items():
-                for shape in shapes:
-                    threads = shape.threads or options.threads if suite.device == "cpu" else 0
-                    case = replace(shape, dtype=dtype, threads=threads)
-                    if options.case.search(case.name):
-                        yield name, group, case
+    suites: dict[Workload, str] = {}
+    for suite, workload in product(options.suite or SUITES, WORKLOADS):
+        on_device = not options.device or workload.device in options.device
+        if suite in workload.suites and on_device and (full or workload.quick):
+            suites.setdefault(workload, suite)
+    ranked = [
+        (rank, (suite, workload, replace(workload.case, dtype=dtype, threads=threads)))
+        for workload, suite in suites.items()
+        for rank, dtype in enumerate(options.dtype or workload.dtypes[: None if full else 1])
+        for threads in thread_counts(workload, options)
+    ]
+    ranked.sort(key=lambda pair: pair[0])
+    return [chosen for _, chosen in ranked if options.case.search(chosen[2].name)]
 
 
-def measure_machine(runner: Runner, results: Results, threads: int, ceilings: bool) -> None:
+def effort_on(device: str, options: argparse.Namespace) -> Effort:
+    preset = EFFORT[device, options.preset]
+    steady = preset.steady if options.steady is None or device == "cpu" else options.steady
+    return Effort(options.rounds or preset.rounds, options.seconds or preset.seconds, steady)
+
+
+def measure_machine(
+    runner: Runner, results: Results, threads: int, options: argparse.Namespace
+) -> None:
     """Adds what there is to know of the GPU (0 threads), or of so many of the CPU's threads."""
     worker = runner.worker("cpu" if threads else "cuda", "ceilings", threads)
+    ceilings, steady = not options.no_ceilings, effort_on("cuda", options).steady
     try:
         if not threads:
             results.machine |= worker.ask(machine.describe_gpu)
         if ceilings and threads:
             results.ceilings.append(worker.ask(machine.cpu_ceiling, threads))
         elif ceilings:
-            results.ceilings.append(worker.ask(machine.gpu_ceiling))
+            results.ceilings.append(worker.ask(machine.gpu_ceiling, steady))
     except WorkerError as error:
         results.absent["ceilings"] = error.reason
 
 
 def run(options: argparse.Namespace, runner: Runner, results: Results) -> None:
-    cases = list(chosen_cases(options))
+    cases = chosen_cases(options)
     if not all(case.threads for _, _, case in cases) and not machine.has_gpu():
         results.absent["GPU suites"] = "PyTorch sees no CUDA device"
-        cases = [(suite, group, case) for suite, group, case in cases if case.threads]
+        cases = [(suite, workload, case) for suite, workload, case in cases if case.threads]
     measured = set()
-    for suite_name, group, case in cases:
-        suite = SUITES[suite_name]
+    for suite, workload, case in cases:
         if case.threads not in measured:
             measured.add(case.threads)
-            measure_machine(runner, results, case.threads, not options.no_ceilings)
+            measure_machine(runner, results, case.threads, options)
         names = [
             name
             for name in options.impl or IMPLEMENTATIONS
-            if suite.device in IMPLEMENTATIONS[name].devices
-            and (options.impl or name not in suite.left_out)
+            if workload.device in IMPLEMENTATIONS[name].devices
+            and (options.impl or name not in workload.left_out)
         ]
-        effort = EFFORT[suite.device, options.preset]
-        effort = replace(effort, rounds=options.rounds or effort.rounds)
-        row = Row(suite_name, group, case, runner.run(suite.device, case, names, effort))
+        timings = runner.run(workload.device, case, names, effort_on(workload.device, options))
+        row = Row(suite, workload.group, case, timings)
         results.rows.append(row)
         results.absent |= runner.absent
         print(report.progress_line(row, results.ceilings), flush=True)
@@ -149,6 +178,7 @@ def main() -> int:
                 run(options, runner, results)
             except KeyboardInterrupt:
                 interrupted = True
+                results.absent["the remaining cases"] = "the run was cut short"
 
     print(f"\n{report.markdown(results, with_cases=False)}", flush=True)
     if not results.rows:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-from contextlib import nullcontext
 from functools import lru_cache
 
 import torch
@@ -68,9 +67,12 @@ class Bench:
         self._timers[name] = timer
         return error, calls[0].kernel
 
-    def time(self, name: str, seconds: float) -> float:
-        with pinned(self._threads) if self._device == "cpu" else nullcontext():
-            return self._timers[name].microseconds(seconds)
+    def time(self, name: str, seconds: float, warm_up: float) -> float:
+        timer = self._timers[name]
+        if isinstance(timer, GraphTimer):
+            return timer.microseconds(seconds, warm_up)
+        with pinned(self._threads):
+            return timer.microseconds(seconds)
 
     def clear(self) -> None:
         self._timers.clear()

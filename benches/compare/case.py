@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 ELEMENT_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "int8": 1, "fp8": 1}
+# A run of calls with this much work each takes a GPU to its power limit.
+LONG_CALL_FLOPS = 1e11
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Case:
     precision: str = "exact"
     cache_dtype: str = ""
     page_size: int = 0
-    longest: int = 0  # keys of the first batch entry, where the batch is ragged
+    longest: int = 0  # keys of the first sequence, where the batch is ragged
 
     def plain(self) -> Case:
         """Dense attention over as many keys in all, with none of the features."""
@@ -59,6 +61,11 @@ class Case:
     def is_decode(self) -> bool:
         """Whether reading the cache, rather than arithmetic, sets the pace."""
         return self.rows <= 16
+
+    @property
+    def is_long(self) -> bool:
+        """Whether a GPU is slower in a steady run of these calls than in a burst."""
+        return self.flops >= LONG_CALL_FLOPS
 
     @property
     def flops(self) -> int:

@@ -37,10 +37,12 @@ def bind_flex(case: Case, inputs: Inputs) -> Call:
 
     window, softcap = case.window, case.softcap
 
-    def visible(_entry: Tensor, _head: Tensor, row: Tensor, key: Tensor) -> Tensor:
+    def visible(_sequence: Tensor, _head: Tensor, row: Tensor, key: Tensor) -> Tensor:
         return (key <= row) & (row - key < window) if window else key <= row
 
-    def capped(score: Tensor, _entry: Tensor, _head: Tensor, _row: Tensor, _key: Tensor) -> Tensor:
+    def capped(
+        score: Tensor, _sequence: Tensor, _head: Tensor, _row: Tensor, _key: Tensor
+    ) -> Tensor:
         return softcap * torch.tanh(score / softcap)
 
     options: dict[str, Any] = {

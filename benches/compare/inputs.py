@@ -52,7 +52,7 @@ def make_inputs(case: Case, device: str) -> Inputs:
         values[:, :, : case.keys] = gaussian(*shape[:2], case.keys, case.head_size)
         if case.longest:
             values[0] = gaussian(*shape[1:])
-        return quantise(values, case.cache_dtype) if case.cache_dtype else (values, None)
+        return quantize(values, case.cache_dtype) if case.cache_dtype else (values, None)
 
     q = gaussian(case.batch, case.q_heads, case.rows, case.head_size)
     (k, k_scale), (v, v_scale) = cache(), cache()
@@ -61,35 +61,35 @@ def make_inputs(case: Case, device: str) -> Inputs:
     return Inputs(q, k, v, k_scale, v_scale, bias, scores)
 
 
-def quantise(values: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
+def quantize(values: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
     scale = values.abs().amax(-1, keepdim=True).float() / LARGEST_CODE[dtype]
     codes = (values / scale).clamp(-LARGEST_CODE[dtype], LARGEST_CODE[dtype])
     return (codes.round() if dtype == "int8" else codes).to(DTYPES[dtype]), scale
 
 
-def reference(case: Case, inputs: Inputs, entry: int, kv_head: int, rows: Tensor) -> Tensor:
+def reference(case: Case, inputs: Inputs, sequence: int, kv_head: int, rows: Tensor) -> Tensor:
     """[group, rows, D]: attention in f64 for the query heads of one KV head."""
-    length = case.lengths[entry]
+    length = case.lengths[sequence]
     group = case.q_heads // case.kv_heads
     heads = slice(kv_head * group, (kv_head + 1) * group)
 
-    def dequantised(cache: Tensor, scale: Tensor | None) -> Tensor:
-        values = cache[entry, kv_head, :length].float().double()
-        return values if scale is None else values * scale[entry, kv_head, :length]
+    def dequantized(cache: Tensor, scale: Tensor | None) -> Tensor:
+        values = cache[sequence, kv_head, :length].float().double()
+        return values if scale is None else values * scale[sequence, kv_head, :length]
 
-    k, v = dequantised(inputs.k, inputs.k_scale), dequantised(inputs.v, inputs.v_scale)
-    scores = inputs.q[entry, heads][:, rows].double() @ k.T / math.sqrt(case.head_size)
+    k, v = dequantized(inputs.k, inputs.k_scale), dequantized(inputs.v, inputs.v_scale)
+    scores = inputs.q[sequence, heads][:, rows].double() @ k.T / math.sqrt(case.head_size)
     if case.softcap:
         scores = case.softcap * torch.tanh(scores / case.softcap)
     if inputs.bias is not None:
-        scores += inputs.bias[entry, heads][:, rows]
+        scores += inputs.bias[sequence, heads][:, rows]
 
     behind = (rows + case.start_pos)[:, None] - torch.arange(length, device=rows.device)
     visible = behind >= 0 if case.causal else torch.ones_like(behind, dtype=torch.bool)
     if case.window:
         visible &= behind < case.window
     if inputs.key_scores is not None:
-        key_scores = inputs.key_scores[entry, kv_head]
+        key_scores = inputs.key_scores[sequence, kv_head]
         best_first = key_scores.argsort(descending=True, stable=True)
         ranked = visible[:, best_first]
         visible[:, best_first] = ranked & (ranked.cumsum(-1) <= case.keep)

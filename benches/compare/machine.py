@@ -97,14 +97,14 @@ def cpu_ceiling(_bench: Bench, threads: int) -> Ceiling:
     return Ceiling(threads, best_rate(threads, multiply_add), read_bytes)
 
 
-def gpu_ceiling(bench: Bench) -> Ceiling:
-    def best_seconds(run: Callable[[], torch.Tensor]) -> float:
-        timer = GraphTimer([run])
-        return min(timer.microseconds(0.01) for _ in range(ATTEMPTS)) / 1e6
+def gpu_ceiling(bench: Bench, steady: float) -> Ceiling:
+    """The matrix product is timed as the long calls are, after `steady` seconds of it."""
 
     a, b = torch.randn(2, MATRIX_SIZE, MATRIX_SIZE, dtype=torch.bfloat16, device="cuda")
     memory = torch.randn(GPU_READ_BYTES // 4, device="cuda")
-    flops = 2 * MATRIX_SIZE**3 / best_seconds(lambda: a @ b.T)
-    read_bytes = GPU_READ_BYTES / best_seconds(memory.sum)
+    product = GraphTimer([lambda: a @ b.T])
+    flops = 2e6 * MATRIX_SIZE**3 / product.microseconds(max(steady, 0.01), warm_up=steady)
+    read = GraphTimer([memory.sum])
+    read_bytes = 1e6 * GPU_READ_BYTES / min(read.microseconds(0.01) for _ in range(ATTEMPTS))
     bench.clear()
     return Ceiling(0, flops, read_bytes)

@@ -1,8 +1,7 @@
-"""This library, through its Python function."""
+"""This library, through its Python function and through its C ABI."""
 
 from __future__ import annotations
 
-import ctypes
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .c_abi import PreparedCall
 from .case import Case
 from .implementation import Call, Implementation, swap_layout
 from .inputs import Inputs
@@ -33,7 +33,7 @@ def arguments(case: Case, inputs: Inputs) -> dict[str, Any]:
         k, v = k[:, :, : case.keys], v[:, :, : case.keys]
         options["start_pos"] = case.start_pos
     if case.page_size:
-        k, v, options["page_table"] = scatter_pages(k, v, case.page_size)
+        k, v, options["page_table"] = scatter_pages(k, v, case)
 
     given = {name: value for name, value in options.items() if value is not None}
     return given | {"query": q, "key": k, "value": v, "is_causal": case.causal, "enable_gqa": True}
@@ -48,30 +48,23 @@ def bind(case: Case, inputs: Inputs) -> Call:
 
 
 def bind_c_call(case: Case, inputs: Inputs) -> Call:
-    from custom_sdpa._attention import prepare
-    from custom_sdpa._library import lib
-
-    call, args, out, _ = prepare(**arguments(case, inputs))
-    pointer = ctypes.byref(args)
-
-    def run() -> Any:
-        call.run(lib.custom_sdpa_attention, pointer)
-        return out
-
-    return Call(run)
+    return Call(PreparedCall(arguments(case, inputs)))
 
 
-def scatter_pages(k: Tensor, v: Tensor, page_size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Pools that hold the pages of K and V in a random order, and the table that finds them."""
-    batch, heads, slots, size = k.shape
-    table = torch.randperm(batch * slots // page_size, device=k.device)
-    order = table.argsort()
+def scatter_pages(k: Tensor, v: Tensor, case: Case) -> tuple[Tensor, Tensor, Tensor]:
+    """Pools of the used pages of K and V in a random order, and the table that finds them."""
+    starts = torch.arange(0, k.shape[2], case.page_size, device=k.device)
+    used = (starts < torch.tensor(case.lengths, device=k.device)[:, None]).nonzero()
+    sequences, pages = used[torch.randperm(len(used), device=k.device)].unbind(1)
+    table = torch.full((case.batch, len(starts)), -1, dtype=torch.int32, device=k.device)
+    table[sequences, pages] = torch.arange(len(used), dtype=torch.int32, device=k.device)
 
     def pool(cache: Tensor) -> Tensor:
-        pages = cache.view(batch, heads, -1, page_size, size).transpose(1, 2).flatten(0, 1)
-        return pages[order].contiguous()
+        return (
+            cache.unflatten(2, (-1, case.page_size)).transpose(1, 2)[sequences, pages].contiguous()
+        )
 
-    return pool(k), pool(v), table.view(batch, -1).int()
+    return pool(k), pool(v), table
 
 
 def bind_standard_layout(case: Case, inputs: Inputs) -> Call:

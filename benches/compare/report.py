@@ -4,11 +4,24 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Iterable
+from itertools import product
 
 from .results import Ceiling, Results, Row, Timing
 
 PLAINER = "†"
 PLAINER_NOTE = f"{PLAINER} Dense attention over as many keys, without the case's features."
+TITLES = {
+    "cudnn": "cuDNN",
+    "executorch": "ExecuTorch",
+    "fastest peer": "the fastest peer",
+    "flash2": "FlashAttention-2",
+    "flex": "FlexAttention",
+    "onnxruntime": "ONNX Runtime",
+    "ours-bshd": "our [B,S,H,D]",
+    "ours-plain": "our dense",
+    "pytorch": "PyTorch",
+    "pytorch-f32": "PyTorch's f32",
+}
 
 
 def format_time(timing: Timing | None) -> str:
@@ -63,52 +76,73 @@ def table(header: list[str], lines: Iterable[list[str]], labels: int = 1) -> str
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, rule, *lines])
 
 
+def suites(rows: list[Row]) -> list[str]:
+    return list(dict.fromkeys(row.suite for row in rows))
+
+
 def implementations(rows: list[Row]) -> list[str]:
     return list(dict.fromkeys(name for row in rows for name in row.timings))
 
 
-def mean_speedup(rows: list[Row], over: str, of: str = "ours") -> str:
-    """The geometric mean, with the worst case and with how many cases had no ratio."""
+def format_ratio(ratio: float) -> str:
+    """A loss is bold."""
+    text = f"{ratio:.{2 if ratio < 10 else 1}f}"
+    return f"**{text}**" if float(text) < 1 else text
+
+
+def mean_and_worst(rows: list[Row], over: str, of: str) -> list[str]:
+    """The geometric mean of the speed-ups, with how many cases had none, and the least of them."""
     speedups = [speedup for row in rows if (speedup := row.speedup(over, of))]
     if not speedups:
-        return ""
-    text = f"{statistics.geometric_mean(speedups):.2f}x"
+        return ["", ""]
+    mean = format_ratio(statistics.geometric_mean(speedups))
     if any(over in row.timings and row.timings[over].plainer for row in rows):
-        text += PLAINER
-    if len(speedups) > 1:
-        text += f" (worst {min(speedups):.2f})"
-    return text if len(speedups) == len(rows) else f"{text}, {len(speedups)} of {len(rows)} cases"
+        mean += PLAINER
+    if len(speedups) < len(rows):
+        mean += f" ({len(speedups)} of {len(rows)} cases)"
+    return [mean, format_ratio(min(speedups)) if len(speedups) > 1 else ""]
+
+
+def summary_lines(rows: list[Row]) -> dict[str, list[Row]]:
+    """Each suite in each type, and then its groups. Cases with features have no common mean."""
+    lines: dict[str, list[Row]] = {}
+    for suite, dtype in product(suites(rows), dict.fromkeys(row.case.dtype for row in rows)):
+        alike = [row for row in rows if (row.suite, row.case.dtype) == (suite, dtype)]
+        if alike and all(row.case == row.case.plain() or not row.group for row in alike):
+            lines[f"`{suite}`, {dtype}"] = alike
+        for row in alike:
+            if row.group:
+                lines.setdefault(f"`{suite}`, {dtype}: {row.group}", []).append(row)
+    return lines
 
 
 def summary(rows: list[Row]) -> str:
-    groups: dict[str, list[Row]] = {}
-    for row in rows:
-        label = ", ".join(filter(None, (f"`{row.suite}`", row.group, row.case.dtype)))
-        groups.setdefault(label, []).append(row)
     names = implementations(rows)
     others = [name for name in names if name not in ("ours", "ours-c")] + ["fastest peer"]
-    columns = {name: (name, "ours") for name in others}
+    columns = {f"Over {TITLES[name]}": (name, "ours") for name in others}
     if "ours-c" in names:
-        columns["fastest peer, from C"] = ("fastest peer", "ours-c")
+        columns["The same, from C"] = ("fastest peer", "ours-c")
     lines = [
-        [label, *(mean_speedup(group, *pair) for pair in columns.values())]
-        for label, group in groups.items()
+        [label, *(cell for pair in columns.values() for cell in mean_and_worst(cases, *pair))]
+        for label, cases in summary_lines(rows).items()
     ]
-    return table(["Our speed over (geometric mean)", *columns], lines)
+    header = [cell for title in columns for cell in (title, "Worst case")]
+    return table(["Suite (geometric mean)", *header], lines)
+
+
+def time_and_ratio(row: Row, name: str) -> str:
+    text = format_time(row.timings.get(name))
+    ratio = row.speedup(name)
+    return f"{text} ({format_ratio(ratio)})" if ratio and name != "ours" else text
 
 
 def suite_table(rows: list[Row], ceilings: list[Ceiling]) -> str:
     names = implementations(rows)
     lines = [
-        [
-            row.case.name,
-            *(format_time(row.timings.get(name)) for name in names),
-            mean_speedup([row], "fastest peer"),
-            our_rate(row, ceilings),
-        ]
+        [row.case.name, *(time_and_ratio(row, name) for name in names), our_rate(row, ceilings)]
         for row in rows
     ]
-    return table(["µs", *names, "over the fastest peer", "our rate (of the ceiling)"], lines)
+    return table(["µs (over ours)", *names, "our rate (of the ceiling)"], lines)
 
 
 def setting(results: Results) -> str:
@@ -130,7 +164,7 @@ def markdown(results: Results, with_cases: bool) -> str:
         if rows := [row for row in results.rows if bool(row.case.threads) == on_cpu]:
             parts.append(summary(rows))
     if with_cases:
-        for suite in dict.fromkeys(row.suite for row in results.rows):
+        for suite in suites(results.rows):
             rows = [row for row in results.rows if row.suite == suite]
             parts += [f"### `{suite}`", suite_table(rows, results.ceilings)]
     if any(PLAINER in part for part in parts):

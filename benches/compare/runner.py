@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,17 +13,23 @@ from .case import Case
 from .results import Timing
 from .worker import Worker, WorkerError
 
+# A steady timing is so long that it stands for this many rounds.
+ROUNDS_IN_A_STEADY_TIMING = 5
+
 
 @dataclass(frozen=True)
 class Effort:
     rounds: int
     seconds: float  # for each implementation in each round
+    steady: float = 0.0  # a long GPU call runs so long, and is then timed for as long
 
 
 class Runner:
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self._workers: dict[tuple[str, int], Worker] = {}
+        # The dense calls that several cases are compared with are timed steadily only once.
+        self._steady_baselines: dict[tuple[str, Case], Timing] = {}
         self.absent: dict[str, str] = {}
 
     def worker(self, device: str, name: str = "", threads: int = 0) -> Worker:
@@ -35,27 +42,53 @@ class Runner:
     def run(self, device: str, case: Case, names: list[str], effort: Effort) -> dict[str, Timing]:
         timings: dict[str, Timing] = {}
         workers: dict[str, Worker] = {}
+        steady: set[str] = set()
         for name in names:
             taken = IMPLEMENTATIONS[name].takes(case)
             if taken is None or name in self.absent:
                 continue
             timings[name] = timing = Timing(plainer=taken != case)
-            workers[name] = self.worker(device, name, case.threads)
-            with self._recording_failure(name, timing):
-                timing.error, timing.kernel = workers[name].ask(Bench.prepare, name, taken)
+            if effort.steady and taken.is_long:
+                steady.add(name)
+                if timing.plainer:
+                    timings[name] = self._steady_baselines.setdefault((name, taken), timing)
+            if timings[name] is timing:
+                workers[name] = self.worker(device, name, case.threads)
+                with self._recording_failure(name, timing):
+                    timing.error, timing.kernel = workers[name].ask(Bench.prepare, name, taken)
 
-        for index in range(effort.rounds):
-            # Back and forth, so that none always follows the one that heated the chip most.
-            for name, timing in list(timings.items())[:: -1 if index % 2 else 1]:
-                if timing.status == "ok":
-                    with self._recording_failure(name, timing):
-                        timing.rounds.append(workers[name].ask(Bench.time, name, effort.seconds))
-                        timing.microseconds = statistics.median(timing.rounds)
+        # Short calls go first, so that none is timed on a chip that a steady run has slowed.
+        short = {name: worker for name, worker in workers.items() if name not in steady}
+        self._time(short, timings, effort.rounds, effort.seconds, 0.0)
+        self._time(
+            {name: worker for name, worker in workers.items() if name in steady},
+            timings,
+            math.ceil(effort.rounds / ROUNDS_IN_A_STEADY_TIMING),
+            max(effort.seconds, effort.steady),
+            effort.steady,
+        )
 
         for worker in set(workers.values()):
             with suppress(WorkerError):
                 worker.ask(Bench.clear)
         return timings
+
+    def _time(
+        self,
+        workers: dict[str, Worker],
+        timings: dict[str, Timing],
+        rounds: int,
+        seconds: float,
+        warm_up: float,
+    ) -> None:
+        for index in range(rounds):
+            # Back and forth, so that none always follows the one that heated the chip most.
+            for name, worker in list(workers.items())[:: -1 if index % 2 else 1]:
+                timing = timings[name]
+                if timing.status == "ok":
+                    with self._recording_failure(name, timing):
+                        timing.rounds.append(worker.ask(Bench.time, name, seconds, warm_up))
+                        timing.microseconds = statistics.median(timing.rounds)
 
     @contextmanager
     def _recording_failure(self, name: str, timing: Timing) -> Iterator[None]:

@@ -47,6 +47,7 @@ class GraphTimer:
         finally:
             self._graph.capture_end()
         self.out.fill_(math.nan)
+        self._graph.replay()  # the first replay also uploads the graph
         self._replay_seconds = self._time(1)
 
     def _time(self, replays: int) -> float:
@@ -58,10 +59,11 @@ class GraphTimer:
         end.synchronize()
         return float(start.elapsed_time(end)) / 1e3 / replays
 
-    def microseconds(self, seconds: float) -> float:
-        """The mean over about `seconds` of calls, back to back."""
+    def microseconds(self, seconds: float, warm_up: float = 0.0) -> float:
+        """The mean over about `seconds` of calls, which follow `warm_up` seconds of them."""
         replays = math.ceil(seconds / self._replay_seconds)
-        if replays > 1:
-            self._graph.replay()  # keeps the GPU busy while the first timed replay is launched
+        # Even without a warm-up, one replay keeps the GPU busy while the next is launched.
+        for _ in range(max(math.ceil(warm_up / self._replay_seconds), int(replays > 1))):
+            self._graph.replay()
         self._replay_seconds = self._time(replays)
         return 1e6 * self._replay_seconds / len(self._runs)

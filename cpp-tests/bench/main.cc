@@ -4,7 +4,9 @@
 #include <filesystem>
 #include <fstream>
 #include <iostream>
+#include <set>
 
+#include "bench/results_file.h"
 #include "bench/safetensors.h"
 #include "bench/session.h"
 #include "support/text.h"
@@ -38,7 +40,10 @@ Workload WorkloadOn(const Call& tensors, const Settings& settings) {
     std::cerr << "Read as " << spec.kv_heads << " heads of " << spec.slots
               << " tokens. If that is the wrong way round, change --layout.\n";
   }
-  Workload workload{"tensors", ShapeName(spec), Workload::kAgainstGemm, EachPrecision(spec)};
+  Workload workload{"tensors", ShapeName(spec), {{Name(spec.dtype), spec}}};
+  workload.gemm = true;
+  for (const Precision precision : {Precision::kInt8, Precision::kInt8Fp8, Precision::kFp8})
+    workload.variants.push_back({Name(precision), With(spec, &Case::precision, precision)});
   // GEMM takes only f32.
   if (spec.dtype != Dtype::kF32 && !settings.dtype)
     workload.variants.push_back({"f32", With(spec, &Case::dtype, Dtype::kF32)});
@@ -47,43 +52,61 @@ Workload WorkloadOn(const Call& tensors, const Settings& settings) {
 
 std::vector<Workload> Select(const Settings& settings) {
   if (settings.shape) {
-    return {{"shape",
-             ShapeName(*settings.shape),
-             Workload::kAllLayouts | Workload::kAgainstGemm,
-             {{"", *settings.shape}}}};
+    Workload workload{"shape", ShapeName(*settings.shape), {{"", *settings.shape}}};
+    workload.all_layouts = workload.gemm = true;
+    return {workload};
   }
   const Names suites = settings.suites.empty() ? Names{"cache"} : settings.suites;
   const bool quick = settings.quick.value_or(settings.suites.empty() && settings.filter.empty());
   std::vector<Workload> chosen;
-  std::copy_if(Workloads().begin(), Workloads().end(), std::back_inserter(chosen),
-               [&](const Workload& workload) {
-                 return std::count(suites.begin(), suites.end(), workload.suite) != 0 &&
-                        (!quick || (workload.traits & Workload::kQuick) != 0) &&
-                        workload.name.find(settings.filter) != std::string::npos;
-               });
+  std::set<const Workload*> taken;
+  for (const std::string& suite : suites) {
+    for (const Workload& workload : Workloads()) {
+      if ((workload.suite == suite || workload.also_in == suite) && (!quick || workload.quick) &&
+          workload.name.find(settings.filter) != std::string::npos &&
+          taken.insert(&workload).second)
+        chosen.emplace_back(workload).suite = suite;
+    }
+  }
   if (chosen.empty())
     throw std::invalid_argument(
         Text("no case of ", List(suites), " has '", settings.filter, "' in its name; see --list"));
   return chosen;
 }
 
-// Finds out before the run, and without touching what is there, whether the results can be saved.
-void RequireWritable(const Settings& settings) {
-  std::error_code absent;
-  if (std::filesystem::equivalent(settings.json, settings.tensors, absent)) {
-    throw std::invalid_argument("--json names the --tensors file, which it would overwrite");
+struct Outcome {
+  int exit_status = 0;
+  std::string error;
+};
+
+// The exit status is 2 if the request is at fault, and 1 if the library or the system is.
+Outcome Attempt(const std::function<void()>& work) {
+  try {
+    work();
+    return {};
+  } catch (const std::invalid_argument& error) {
+    return {2, error.what()};
+  } catch (const std::bad_alloc&) {
+    return {2, "there is not enough memory for this case's tensors"};
+  } catch (const std::exception& error) {
+    return {1, error.what()};
   }
-  const bool existed = std::filesystem::exists(settings.json, absent);
-  if (!std::ofstream(settings.json, std::ios::app)) {
-    throw std::invalid_argument(Text("cannot write ", settings.json, ": ", std::strerror(errno)));
-  }
-  if (!existed) std::filesystem::remove(settings.json, absent);
 }
 
-void Main(const Settings& settings) {
-  if (settings.help) return void(std::cout << kUsage);
-  const bool json_to_file = !settings.json.empty() && settings.json != "-";
-  if (json_to_file) RequireWritable(settings);
+// Saves before each workload, so that a run that is killed leaves no older results in the file.
+void RunAll(Session& session, const std::vector<Workload>& workloads, const Call* tensors,
+            const ResultsFile& file) {
+  for (size_t i = 0; i < workloads.size(); ++i) {
+    file.Save(session.report());
+    std::cerr << '[' << i + 1 << '/' << workloads.size() << "] " << workloads[i].suite << ": "
+              << workloads[i].name << '\n';
+    session.Run(workloads[i], tensors);
+  }
+}
+
+// Throws what it finds wrong before anything runs.
+Outcome Main(const Settings& settings) {
+  const ResultsFile file(settings);
   const bool has_tensors = !settings.tensors.empty();
   const Call tensors = has_tensors ? ReadUsersTensors(settings) : Call();
   const auto workloads =
@@ -91,46 +114,40 @@ void Main(const Settings& settings) {
   if (settings.list) {
     for (const Workload& workload : workloads)
       std::cout << workload.suite << ": " << workload.name << '\n';
-    return;
+    return {};
   }
 
   Session session(settings);
-  for (size_t i = 0; i < workloads.size(); ++i) {
-    std::cerr << '[' << i + 1 << '/' << workloads.size() << "] " << workloads[i].suite << ": "
-              << workloads[i].name << '\n';
-    session.Run(workloads[i], has_tensors ? &tensors : nullptr);
-  }
+  session.RequireFeasible(workloads);
+  Outcome outcome =
+      Attempt([&] { RunAll(session, workloads, has_tensors ? &tensors : nullptr, file); });
 
   Report& report = session.report();
-  if (report.results.empty())
-    report.Note("Nothing was timed: no algorithm here takes these cases.");
-  settings.json == "-" ? report.PrintJson(std::cout) : report.PrintTable(std::cout << '\n');
-  if (json_to_file) {
-    std::ofstream file(settings.json);
-    report.PrintJson(file);
-    if (!file.flush())
-      throw std::runtime_error(Text("cannot write ", settings.json, ": ", std::strerror(errno)));
+  report.status = outcome.exit_status == 0 ? Report::kOk : Report::kFailed;
+  report.error = outcome.error;
+  if (settings.json == "-") {
+    report.PrintJson(std::cout);
+  } else if (!report.results.empty()) {
+    report.PrintTable(std::cout << '\n');
   }
+  const Outcome saved = Attempt([&] { file.Save(report); });
+  return outcome.exit_status != 0 ? outcome : saved;
 }
 
 }  // namespace
 }  // namespace sdpa_test
 
 int main(int argc, char** argv) {
-  const auto fail = [](const char* message, int status) {
-    std::cerr << "sdpa_bench: " << message << '\n';
-    return status;
-  };
-  try {
+  sdpa_test::Outcome outcome;
+  const sdpa_test::Outcome before_the_run = sdpa_test::Attempt([&] {
     int own_flags = 1;
     benchmark::Initialize(&own_flags, argv);
-    sdpa_test::Main(sdpa_test::ParseSettings({argv + 1, argv + argc}));
-    return 0;
-  } catch (const std::invalid_argument& error) {
-    return fail(error.what(), 2);
-  } catch (const std::bad_alloc&) {
-    return fail("there is not enough memory for this case's tensors", 1);
-  } catch (const std::exception& error) {
-    return fail(error.what(), 1);
-  }
+    if (const auto settings = sdpa_test::ParseSettings(argc, argv))
+      outcome = sdpa_test::Main(*settings);
+  });
+  if (before_the_run.exit_status != 0) outcome = before_the_run;
+  if (!std::cout.flush() && outcome.exit_status == 0)
+    outcome = {1, "cannot write to standard output"};
+  if (outcome.exit_status != 0) std::cerr << "sdpa_bench: " << outcome.error << '\n';
+  return outcome.exit_status;
 }

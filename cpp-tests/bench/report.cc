@@ -1,6 +1,7 @@
 #include "bench/report.h"
 
 #include <algorithm>
+#include <array>
 #include <iomanip>
 #include <nlohmann/json.hpp>
 #include <ostream>
@@ -161,7 +162,9 @@ void Report::PrintJson(std::ostream& out) const {
                     {"cosine", result.accuracy.cosine}});
     if (result.host_seconds > 0) rows.back()["host_microseconds"] = result.host_seconds * 1e6;
   }
-  const Json report{{"context", context}, {"results", rows}, {"notes", notes}};
+  Json report{{"status", std::array{"incomplete", "ok", "failed"}.at(status)}};
+  if (status == kFailed) report["error"] = error;
+  report.update(Json{{"context", context}, {"results", rows}, {"notes", notes}});
   out << report.dump(2, ' ', false, Json::error_handler_t::replace) << '\n';
 }
 

@@ -28,6 +28,10 @@ struct Result {
 };
 
 struct Report {
+  // A run is incomplete while it lasts, and stays so if it is killed.
+  enum Status { kIncomplete, kOk, kFailed } status = kIncomplete;
+  // Why it failed.
+  std::string error;
   // Lines that describe the library and the machine.
   std::vector<std::string> context;
   std::vector<Result> results;

@@ -1,7 +1,10 @@
 #include "bench/session.h"
 
 #include <algorithm>
+#include <iomanip>
+#include <set>
 
+#include "bench/memory.h"
 #include "support/text.h"
 
 namespace sdpa_test {
@@ -22,6 +25,37 @@ bool IsShaped(const Case& spec) {
                      spec.cache_dtype == spec.query_dtype;
   const int64_t start = spec.start_pos.value_or(0);
   return plain && start >= 0 && (spec.causal || spec.mask || start + spec.rows == spec.slots);
+}
+
+// custom_sdpa_gemm_out takes plain f32 calls, with at most 1 GiB of scores for one head.
+bool GemmTakes(const Variant& variant) {
+  const Case& spec = variant.spec;
+  const int64_t keys = spec.mask ? spec.slots : spec.start_pos.value_or(0) + spec.rows;
+  return IsShaped(spec) && spec.dtype == Dtype::kF32 && !spec.cache_dtype &&
+         variant.operation == Operation::kAttention && spec.rows * keys <= int64_t{1} << 28;
+}
+
+// One head of one short sequence, with the case's features and head sizes.
+Case Miniature(Case spec) {
+  // Enough rows for a prefill kernel.
+  constexpr int64_t kRows = 128;
+  spec.slots = spec.rows = std::min(spec.rows * (spec.heads / spec.kv_heads), kRows);
+  spec.batch = spec.heads = spec.kv_heads = 1;
+  spec.page_size = std::min(spec.page_size, kRows);
+  spec.kv_lens.clear();
+  return spec;
+}
+
+Runner RunnerOnTheCpu(int threads) {
+  auto [status, context] = custom_sdpa::Context::cpu(threads);
+  // Such as a bad CUSTOM_SDPA_ISA.
+  if (status.code() == CUSTOM_SDPA_INVALID_ARGUMENT) throw std::invalid_argument(status.message());
+  status.throw_if_error();
+  return Runner(std::move(context));
+}
+
+std::string Gigabytes(double bytes) {
+  return Text(std::fixed, std::setprecision(1), bytes / 1e9, " GB");
 }
 
 bool Contains(const Names& names, const std::string& name) {
@@ -89,7 +123,7 @@ class Collector : public benchmark::BenchmarkReporter {
 
 Session::Session(const Settings& settings) : settings_(settings) {
   const Runner& cpu =
-      runners_.try_emplace(Device::kCpu, Device::kCpu, settings.threads).first->second;
+      runners_.emplace(Device::kCpu, RunnerOnTheCpu(settings.threads)).first->second;
   const auto [status, capabilities] = cpu.context().capabilities();
   status.throw_if_error();
   report_.context.push_back(Text("custom-sdpa ", capabilities.version, "; CPU: ", capabilities.isa,
@@ -112,12 +146,65 @@ Session::Session(const Settings& settings) : settings_(settings) {
   }
 }
 
+void Session::RequireFeasible(const std::vector<Workload>& workloads) {
+  const double available = AvailableBytes();
+  std::set<std::string> used;
+  for (const Workload& workload : workloads) {
+    // A workload's variants and layouts are timed in turn, so all their tensors exist at once.
+    const size_t layouts = LayoutsFor(workload).size();
+    double tensors = 0;
+    double reference = 0;
+    for (const Variant& listed : workload.variants) {
+      const Variant variant = Retyped(listed);
+      const std::vector<Algorithm> algorithms = AlgorithmsFor(workload, variant);
+      if (algorithms.empty()) continue;
+      for (const Algorithm& algorithm : algorithms) used.insert(algorithm.name);
+      tensors += static_cast<double>(layouts) * TensorBytes(variant.spec);
+      reference = std::max(reference, ReferenceBytes(variant.spec));
+    }
+    if (tensors + reference > available) {
+      throw std::invalid_argument(Text(workload.name, " needs ", Gigabytes(tensors + reference),
+                                       " of memory, and there is ", Gigabytes(available),
+                                       layouts > 1 ? ". It needs less in one --layout" : ""));
+    }
+  }
+
+  const auto unused = std::find_if(settings_.algorithms.begin(), settings_.algorithms.end(),
+                                   [&](const std::string& name) { return used.count(name) == 0; });
+  if (!used.empty() && unused == settings_.algorithms.end()) return;
+  std::string message = used.empty() ? "no algorithm here takes these cases."
+                                     : *unused + " takes none of these cases.";
+  for (const std::string& note : report_.notes) message += '\n' + note;
+  throw std::invalid_argument(message);
+}
+
+Variant Session::Retyped(Variant variant) const {
+  Case& spec = variant.spec;
+  spec.dtype = settings_.dtype.value_or(spec.dtype);
+  if (spec.mask && spec.mask->pattern == Mask::kBias) spec.mask->dtype = spec.dtype;
+  return variant;
+}
+
+bool Session::Offers(const Algorithm& algorithm, const Case& spec) {
+  const Runner& runner = runners_.at(algorithm.device);
+  const Call call = Build(Miniature(spec));
+  const custom_sdpa::Status status = runner.context().kernel_name(runner.Translate(call)).status;
+  // Only the 8-bit modes, and a shape of the user's own, may be absent. For any other case the
+  // call itself reports the failure.
+  const bool optional =
+      spec.precision != Precision::kExact || settings_.shape || !settings_.tensors.empty();
+  const bool refused =
+      status.code() == CUSTOM_SDPA_UNSUPPORTED || status.code() == CUSTOM_SDPA_INVALID_ARGUMENT;
+  if (!refused || !optional) return true;
+  report_.Note(Text("Left out of ", algorithm.name, ": ", status.message(), "."));
+  return false;
+}
+
 std::vector<Session::Algorithm> Session::AlgorithmsFor(const Workload& workload,
                                                        const Variant& variant) {
   const Case& spec = variant.spec;
   const bool has_gpu = runners_.count(Device::kCuda) != 0;
-  const bool gpu_sized = (workload.traits & Workload::kGpuSized) != 0;
-  const bool suits_cpu = !gpu_sized || (!has_gpu && IsLight(workload.variants[0].spec));
+  const bool suits_cpu = !workload.gpu_sized || (!has_gpu && IsLight(workload.variants[0].spec));
   const auto wanted = [&](const char* name, bool suits) {
     return settings_.algorithms.empty() ? suits : Contains(settings_.algorithms, name);
   };
@@ -127,40 +214,39 @@ std::vector<Session::Algorithm> Session::AlgorithmsFor(const Workload& workload,
   }
 
   const Entry entry = IsShaped(spec) ? Entry::kShaped : Entry::kGeneral;
-  const bool gemm_can = entry == Entry::kShaped && spec.dtype == Dtype::kF32 && !spec.cache_dtype &&
-                        variant.operation == Operation::kAttention &&
-                        BuiltWith(CUSTOM_SDPA_BUILT_WITH_BLAS);
   std::vector<Algorithm> algorithms;
-  if (wanted("flash", suits_cpu)) algorithms.push_back({"flash", Device::kCpu, entry});
-  if (gemm_can && wanted("gemm", (workload.traits & Workload::kAgainstGemm) != 0)) {
-    algorithms.push_back({"gemm", Device::kCpu, Entry::kGemm});
+  const auto add = [&](const Algorithm& algorithm) {
+    if (Offers(algorithm, spec)) algorithms.push_back(algorithm);
+  };
+  if (wanted("flash", suits_cpu)) add({"flash", Device::kCpu, entry});
+  if (wanted("gemm", workload.gemm && BuiltWith(CUSTOM_SDPA_BUILT_WITH_BLAS))) {
+    if (GemmTakes(variant)) {
+      add({"gemm", Device::kCpu, Entry::kGemm});
+    } else if (!settings_.algorithms.empty()) {
+      report_.Note(
+          "Left out of gemm: all but plain f32 cases with up to 1 GiB of scores for one head.");
+    }
   }
-  if (wanted("cuda", has_gpu)) algorithms.push_back({"cuda", Device::kCuda, entry});
+  if (wanted("cuda", has_gpu)) add({"cuda", Device::kCuda, entry});
   return algorithms;
 }
 
 std::vector<NamedLayout> Session::LayoutsFor(const Workload& workload) const {
   std::vector<NamedLayout> layouts;
   for (const NamedLayout& layout : kLayouts) {
-    const bool by_default = layouts.empty() || (workload.traits & Workload::kAllLayouts) != 0;
+    const bool by_default = layouts.empty() || workload.all_layouts;
     if (settings_.layouts.empty() ? by_default : Contains(settings_.layouts, layout.name))
       layouts.push_back(layout);
   }
   return layouts;
 }
 
-bool Session::Check(Trial& trial, bool is_users_data) {
+void Session::Check(Trial& trial, bool is_users_data) {
   const Result& result = trial.result();
   const custom_sdpa::Status status = trial.Run();
-  // Only the optional ways of computing may be absent.
-  if (status.code() == CUSTOM_SDPA_UNSUPPORTED &&
-      (result.approximate || result.algorithm == "gemm")) {
-    report_.Note(Text("Left out of ", result.algorithm, ": ", status.message(), "."));
-    return false;
-  }
   if (!status.ok()) throw std::runtime_error(Title(result) + ": " + status.message());
   trial.Validate(expected_);
-  if (result.accuracy.failure.empty()) return true;
+  if (result.accuracy.failure.empty()) return;
   if (!is_users_data || !result.approximate) {
     throw std::runtime_error(Text(Title(result), " does not match the f64 reference.\n",
                                   result.kernel, ": ", trial.call().Describe(), '\n',
@@ -171,13 +257,10 @@ bool Session::Check(Trial& trial, bool is_users_data) {
     report_.Note(Text("On this data, ", result.variant, " (", result.algorithm,
                       ") is over its usual bound on relative L1, ", Bound(trial.call()), "."));
   }
-  return true;
 }
 
 void Session::Prepare(const Workload& workload, Variant variant, const Call* tensors) {
   Case& spec = variant.spec;
-  spec.dtype = settings_.dtype.value_or(spec.dtype);
-  if (spec.mask && spec.mask->dtype != Dtype::kF32) spec.mask->dtype = spec.dtype;
   const std::vector<Algorithm> algorithms = AlgorithmsFor(workload, variant);
   if (algorithms.empty()) return;
   const std::vector<NamedLayout> layouts = LayoutsFor(workload);
@@ -195,7 +278,7 @@ void Session::Prepare(const Workload& workload, Variant variant, const Call* ten
     for (const Algorithm& algorithm : algorithms) {
       Trial trial(runners_.at(algorithm.device), algorithm.entry, variant.operation, call,
                   {workload.suite, workload.name, variant.label, algorithm.name, layout.name});
-      if (!Check(trial, tensors != nullptr)) continue;
+      Check(trial, tensors != nullptr);
       if (first_out) RequireAgreement(first_out, trial);
       if (cross_check && !first_out) first_out = call.out.Clone();
       trials_.push_back(std::move(trial));
@@ -205,9 +288,13 @@ void Session::Prepare(const Workload& workload, Variant variant, const Call* ten
 
 void Session::Time() {
   for (Trial& trial : trials_) {
-    auto* const timed = benchmark::RegisterBenchmark(
-        Title(trial.result()).c_str(), [&trial](benchmark::State& state) { trial.Time(state); });
-    timed->MinTime(settings_.seconds);
+    const bool steady = trial.IsLongGpuCall() && settings_.steady_seconds > 0;
+    const auto time = [this, &trial, steady](benchmark::State& state) {
+      steady ? trial.TimeSteadily(state, settings_.steady_seconds, settings_.seconds)
+             : trial.Time(state);
+    };
+    auto* const timed = benchmark::RegisterBenchmark(Title(trial.result()).c_str(), time);
+    steady ? timed->Iterations(1) : timed->MinTime(settings_.seconds);
     trial.result().device == Device::kCuda ? timed->UseManualTime() : timed->UseRealTime();
   }
   Collector collector(trials_.size());
@@ -224,7 +311,7 @@ void Session::Time() {
 }
 
 void Session::Run(const Workload& workload, const Call* tensors) {
-  for (const Variant& variant : workload.variants) Prepare(workload, variant, tensors);
+  for (const Variant& variant : workload.variants) Prepare(workload, Retyped(variant), tensors);
   if (!trials_.empty()) Time();
   trials_.clear();
   expected_.clear();

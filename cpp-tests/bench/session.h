@@ -14,6 +14,10 @@ class Session {
   // Throws std::invalid_argument if the settings ask for what this build or machine lacks.
   explicit Session(const Settings& settings);
 
+  // Throws std::invalid_argument, in no time, if a workload does not fit in memory, if nothing
+  // would be timed, or if an algorithm that was named takes none of the workloads.
+  void RequireFeasible(const std::vector<Workload>& workloads);
+
   // `tensors`, if given, is a user's data, which takes the place of each variant's random inputs.
   // A wrong result or a failed call throws std::runtime_error.
   void Run(const Workload& workload, const Call* tensors = nullptr);
@@ -27,12 +31,16 @@ class Session {
     Entry entry;
   };
 
+  // The variant in the type that the settings ask for.
+  Variant Retyped(Variant variant) const;
+  // The algorithms that take a variant. A note says why another is left out.
   std::vector<Algorithm> AlgorithmsFor(const Workload& workload, const Variant& variant);
+  // Whether the device has kernels for a case's features, precision and head sizes.
+  bool Offers(const Algorithm& algorithm, const Case& spec);
   std::vector<NamedLayout> LayoutsFor(const Workload& workload) const;
   // Adds a checked trial for each algorithm and layout that takes the variant.
   void Prepare(const Workload& workload, Variant variant, const Call* tensors);
-  // Returns false if the library does not offer the call here.
-  bool Check(Trial& trial, bool is_users_data);
+  void Check(Trial& trial, bool is_users_data);
   void Time();
 
   const Settings& settings_;

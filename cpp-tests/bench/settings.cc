@@ -1,178 +1,142 @@
 #include "bench/settings.h"
 
+#include <CLI/CLI.hpp>
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
-#include <functional>
-#include <map>
-#include <sstream>
+#include <iostream>
 
-#include "bench/suites.h"
 #include "support/text.h"
 
 namespace sdpa_test {
-
-const char* const kUsage = R"(Usage: sdpa_bench [FLAG...]
-Checks each attention algorithm against an f64 reference, times it, and prints a table.
-
-What to run (default: the quick cases of the cache suite):
-  --suite LIST        cache, grid, long, decode, dynamic-mask, 8-bit, executorch, features,
-                      cliffs, all
-  --preset NAME       quick or full (default with --suite)
-  --filter TEXT       only the cases whose name contains TEXT
-  --list              print the cases' names and stop
-  --tensors FILE      causal attention on q, k and v from a safetensors file, in each precision
-
-Or one shape, causal, with its last row at its last key:
-  --batch N (1)   --heads N (32)   --kv-heads N (8)   --rows N (1)   --keys N (2048, or the rows)
-  --dim N (128)   --value-dim N    --start-pos N      --non-causal
-  --window N      --softcap C      --page-size N      --keep N
-  --cache-dtype int8|e4m3          --precision int8|int8+fp8|fp8
-
-How to run it:
-  --algorithm LIST    flash, gemm, cuda (default: all that suit the case and the machine)
-  --layout LIST       standard [B,S,H,D], transposed [B,H,S,D], k-transposed, v-transposed;
-                      with --tensors, the file's layout (default standard)
-  --dtype NAME        f32, f16 or bf16, in place of each case's own
-  --threads N         CPU threads (default: all that this process may use)
-  --rounds N          timings of each algorithm, taken in turn; the median is shown (3)
-  --seconds S         the least time for one timing (0.05)
-  --json FILE         also write the results as JSON; "-" writes them in place of the table
-
-Exit status: 0 done, 1 a wrong result or a failed call, 2 a bad flag or file.
-)";
-
 namespace {
+
+// The library's own limit.
+constexpr int64_t kMostThreads = 1024;
+// Far past the library's limit on a head size, which it names itself.
+constexpr int64_t kMostChannels = 1 << 16;
 
 template <typename... Parts>
 [[noreturn]] void Fail(const Parts&... parts) {
   throw std::invalid_argument(Text(parts...));
 }
 
-// The text that follows a flag.
-class Value {
- public:
-  Value(std::string flag, std::string text) : flag_(std::move(flag)), text_(std::move(text)) {}
+// These checks stand in for CLI11's, which let NaN through and read "010" as octal.
+CLI::Validator Whole(int64_t lowest = 1, int64_t highest = INT32_MAX) {
+  return {[=](std::string& text) {
+            char* end = nullptr;
+            const int64_t value = std::strtoll(text.c_str(), &end, 10);
+            if (text.empty() || *end != '\0' || value < lowest || value > highest)
+              return Text('\'', text, "' is not a whole number from ", lowest, " to ", highest);
+            text = std::to_string(value);
+            return std::string();
+          },
+          ""};
+}
 
-  const std::string& text() const { return text_; }
+CLI::Validator Finite(bool may_be_zero = false) {
+  return {[=](const std::string& text) {
+            char* end = nullptr;
+            const double value = std::strtod(text.c_str(), &end);
+            const bool in_range = value > 0 || (may_be_zero && value == 0);
+            if (!text.empty() && *end == '\0' && std::isfinite(value) && in_range)
+              return std::string();
+            return Text('\'', text, "' is not a number ", may_be_zero ? "from 0 up" : "above 0");
+          },
+          ""};
+}
 
-  int Integer(int lowest = 1) const {
-    char* end = nullptr;
-    const int64_t value = std::strtoll(text_.c_str(), &end, 10);
-    if (*end != '\0' || value < lowest || value > INT32_MAX) {
-      Refuse(Text("a whole number from ", lowest, " to ", INT32_MAX));
-    }
-    return static_cast<int>(value);
-  }
+template <typename Target>
+CLI::Option* AddWhole(CLI::App& app, const char* flag, Target& target, const char* help,
+                      const CLI::Validator& range = Whole()) {
+  return app.add_option(flag, target, help)->transform(range)->type_name("N");
+}
 
-  double Positive() const {
-    char* end = nullptr;
-    const double value = std::strtod(text_.c_str(), &end);
-    if (*end != '\0' || !std::isfinite(value) || value <= 0) Refuse("a number above 0");
-    return value;
-  }
-
-  const std::string& OneOf(const Names& known) const {
-    if (std::count(known.begin(), known.end(), text_) == 0) Refuse("one of " + List(known));
-    return text_;
-  }
-
-  template <typename T>
-  T Choice(std::initializer_list<T> choices) const {
-    Names names;
-    for (const T choice : choices) names.emplace_back(Name(choice));
-    return choices.begin()[std::find(names.begin(), names.end(), OneOf(names)) - names.begin()];
-  }
-
-  // Comma-separated names, or "all".
-  Names SomeOf(const Names& known) const {
-    if (text_ == "all") return known;
-    Names names;
-    std::istringstream parts(text_);
-    for (std::string part; std::getline(parts, part, ',');)
-      names.push_back(Value(flag_, part).OneOf(known));
-    return names;
-  }
-
- private:
-  [[noreturn]] void Refuse(const std::string& expected) const {
-    Fail(flag_, " is '", text_, "'; expected ", expected);
-  }
-
-  std::string flag_;
-  std::string text_;
-};
-
-Names SuiteNames() {
+// A flag whose value is the Name() of one of `choices`.
+template <typename Target, typename Choice>
+void AddChoice(CLI::App& app, const char* flag, Target& target, const char* help,
+               const std::vector<Choice>& choices) {
   Names names;
-  for (const Workload& workload : Workloads()) {
-    if (names.empty() || names.back() != workload.suite) names.push_back(workload.suite);
-  }
-  return names;
-}
-
-// Each returns whether it knows the flag, and takes a value only if the flag has one.
-using TakeValue = std::function<Value()>;
-
-bool SetShapeFlag(const std::string& flag, const TakeValue& value, Case& shape) {
-  static const std::map<std::string, int64_t Case::*> kSizes{
-      {"--batch", &Case::batch}, {"--heads", &Case::heads},         {"--kv-heads", &Case::kv_heads},
-      {"--rows", &Case::rows},   {"--keys", &Case::slots},          {"--dim", &Case::dim},
-      {"--keep", &Case::keep},   {"--page-size", &Case::page_size},
+  for (const Choice choice : choices) names.emplace_back(Name(choice));
+  const auto set = [&target, names, choices](const std::string& name) {
+    target = choices.at(std::find(names.begin(), names.end(), name) - names.begin());
   };
-  if (kSizes.count(flag) != 0)
-    shape.*kSizes.at(flag) = value().Integer();
-  else if (flag == "--value-dim")
-    shape.value_dim = value().Integer();
-  else if (flag == "--start-pos")
-    shape.start_pos = value().Integer(0);
-  else if (flag == "--non-causal")
-    shape.causal = false;
-  else if (flag == "--window")
-    shape.window_left = value().Integer() - 1;
-  else if (flag == "--softcap")
-    shape.softcap = value().Positive();
-  else if (flag == "--cache-dtype")
-    shape.cache_dtype = value().Choice({Dtype::kInt8, Dtype::kE4m3});
-  else if (flag == "--precision")
-    shape.precision =
-        value().Choice({Precision::kExact, Precision::kInt8, Precision::kInt8Fp8, Precision::kFp8});
-  else
-    return false;
-  return true;
+  app.add_option_function<std::string>(flag, set, help)
+      ->check(CLI::IsMember(names))
+      ->type_name("NAME");
 }
 
-bool SetRunFlag(const std::string& flag, const TakeValue& value, Settings& settings) {
+// A flag whose value is some of `known`, with commas between them, or "all".
+void AddList(CLI::App& app, const char* flag, Names& target, const char* help, const Names& known) {
+  Names accepted = known;
+  accepted.emplace_back("all");
+  const auto set = [&target, known](const Names& names) {
+    target = std::count(names.begin(), names.end(), "all") != 0 ? known : names;
+  };
+  app.add_option_function<Names>(flag, set, help)
+      ->delimiter(',')
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
+      ->check(CLI::IsMember(accepted))
+      ->type_name("LIST");
+}
+
+void AddSelectionFlags(CLI::App& app, Settings& settings) {
+  AddList(app, "--suite", settings.suites, "Default: the quick cases of cache", SuiteNames());
+  app.add_option_function<std::string>(
+         "--preset", [&](const std::string& name) { settings.quick = name == "quick"; },
+         "Default with --suite or --filter: full")
+      ->check(CLI::IsMember({"quick", "full"}))
+      ->type_name("NAME");
+  app.add_option("--filter", settings.filter, "Only the cases whose name contains TEXT");
+  app.add_flag("--list", settings.list, "Print the cases' names and stop");
+  app.add_option("--tensors", settings.tensors,
+                 "Causal attention on q, k and v from a safetensors file, in each precision")
+      ->type_name("FILE");
+}
+
+void AddShapeFlags(CLI::App& app, Case& shape) {
+  AddWhole(app, "--batch", shape.batch, "Default: 1");
+  AddWhole(app, "--heads", shape.heads, "Default: 32");
+  AddWhole(app, "--kv-heads", shape.kv_heads, "Default: 8, if that divides the heads");
+  AddWhole(app, "--rows", shape.rows, "Default: 1");
+  AddWhole(app, "--keys", shape.slots, "Default: 2048 for one row, or else the rows");
+  AddWhole(app, "--dim", shape.dim, "The head size. Default: 128", Whole(1, kMostChannels));
+  AddWhole(app, "--value-dim", shape.value_dim, "V's head size", Whole(1, kMostChannels));
+  AddWhole(app, "--start-pos", shape.start_pos, "The position of row 0", Whole(0));
+  app.add_flag_callback("--non-causal", [&] { shape.causal = false; }, "Rows see later keys too");
+  AddWhole(app, "--window", shape.window_left, "The keys that a row sees, its own included");
+  app.add_option("--softcap", shape.softcap, "Caps the scores")->check(Finite())->type_name("C");
+  AddWhole(app, "--page-size", shape.page_size, "Keeps the cache in shuffled pages");
+  AddWhole(app, "--keep", shape.keep, "The keys that a row keeps under the dynamic mask");
+  AddChoice(app, "--cache-dtype", shape.cache_dtype, "An 8-bit cache",
+            std::vector{Dtype::kInt8, Dtype::kE4m3});
+  AddChoice(app, "--precision", shape.precision, "Default: exact",
+            std::vector{Precision::kExact, Precision::kInt8, Precision::kInt8Fp8, Precision::kFp8});
+}
+
+void AddMethodFlags(CLI::App& app, Settings& settings) {
   Names layouts;
   for (const NamedLayout& layout : kLayouts) layouts.emplace_back(layout.name);
-  if (flag == "--suite")
-    settings.suites = value().SomeOf(SuiteNames());
-  else if (flag == "--preset")
-    settings.quick = value().OneOf({"quick", "full"}) == "quick";
-  else if (flag == "--filter")
-    settings.filter = value().text();
-  else if (flag == "--list")
-    settings.list = true;
-  else if (flag == "--tensors")
-    settings.tensors = value().text();
-  else if (flag == "--algorithm")
-    settings.algorithms = value().SomeOf({"flash", "gemm", "cuda"});
-  else if (flag == "--layout")
-    settings.layouts = value().SomeOf(layouts);
-  else if (flag == "--dtype")
-    settings.dtype = value().Choice({Dtype::kF32, Dtype::kF16, Dtype::kBf16});
-  else if (flag == "--threads")
-    settings.threads = value().Integer();
-  else if (flag == "--rounds")
-    settings.rounds = value().Integer();
-  else if (flag == "--seconds")
-    settings.seconds = value().Positive();
-  else if (flag == "--json")
-    settings.json = value().text();
-  else if (flag == "--help" || flag == "-h")
-    settings.help = true;
-  else
-    return false;
-  return true;
+  AddList(app, "--algorithm", settings.algorithms,
+          "Default: all that suit the case and the machine", {"flash", "gemm", "cuda"});
+  AddList(app, "--layout", settings.layouts,
+          "standard is [B,S,H,D] and transposed [B,H,S,D]. With --tensors, the file's layout",
+          layouts);
+  AddChoice(app, "--dtype", settings.dtype, "In place of each case's own",
+            std::vector{Dtype::kF32, Dtype::kF16, Dtype::kBf16});
+  AddWhole(app, "--threads", settings.threads, "Default: all that this process may use",
+           Whole(1, kMostThreads));
+  AddWhole(app, "--rounds", settings.rounds, "Timings in turn, whose median is shown. Default: 3");
+  app.add_option("--seconds", settings.seconds, "The least time for one timing. Default: 0.05")
+      ->check(Finite())
+      ->type_name("S");
+  app.add_option("--steady", settings.steady_seconds,
+                 "A long GPU call runs so long, and is then timed for as long; 0 times a burst. "
+                 "Default: 0.3")
+      ->check(Finite(true))
+      ->type_name("S");
+  app.add_option("--json", settings.json, "Also write JSON; \"-\" writes it in place of the table")
+      ->type_name("FILE");
 }
 
 // Fills in the sizes that follow from the others.
@@ -188,36 +152,43 @@ void Complete(Case& shape) {
   }
   if (shape.page_size > 0) shape.kv_lens.assign(shape.batch, shape.slots);
   shape.start_pos = shape.start_pos.value_or(shape.slots - shape.rows);
+  // --window counts the row's own key.
+  if (shape.window_left) --*shape.window_left;
 }
 
 }  // namespace
 
-Settings ParseSettings(const std::vector<std::string>& arguments) {
+std::optional<Settings> ParseSettings(int argc, const char* const* argv) {
   Settings settings;
   Case shape = With(Case::Shaped(1, 32, 0, 1, 0, 128, Dtype::kF32), &Case::causal, true);
-  bool has_shape = false;
-  for (auto next = arguments.begin(); next != arguments.end();) {
-    const std::string& argument = *next++;
-    const std::string flag = argument.substr(0, argument.find('='));
-    bool has_own_value = flag != argument;
-    const TakeValue value = [&] {
-      std::string text;
-      if (std::exchange(has_own_value, false)) {
-        text = argument.substr(flag.size() + 1);
-      } else if (next != arguments.end()) {
-        text = *next++;
-      }
-      if (text.empty()) Fail(flag, " needs a value");
-      return Value(flag, text);
-    };
-    if (SetShapeFlag(flag, value, shape)) {
-      has_shape = true;
-    } else if (!SetRunFlag(flag, value, settings)) {
-      Fail("unknown flag '", flag, "'; see --help");
-    }
-    if (has_own_value) Fail(flag, " takes no value");
+  CLI::App app("Checks each attention algorithm against an f64 reference, and times it.",
+               "sdpa_bench");
+  app.footer(
+      "Exit status: 0 done, 1 a wrong result or a failed call, 2 a bad flag or file, or a request "
+      "that this machine cannot serve.");
+  app.option_defaults()->take_last()->group("What to run");
+  AddSelectionFlags(app, settings);
+  const std::string shape_group = "Or one shape, causal, with its last row at its last key";
+  app.option_defaults()->group(shape_group);
+  AddShapeFlags(app, shape);
+  app.option_defaults()->group("How to run it");
+  AddMethodFlags(app, settings);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::CallForHelp&) {
+    std::cout << app.help();
+    return std::nullopt;
+  } catch (const CLI::ParseError& error) {
+    Fail(error.what(), "; see --help");
   }
 
+  const std::vector<CLI::Option*>& given = app.parse_order();
+  const bool has_shape = std::any_of(given.begin(), given.end(), [&](const CLI::Option* option) {
+    return option->get_group() == shape_group;
+  });
+  for (const CLI::Option* option : given) {
+    if (option->results() == Names{""}) Fail(option->get_name(), " needs a value");
+  }
   const std::array sources{has_shape, !settings.suites.empty(), !settings.tensors.empty()};
   if (std::count(sources.begin(), sources.end(), true) > 1) {
     Fail("--suite, --tensors and the flags of a shape exclude one another");

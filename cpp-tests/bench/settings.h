@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "support/case.h"
+#include "bench/suites.h"
 
 namespace sdpa_test {
 
@@ -21,8 +21,6 @@ inline constexpr std::array<NamedLayout, 4> kLayouts{{
     {"v-transposed", {false, false, true}},
 }};
 
-using Names = std::vector<std::string>;
-
 // An empty list leaves the choice to the benchmark.
 struct Settings {
   Names suites;
@@ -37,15 +35,14 @@ struct Settings {
   int threads = 0;
   int rounds = 3;
   double seconds = 0.05;
+  double steady_seconds = 0.3;
 
   std::string json;
   bool list = false;
-  bool help = false;
 };
 
-extern const char* const kUsage;
-
-// Throws std::invalid_argument, naming the flag, for anything that makes no sense.
-Settings ParseSettings(const std::vector<std::string>& arguments);
+// Returns nothing if it has printed the help. Throws std::invalid_argument, naming the flag, for
+// anything that makes no sense.
+std::optional<Settings> ParseSettings(int argc, const char* const* argv);
 
 }  // namespace sdpa_test

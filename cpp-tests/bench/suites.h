@@ -1,4 +1,4 @@
-// The benchmark's cases.
+// The benchmark's cases, from benches/cases.json. docs/benchmark.md describes that file.
 #pragma once
 
 #include <string>
@@ -7,6 +7,8 @@
 #include "support/case.h"
 
 namespace sdpa_test {
+
+using Names = std::vector<std::string>;
 
 enum class Operation { kAttention, kUpdate, kUpdateAndAttention };
 
@@ -18,26 +20,27 @@ struct Variant {
 
 // Variants that are timed in turn, each compared with the first.
 struct Workload {
-  enum Traits : unsigned {
-    // Part of the quick preset.
-    kQuick = 1,
-    // Sized for a GPU: the CPU takes it only when there is none, and only if it is light.
-    kGpuSized = 2,
-    // Run in the standard layout, the transposed one and the mixed ones.
-    kAllLayouts = 4,
-    // Run the GEMM algorithm too, where it can take a variant.
-    kAgainstGemm = 8,
-  };
-
   std::string suite;
   std::string name;
-  unsigned traits;
   std::vector<Variant> variants;
+  // A second suite that selects it, or empty.
+  std::string also_in{};
+  // Part of the quick preset.
+  bool quick = true;
+  // Sized for a GPU: the CPU takes it only when there is none, and only if it is light.
+  bool gpu_sized = false;
+  // Run in the standard layout, the transposed one and the mixed ones.
+  bool all_layouts = false;
+  // Run by the GEMM algorithm too, where that can take a variant.
+  bool gemm = false;
 };
 
 const std::vector<Workload>& Workloads();
 
-// `spec` in each precision, the exact one first.
-std::vector<Variant> EachPrecision(const Case& spec);
+// In the table's order.
+Names SuiteNames();
+
+// The text of benches/cases.json, in a source file that the build writes.
+const char* CasesJson();
 
 }  // namespace sdpa_test

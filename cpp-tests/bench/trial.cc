@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 
 namespace sdpa_test {
 namespace {
@@ -47,9 +48,11 @@ void Trial::CountWork() {
 
   result_.bytes += BytesOf(call_.q) + BytesOf(call_.out);
   // The suites' masks hide the same keys from every row.
-  int64_t most = call_.keep > 0 ? call_.keep : call_.Capacity();
+  int64_t most = call_.Capacity();
+  const double hides = call_.mask && call_.mask.dtype() == Dtype::kBool ? 0 : -INFINITY;
   for (int64_t key = 0; call_.mask && key < call_.Capacity(); ++key)
-    most -= call_.mask.At(key) == -INFINITY ? 1 : 0;
+    most -= call_.mask.At(key) == hides ? 1 : 0;
+  if (call_.keep > 0) most = std::min(most, call_.keep);
   for (int64_t b = 0; b < call_.Batch(); ++b) {
     const Sequence sequence = call_.SequenceAt(b);
     int64_t keys = 0;
@@ -104,6 +107,7 @@ void Trial::Validate(const Expected& expected) {
 
 // A model's other layers push a cache out of the L2 between its decode steps. So do the copies.
 void Trial::CaptureGraph() {
+  TimeHost();
   copies_ = {call_};
   if (result_.memory_bound) {
     const double wanted = 2.0 * static_cast<double>(gpu::L2Bytes()) / result_.bytes;
@@ -151,12 +155,31 @@ void Trial::Time(benchmark::State& state) {
     while (state.KeepRunning()) Invoke(attention);
     return;
   }
-  if (!graph_) {
-    TimeHost();
-    CaptureGraph();
-  }
+  if (!graph_) CaptureGraph();
   while (state.KeepRunningBatch(static_cast<int64_t>(calls_in_graph_))) {
     state.SetIterationTime(gpu::Stream::Shared().Seconds([&] { graph_->Launch(); }));
+  }
+}
+
+bool Trial::IsLongGpuCall() const {
+  return runner_.device() == Device::kCuda && result_.flops >= kShortCallFlops;
+}
+
+void Trial::TimeSteadily(benchmark::State& state, double steady_seconds, double least_seconds) {
+  if (!graph_) CaptureGraph();
+  const gpu::Stream& stream = gpu::Stream::Shared();
+  const double one_replay = stream.Seconds([&] { graph_->Launch(); });
+  const auto replay_for = [&](double seconds) {
+    const auto replays = static_cast<size_t>(std::ceil(seconds / one_replay));
+    for (size_t i = 0; i < replays; ++i) graph_->Launch();
+    return replays * calls_in_graph_;
+  };
+  while (state.KeepRunning()) {
+    replay_for(steady_seconds);
+    size_t calls = 0;
+    const double seconds =
+        stream.Seconds([&] { calls = replay_for(std::max(steady_seconds, least_seconds)); });
+    state.SetIterationTime(seconds / static_cast<double>(calls));
   }
 }
 

@@ -57,13 +57,25 @@ class Bench : public testing::Test {
     return Text(std::ifstream(directory_ / name).rdbuf());
   }
 
-  void Expect(const std::string& flags, int want, std::initializer_list<const char*> words) const {
+  // -1 if it did not exit by itself.
+  int StatusOf(const std::string& flags) const {
     const std::string command =
         Text("cd ", directory_, " && ", environment_, ' ', build_ / "sdpa_bench",
-             " --rounds 1 --seconds 0.001 ", flags, " >output 2>&1");
+             " >output 2>&1 --rounds 1 --seconds 0.001 ", flags);
     const int status = std::system(command.c_str());  // NOLINT(bugprone-command-processor)
+    return WIFEXITED(status) ? WEXITSTATUS(status) : -1;
+  }
+
+  void ExpectSaved(std::initializer_list<const char*> words) const {
+    const std::string saved = Read("results.json");
+    for (const char* word : words)
+      EXPECT_NE(saved.find(word), std::string::npos) << "no '" << word << "' in\n" << saved;
+  }
+
+  void Expect(const std::string& flags, int want, std::initializer_list<const char*> words) const {
+    const int status = StatusOf(flags);
     const std::string output = Read("output");
-    EXPECT_TRUE(WIFEXITED(status) && WEXITSTATUS(status) == want) << flags << '\n' << output;
+    EXPECT_EQ(status, want) << flags << '\n' << output;
     for (const char* word : words)
       EXPECT_NE(output.find(word), std::string::npos) << flags << ": no '" << word << "' in\n"
                                                       << output;
@@ -101,22 +113,71 @@ TEST_F(Bench, RunsSuites) {
          {"cache: prefill 2048", "long: S16384 D256 causal", "decode: 64 x 4096", "8-bit: 96/8"});
 }
 
-TEST_F(Bench, OneWrongElementEndsItWithAFailure) {
+TEST_F(Bench, ACaseOfTwoSuitesRunsInEitherAndOnlyOnce) {
+  Expect("--suite 8-bit --list", 0, {"8-bit: prefill 2048 f32"});
+  Expect("--suite all --filter 'prefill 2048 f32' --list", 0, {});
+  EXPECT_EQ(Read("output"), "cpu-features: prefill 2048 f32\n");
+}
+
+TEST_F(Bench, OneWrongElementEndsItWithAFailureThatTheFileRecords) {
+  Expect("--keys 100 --json results.json", 0, {});
+  ExpectSaved({R"("status": "ok")", "microseconds"});
   environment_ = Text("LD_LIBRARY_PATH=", build_, ":$LD_LIBRARY_PATH LD_PRELOAD=libfaulty.so");
-  Expect("--keys 100", 1, {"does not match the f64 reference", "heads 0 rows 0 channels 3"});
+  Expect("--keys 100 --json results.json", 1,
+         {"does not match the f64 reference", "heads 0 rows 0 channels 3"});
+  ExpectSaved({R"("status": "failed")", "does not match the f64 reference", R"("results": [])"});
+  Expect("--keys 100 --json -", 1, {R"("status": "failed")"});
+}
+
+TEST_F(Bench, ARunThatIsKilledLeavesNoOlderResults) {
+  Expect("--keys 100 --json results.json", 0, {});
+  environment_ = "ulimit -t 1 &&";
+  EXPECT_NE(StatusOf("--keys 100 --algorithm flash --seconds 60 --json results.json"), 0);
+  ExpectSaved({R"("status": "incomplete")", R"("results": [])"});
+}
+
+TEST_F(Bench, OutputThatCannotBeWrittenIsAFailure) {
+  Expect("--keys 10 --json /dev/full", 1, {"cannot write /dev/full"});
+  EXPECT_EQ(StatusOf("--keys 10 >/dev/full"), 1);
 }
 
 TEST_F(Bench, RefusesBadFlags) {
-  Expect("--sweet cache", 2, {"unknown flag '--sweet'"});
-  Expect("--suite cash", 2, {"'cash'", "cache"});
-  Expect("--rows 1e3", 2, {"--rows is '1e3'"});
-  Expect("--rows", 2, {"--rows needs a value"});
+  Expect("--sweet cache", 2, {"--sweet", "not expected"});
+  Expect("--suite cash", 2, {"--suite", "cash", "cache"});
+  Expect("--rows 1e3", 2, {"--rows", "'1e3'"});
+  Expect("--rows", 2, {"--rows", "missing"});
+  Expect("--json ''", 2, {"--json needs a value"});
+  Expect("--seconds nan", 2, {"--seconds", "'nan'"});
+  Expect("--threads 1025", 2, {"--threads", "1024"});
   Expect("--heads 7 --kv-heads 2", 2, {"multiple"});
   Expect("--rows 9 --keys 8", 2, {"--keys is 8"});
   Expect("--suite cache --rows 9", 2, {"exclude"});
   Expect("--filter nothing", 2, {"no case"});
   Expect("--json absent/results.json", 2, {"cannot write"});
-  Expect("--heads 1 --keys 1 --dim 5000", 1, {"head size 5000"});
+  Expect("--help", 0, {"--kv-heads", "dynamic-mask", "Exit status"});
+  environment_ = "CUSTOM_SDPA_ISA=mmx";
+  Expect("--keys 10", 2, {"CUSTOM_SDPA_ISA"});
+}
+
+TEST_F(Bench, RefusesWhatItCannotServeBeforeAnythingRuns) {
+  std::ofstream(directory_ / "results.json") << "earlier results";
+  const auto expect_refusal = [&](const std::string& flags,
+                                  std::initializer_list<const char*> words) {
+    Expect(flags + " --json results.json", 2, words);
+    EXPECT_EQ(Read("output").find("[1/"), std::string::npos) << flags << ": a case was started";
+    EXPECT_EQ(Read("results.json"), "earlier results") << flags;
+  };
+  expect_refusal("--precision fp8 --algorithm flash", {"no algorithm", "precision"});
+  expect_refusal("--heads 1 --keys 1 --dim 5000", {"head size 5000"});
+  expect_refusal("--algorithm flash,gemm --dtype bf16", {"gemm"});
+  expect_refusal("--batch 2000000000 --keys 2000000000", {"GB of memory"});
+  if (!gpu::Present()) {
+    expect_refusal("--precision fp8", {"no algorithm", "precision"});
+    expect_refusal("--suite long", {"too large for a CPU"});
+  }
+  // OpenBLAS maps memory for each core.
+  environment_ = "ulimit -d 5500000 && OPENBLAS_NUM_THREADS=1";
+  expect_refusal("--keys 300000", {"needs 10.5 GB of memory", "--layout"});
 }
 
 TEST_F(Bench, ReadsEachFloatTypeInEitherLayout) {
