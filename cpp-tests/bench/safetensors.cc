@@ -56,7 +56,7 @@ constexpr std::array<FloatType, 6> kFloatTypes{{
 }};
 
 // One tensor of the file.
-struct Entry {
+struct Record {
   std::string name;
   const FloatType* type;
   // As in the file, with a batch of 1 in front if it had none.
@@ -110,7 +110,7 @@ class Reader {
     data_start_ = 8 + length;
   }
 
-  Entry Find(const std::string& name, const std::string& long_name) const {
+  Record Find(const std::string& name, const std::string& long_name) const {
     if (header_.contains(name)) return Parse(name);
     std::vector<std::string> names;
     for (const auto& item : header_.items()) {
@@ -123,15 +123,15 @@ class Reader {
          " tensors include ", List(names));
   }
 
-  Tensor Load(const Entry& entry, Dtype dtype, bool transposed) {
-    const std::string data = Read(entry.offset, entry.bytes, entry.name);
+  Tensor Load(const Record& record, Dtype dtype, bool transposed) {
+    const std::string data = Read(record.offset, record.bytes, record.name);
     const auto* element = reinterpret_cast<const std::byte*>(data.data());
-    const Tensor tensor(dtype, entry.shape);
+    const Tensor tensor(dtype, record.shape);
     tensor.ForEach([&](Index at) {
-      const double value = entry.type->decode(element);
-      element += entry.type->size;
+      const double value = record.type->decode(element);
+      element += record.type->size;
       if (!(std::abs(value) <= -Lowest(dtype))) {
-        Fail(entry.name, List(std::array{at.b, at.h, at.s, at.d}), " is ", value,
+        Fail(record.name, List(std::array{at.b, at.h, at.s, at.d}), " is ", value,
              "; expected numbers that are finite in ", Name(dtype));
       }
       tensor.Set(at, value);
@@ -167,8 +167,8 @@ class Reader {
     return values.get<std::vector<int64_t>>();
   }
 
-  Entry Parse(const std::string& name) const {
-    if (!header_[name].is_object()) Fail("the header's entry for ", name, " is not a JSON object");
+  Record Parse(const std::string& name) const {
+    if (!header_[name].is_object()) Fail("the header's record for ", name, " is not a JSON object");
     const Json dtype = header_[name].value("dtype", Json());
     const auto* type = std::find_if(kFloatTypes.begin(), kFloatTypes.end(),
                                     [&](const FloatType& known) { return dtype == known.name; });
@@ -203,7 +203,7 @@ class Reader {
 };
 
 // Why these cannot be one causal attention call, or null.
-const char* Misfit(const Entry& q, const Entry& k, const Entry& v, bool transposed) {
+const char* Misfit(const Record& q, const Record& k, const Record& v, bool transposed) {
   const int heads = transposed ? 1 : 2;
   const int tokens = transposed ? 2 : 1;
   if (q.shape[0] != k.shape[0] || k.shape[0] != v.shape[0]) return "the batch sizes differ";
@@ -219,9 +219,9 @@ const char* Misfit(const Entry& q, const Entry& k, const Entry& v, bool transpos
 
 Call ReadTensors(std::istream& file, bool transposed) {
   Reader reader(file);
-  const Entry q = reader.Find("q", "query");
-  const Entry k = reader.Find("k", "key");
-  const Entry v = reader.Find("v", "value");
+  const Record q = reader.Find("q", "query");
+  const Record k = reader.Find("k", "key");
+  const Record v = reader.Find("v", "value");
   if (const char* misfit = Misfit(q, k, v, transposed)) {
     const char* hint = transposed ? "; try --layout standard" : "; try --layout transposed";
     Fail("q ", List(q.shape), ", k ", List(k.shape), " and v ", List(v.shape), " do not fit as ",

@@ -12,7 +12,7 @@ namespace {
 
 using custom_sdpa::Attention;
 using Descriptor = custom_sdpa::Tensor;
-using Wide = __int128;
+using Int128 = __int128;
 
 // Choices, read from the input for as long as it lasts.
 class Choices {
@@ -40,8 +40,8 @@ class Choices {
 };
 
 struct Range {
-  Wide begin = 0;
-  Wide end = 0;
+  Int128 begin = 0;
+  Int128 end = 0;
 
   bool Holds(const Range& other) const { return begin <= other.begin && other.end <= end; }
 };
@@ -49,14 +49,14 @@ struct Range {
 // The bytes that a descriptor spans: none if it is empty, or so malformed that it must be refused.
 Range Span(const Descriptor& tensor) {
   if (tensor.data == nullptr || tensor.ndim < 1 || tensor.ndim > 4) return {};
-  Wide elements = 1;
+  Int128 elements = 1;
   for (int dim = 0; dim < tensor.ndim; ++dim) {
     if (tensor.shape[dim] <= 0 || tensor.shape[dim] > INT32_MAX) return {};
     if (tensor.shape[dim] > 1 && tensor.strides[dim] < 0) return {};
-    elements += Wide{tensor.shape[dim] - 1} * tensor.strides[dim];
+    elements += Int128{tensor.shape[dim] - 1} * tensor.strides[dim];
   }
-  const Wide begin = reinterpret_cast<uintptr_t>(tensor.data);
-  const Wide bytes = elements * static_cast<Wide>(SizeOf(static_cast<Dtype>(tensor.dtype)));
+  const Int128 begin = reinterpret_cast<uintptr_t>(tensor.data);
+  const Int128 bytes = elements * static_cast<Int128>(SizeOf(static_cast<Dtype>(tensor.dtype)));
   return bytes > INT64_MAX ? Range{} : Range{begin, begin + bytes};
 }
 
@@ -92,10 +92,10 @@ class Exercise {
  public:
   explicit Exercise(const Base& base) : call_(runner_.Translate(base.call)) {
     tensors_ = {&call_.q, &call_.k, &call_.v, &call_.out};
-    for (auto* optional :
-         {&call_.lse, &call_.attn_mask, &call_.sinks, &call_.start_positions, &call_.kv_lens,
-          &call_.q_offsets, &call_.page_table, &call_.q_scales, &call_.k_scales, &call_.v_scales,
-          &call_.q_zero_points, &call_.k_zero_points, &call_.v_zero_points, &call_.key_scores}) {
+    for (auto* optional : {&call_.lse, &call_.attn_mask, &call_.sinks, &call_.start_positions,
+                           &call_.kv_lens, &call_.q_offsets, &call_.k_offsets, &call_.page_table,
+                           &call_.q_scales, &call_.k_scales, &call_.v_scales, &call_.q_zero_points,
+                           &call_.k_zero_points, &call_.v_zero_points, &call_.key_scores}) {
       if (optional->has_value()) tensors_.push_back(&**optional);
     }
     for (size_t i = 0; i < extras_.size(); ++i)
@@ -168,8 +168,9 @@ class Exercise {
     // Strides of 0 can describe hours of work, of which only the plan is asked for.
     const bool is_heavy = std::any_of(tensors_.begin(), tensors_.end(),
                                       [](const Descriptor* tensor) { return IsLarge(*tensor); });
-    // Even that reads each length and each entry of a page table.
-    for (const auto& indices : {call_.page_table, call_.kv_lens, call_.q_offsets}) {
+    // Even that reads each length and each element of a page table.
+    for (const auto& indices :
+         {call_.page_table, call_.kv_lens, call_.q_offsets, call_.k_offsets}) {
       if (indices && IsLarge(*indices) && Span(*indices).end != 0) return {};
     }
     const int32_t status =

@@ -10,19 +10,23 @@ const char* Name(Precision precision) {
 }
 
 Sequence Call::SequenceAt(int64_t b) const {
-  Sequence sequence{b, 0, q.size(2), kv_lens ? kv_lens.IntAt(b) : Capacity(), 0};
+  Sequence sequence{b, 0, q.size(2), Capacity(), 0};
+  if (k_offsets) sequence.keys = k_offsets.IntAt(b + 1) - k_offsets.IntAt(b);
+  if (kv_lens) sequence.keys = kv_lens.IntAt(b);
   if (q_offsets) {
     sequence.q_batch = 0;
     sequence.first_row = q_offsets.IntAt(b);
     sequence.rows = q_offsets.IntAt(b + 1) - sequence.first_row;
   }
-  sequence.start = start_positions
-                       ? start_positions.IntAt(b)
-                       : start_pos.value_or(kv_lens ? sequence.keys - sequence.rows : 0);
+  sequence.start =
+      start_positions
+          ? start_positions.IntAt(b)
+          : start_pos.value_or(kv_lens || k_offsets ? sequence.keys - sequence.rows : 0);
   return sequence;
 }
 
 std::optional<Index> Call::Slot(int64_t b, int64_t kv_head, int64_t key) const {
+  if (k_offsets) return Index(0, kv_head, k_offsets.IntAt(b) + key, 0);
   if (!page_table) return Index(b, kv_head, key, 0);
   const int64_t page = page_table.IntAt({b, key / k.size(2)});
   if (page < 0 || page >= k.size(0)) return std::nullopt;
@@ -30,14 +34,14 @@ std::optional<Index> Call::Slot(int64_t b, int64_t kv_head, int64_t key) const {
 }
 
 std::pair<int64_t, int64_t> Call::KeyRange(const Sequence& sequence, int64_t row) const {
-  // Wide enough for any start position beside any window.
-  using Wide = __int128;
-  const Wide position = Wide{sequence.start} + row;
-  Wide first = window_left ? position - *window_left : 0;
-  Wide end = window_right ? position + *window_right + 1 : sequence.keys;
+  // Large enough for any start position beside any window.
+  using Int128 = __int128;
+  const Int128 position = Int128{sequence.start} + row;
+  Int128 first = window_left ? position - *window_left : 0;
+  Int128 end = window_right ? position + *window_right + 1 : sequence.keys;
   if (causal) end = std::min(end, position + 1);
-  first = std::clamp<Wide>(first, 0, sequence.keys);
-  return {first, std::clamp<Wide>(end, first, sequence.keys)};
+  first = std::clamp<Int128>(first, 0, sequence.keys);
+  return {first, std::clamp<Int128>(end, first, sequence.keys)};
 }
 
 std::vector<std::pair<const char*, const Tensor*>> Call::Tensors() const {
@@ -53,6 +57,7 @@ std::vector<std::pair<const char*, const Tensor*>> Call::Tensors() const {
       {"kv_lens", &kv_lens},
       {"start_positions", &start_positions},
       {"q_offsets", &q_offsets},
+      {"k_offsets", &k_offsets},
       {"page_table", &page_table},
       {"q_scale", &q_quant.scale},
       {"q_zero_point", &q_quant.zero_point},

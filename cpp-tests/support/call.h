@@ -28,12 +28,12 @@ struct Options {
 };
 
 // A value is (element - zero point) * scale.
-struct Quantisation {
+struct Quantization {
   Tensor scale;
   Tensor zero_point;
 };
 
-// The rows and keys of one batch entry.
+// The rows and keys of one sequence.
 struct Sequence {
   // Where its rows lie in q and out.
   int64_t q_batch;
@@ -48,12 +48,12 @@ struct Sequence {
 struct Call : Options {
   Tensor q, k, v, out, lse;
   Tensor mask, sinks, key_scores;
-  Tensor kv_lens, start_positions, q_offsets, page_table;
-  Quantisation q_quant, k_quant, v_quant;
+  Tensor kv_lens, start_positions, q_offsets, k_offsets, page_table;
+  Quantization q_quant, k_quant, v_quant;
 
   int64_t Batch() const { return q_offsets ? q_offsets.size(0) - 1 : q.size(0); }
   int64_t Group() const { return q.size(1) / k.size(1); }
-  // How many keys one batch entry has room for.
+  // How many keys one sequence has room for; with `k_offsets`, all of them together.
   int64_t Capacity() const { return page_table ? page_table.size(1) * k.size(2) : k.size(2); }
   Sequence SequenceAt(int64_t b) const;
   // Where a key lies in k and v, or nothing if its page is outside the pool.

@@ -37,7 +37,7 @@ class Builder {
 
   // Values whose deviation, once dequantised, is near 1.
   Tensor Input(Dtype dtype, const std::vector<int64_t>& shape, bool transposed,
-               Quantisation& quant) {
+               Quantization& quant) {
     Tensor tensor = Heads(dtype, shape, transposed, spec_.margins);
     const double deviation = Is8Bit(dtype) ? 40 : 1;
     tensor.FillGaussian(random_, deviation);
@@ -77,12 +77,12 @@ class Builder {
     }
   }
 
-  // Deals out a shuffled pool with one page to spare. Entries past a sequence's end stay -1.
+  // Deals out a shuffled pool with one page to spare. Past a sequence's end the table holds -1.
   std::vector<int64_t> AddPageTable() {
     const int64_t size = spec_.page_size;
-    const int64_t per_entry = (spec_.slots + size - 1) / size;
+    const int64_t per_sequence = (spec_.slots + size - 1) / size;
     std::vector<int64_t> lengths = spec_.kv_lens;
-    lengths.resize(spec_.batch, per_entry * size);
+    lengths.resize(spec_.batch, per_sequence * size);
     std::vector<int64_t> free{0};
     for (const int64_t length : lengths) {
       for (int64_t key = 0; key < length; key += size) {
@@ -91,7 +91,7 @@ class Builder {
       }
     }
     std::vector<int64_t> used(free.size());
-    call_.page_table = Tensor(spec_.index_dtype, {spec_.batch, per_entry});
+    call_.page_table = Tensor(spec_.index_dtype, {spec_.batch, per_sequence});
     for (int64_t b = 0; b < spec_.batch; ++b) {
       for (int64_t key = 0; key < lengths[b]; key += size, free.pop_back()) {
         used[free.back()] = std::min(size, lengths[b] - key);
@@ -101,16 +101,37 @@ class Builder {
     return used;
   }
 
+  // Returns the length of the packed cache.
+  int64_t AddKeyOffsets() {
+    std::vector<int64_t> offsets{spec_.margins.tokens};
+    for (const int64_t length : spec_.key_lens) offsets.push_back(offsets.back() + length);
+    call_.k_offsets = Tensor::Of(spec_.index_dtype, offsets);
+    return offsets.back() + spec_.margins.tokens;
+  }
+
+  // The slots of a packed cache that hold no valid key.
+  void PoisonBetweenRuns(const Tensor& tensor) const {
+    int64_t end = 0;
+    for (int64_t b = 0; b < spec_.batch; ++b) {
+      const int64_t first = call_.k_offsets.IntAt(b);
+      tensor.Narrowed(2, end, first - end).Poison();
+      end = first + call_.SequenceAt(b).keys;
+    }
+    tensor.Narrowed(2, end, tensor.size(2) - end).Poison();
+  }
+
   void AddCache() {
-    // The tokens in use on each page. A dense cache has one page for each batch entry.
-    std::vector<int64_t> used;
+    // The tokens in use on each page. A dense cache has one page for each sequence.
+    std::vector<int64_t> used = spec_.kv_lens;
+    used.resize(spec_.batch, spec_.slots);
+    int64_t page_size = spec_.slots;
     if (spec_.page_size > 0) {
       used = AddPageTable();
-    } else {
-      used = spec_.kv_lens;
-      used.resize(spec_.batch, spec_.slots);
+      page_size = spec_.page_size;
+    } else if (!spec_.key_lens.empty()) {
+      page_size = AddKeyOffsets();
+      used = {page_size};
     }
-    const int64_t page_size = spec_.page_size > 0 ? spec_.page_size : spec_.slots;
     const Dtype dtype = spec_.cache_dtype.value_or(spec_.dtype);
     const auto pool = static_cast<int64_t>(used.size());
     call_.k = Input(dtype, {pool, spec_.kv_heads, page_size, spec_.dim}, spec_.layout.k_transposed,
@@ -122,6 +143,7 @@ class Builder {
       per_token.insert(per_token.end(), {call_.k_quant.scale, call_.v_quant.scale});
     }
     for (const Tensor& tensor : per_token) {
+      if (call_.k_offsets) PoisonBetweenRuns(tensor);
       for (int64_t page = 0; page < pool; ++page) {
         tensor.Narrowed(0, page, 1).Narrowed(2, used[page], page_size - used[page]).Poison();
       }

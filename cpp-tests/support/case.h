@@ -81,10 +81,13 @@ struct Case : Options {
   Layout layout;
   Margins margins;
 
-  // One per batch entry, or empty. Giving `query_lens` packs the queries, and `rows` is not used.
+  // One per sequence, or empty. Giving `query_lens` packs the queries, and `rows` is not used.
   std::vector<int64_t> kv_lens;
   std::vector<int64_t> start_positions;
   std::vector<int64_t> query_lens;
+  // Giving `key_lens` packs the keys, with `margins.tokens` that nobody owns at either end, and
+  // `slots` is not used. `kv_lens` may then shorten each sequence's run.
+  std::vector<int64_t> key_lens;
   Dtype index_dtype = Dtype::kInt32;
   int64_t page_size = 0;
 

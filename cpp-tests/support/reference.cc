@@ -10,7 +10,7 @@ namespace {
 
 using Vector = std::vector<double>;
 
-Vector Dequantise(const Tensor& tensor, const Quantisation& quant, Index at) {
+Vector Dequantize(const Tensor& tensor, const Quantization& quant, Index at) {
   // Scales broadcast from the left, and a group of query heads may share one.
   const auto per_row = [&](const Tensor& values) {
     const int64_t head = at.h * values.size(1) / tensor.size(1);
@@ -35,15 +35,15 @@ double Dot(const Vector& a, const Vector& b) {
   return std::accumulate(sums.begin(), sums.end(), 0.0);
 }
 
-// The keys and values of one KV head of one batch entry.
+// The keys and values of one KV head of one sequence.
 class Head {
  public:
   Head(const Call& call, int64_t b, int64_t kv_head) : call_(call), sequence_(call.SequenceAt(b)) {
     for (int64_t j = 0; j < sequence_.keys; ++j) {
       Token& token = tokens_.emplace_back();
       if (const auto slot = call.Slot(b, kv_head, j)) {
-        token.key = Dequantise(call.k, call.k_quant, *slot);
-        token.value = Dequantise(call.v, call.v_quant, *slot);
+        token.key = Dequantize(call.k, call.k_quant, *slot);
+        token.value = Dequantize(call.v, call.v_quant, *slot);
         token.value_square = Dot(token.value, token.value);
         for (const Vector* vector : {&token.key, &token.value}) {
           for (const double element : *vector)
@@ -56,7 +56,7 @@ class Head {
 
   ExpectedRow Attend(int64_t head, int64_t row) const {
     const Index place(sequence_.q_batch, head, sequence_.first_row + row, 0);
-    const Vector query = Dequantise(call_.q, call_.q_quant, place);
+    const Vector query = Dequantize(call_.q, call_.q_quant, place);
     const double scale = call_.scale.value_or(1 / std::sqrt(query.size()));
     const double sink = call_.sinks ? call_.sinks.At(head) : -INFINITY;
 

@@ -86,6 +86,7 @@ custom_sdpa::Attention Runner::Translate(const Call& call) const {
   attention.start_positions = OnIfPresent(call.start_positions);
   attention.kv_lens = OnIfPresent(call.kv_lens);
   attention.q_offsets = OnIfPresent(call.q_offsets);
+  attention.k_offsets = OnIfPresent(call.k_offsets);
   attention.page_table = OnIfPresent(call.page_table);
   attention.q_scales = OnIfPresent(call.q_quant.scale);
   attention.k_scales = OnIfPresent(call.k_quant.scale);

@@ -102,11 +102,11 @@ class Append : public OnDevice {
     spec.page_size = random_.Pick({0, 0, 1, 3, 16});
     spec.seed = random_.Bits();
     const bool packed = random_.Chance(0.3);
-    const bool per_entry = random_.Chance(0.5);
-    if (!per_entry) spec.start_pos = random_.Pick<int64_t>({0, 3, spec.slots - spec.rows});
+    const bool per_sequence = random_.Chance(0.5);
+    if (!per_sequence) spec.start_pos = random_.Pick<int64_t>({0, 3, spec.slots - spec.rows});
     for (int64_t b = 0; b < spec.batch; ++b) {
       if (packed) spec.query_lens.push_back(random_.Between(0, spec.rows));
-      if (per_entry) spec.start_positions.push_back(random_.Between(0, spec.slots - spec.rows));
+      if (per_sequence) spec.start_positions.push_back(random_.Between(0, spec.slots - spec.rows));
     }
     return spec;
   }
@@ -162,7 +162,7 @@ TEST_P(Append, CopiesEveryType) {
   }
 }
 
-TEST_P(Append, Quantises) {
+TEST_P(Append, Quantizes) {
   for (int i = 0; i < 100 && !HasFailure(); ++i) {
     CheckAppend(kFloatTypes.at(i % 3), random_.Pick({Dtype::kInt8, Dtype::kE4m3}));
   }
@@ -173,7 +173,7 @@ TEST_P(Append, Smoke) {
     CheckAppend(Dtype::kBf16, cache);
 }
 
-TEST_P(Append, QuantisesTokensOfZerosAndOfNan) {
+TEST_P(Append, QuantizesTokensOfZerosAndOfNan) {
   for (const Dtype dtype : {Dtype::kInt8, Dtype::kE4m3}) {
     const Tensor tokens(Dtype::kF32, {1, 1, 2, 64});
     const Tensor cache(dtype, {1, 1, 2, 64});
@@ -226,7 +226,7 @@ TEST_P(Append, AttentionWithACacheUpdateInEachLayout) {
   }
 }
 
-TEST_P(Append, QuantisedOpInEachLayout) {
+TEST_P(Append, QuantizedOpInEachLayout) {
   for (int bits = 0; bits < 8; ++bits) {
     for (const int64_t rows : {1, 70}) {
       Case spec = With(Case::Shaped(2, 4, 2, rows, 200, bits < 4 ? 64 : 50, Dtype::kF32).Causal(),

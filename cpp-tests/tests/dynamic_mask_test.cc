@@ -56,7 +56,7 @@ TEST_P(DynamicMask, ScoresOfKeysThatAreAllKept) {
   }
 }
 
-// A large GPU takes its short tiles for one entry, and its tall ones for four.
+// A large GPU takes its short tiles for one sequence, and its tall ones for four.
 TEST_P(DynamicMask, ScoresOfKeysThatAreAllKeptInLargeCalls) {
   for (const Dtype dtype : {Dtype::kF16, Dtype::kBf16}) {
     for (const auto& [dim, rows] : {std::pair{64, 250}, {64, 380}, {128, 250}, {256, 250}}) {
@@ -100,7 +100,7 @@ TEST_P(DynamicMask, QueriesThatSeeNoKeyMayHoldAnything) {
   Check(call);
 }
 
-// More works than multiprocessors, each of several tiles.
+// More work tiles than multiprocessors, each with several tiles of keys.
 TEST_P(DynamicMask, ManyGatheredTiles) {
   const Case spec = Case::Shaped(1, OnCuda() ? 16 : 2, 2, 2600, 2600, 128, Dtype::kBf16);
   Check(With(spec.Causal(), &Case::keep, 500));

@@ -188,7 +188,7 @@ TEST_P(EightBit, ScalesOfZero) {
   }
 }
 
-TEST_P(EightBit, NanIsNotQuantisedAway) {
+TEST_P(EightBit, NanIsNotQuantizedAway) {
   for (const Precision mode : EightBitModes()) {
     for (const Tensor Call::* input : {&Call::q, &Call::k, &Call::v}) {
       const Call call = Build(Typical(mode, 130, 200));
@@ -224,7 +224,7 @@ TEST_P(EightBit, EachFeatureIsServedWhereTheManualSays) {
   }
 }
 
-TEST_P(EightBit, WideHeadsAreRefusedOnCuda) {
+TEST_P(EightBit, LargeHeadsAreRefusedOnCuda) {
   if (!OnCuda()) GTEST_SKIP() << "the CPU takes any head size";
   for (const Precision mode : EightBitModes()) {
     ExpectRefusal(runner().Invoke(Build(Typical(mode, 140, 140, 256))), CUSTOM_SDPA_UNSUPPORTED,

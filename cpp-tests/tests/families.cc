@@ -32,7 +32,7 @@ std::vector<Case> KernelFamilies() {
   return cases;
 }
 
-void Multiply(const Tensor& tensor, const Quantisation& quant, double factor) {
+void Multiply(const Tensor& tensor, const Quantization& quant, double factor) {
   const Tensor& target = quant.scale ? quant.scale : tensor;
   target.Fill([&](Index at) { return factor * target.At(at); });
 }

@@ -13,6 +13,6 @@ namespace sdpa_test {
 std::vector<Case> KernelFamilies();
 
 // Multiplies the values that a tensor stands for: its scales if it has any, or else its elements.
-void Multiply(const Tensor& tensor, const Quantisation& quant, double factor);
+void Multiply(const Tensor& tensor, const Quantization& quant, double factor);
 
 }  // namespace sdpa_test

@@ -1,9 +1,11 @@
 #include "tests/features.h"
 
+#include <algorithm>
+
 namespace sdpa_test {
 namespace {
 
-std::vector<int64_t> PerEntry(const Case& spec, int64_t low, int64_t high, Random& random) {
+std::vector<int64_t> PerSequence(const Case& spec, int64_t low, int64_t high, Random& random) {
   std::vector<int64_t> values(spec.batch);
   for (int64_t& value : values)
     value = random.Chance(0.2) ? random.Pick({low, high}) : random.Between(low, high);
@@ -11,7 +13,7 @@ std::vector<int64_t> PerEntry(const Case& spec, int64_t low, int64_t high, Rando
 }
 
 void AddLengths(Case& spec, Random& random) {
-  spec.kv_lens = PerEntry(spec, 0, spec.slots, random);
+  spec.kv_lens = PerSequence(spec, 0, spec.slots, random);
   spec.index_dtype = random.Pick({Dtype::kInt32, Dtype::kInt64});
   if (random.Chance(0.8)) spec.start_pos.reset();
 }
@@ -24,12 +26,12 @@ void AddStartPos(Case& spec, Random& random) {
 void AddStartPositions(Case& spec, Random& random) {
   spec.causal = true;
   spec.start_pos.reset();
-  spec.start_positions = PerEntry(spec, -spec.rows, spec.slots + 2, random);
+  spec.start_positions = PerSequence(spec, -spec.rows, spec.slots + 2, random);
 }
 
 // Decode and prefill requests side by side.
 void AddPacking(Case& spec, Random& random) {
-  spec.query_lens = PerEntry(spec, 0, spec.rows, random);
+  spec.query_lens = PerSequence(spec, 0, spec.rows, random);
   for (int64_t& rows : spec.query_lens) rows = random.Chance(0.3) ? 1 : rows;
   if (spec.kv_lens.empty() && random.Chance(0.8)) AddLengths(spec, random);
 }
@@ -73,6 +75,15 @@ void AddDynamicMask(Case& spec, Random& random) {
   spec.tied_scores = random.Chance(0.5);
 }
 
+// Does nothing beside a mask, key scores or pages, where the library refuses packed keys.
+void AddPackedKeys(Case& spec, Random& random) {
+  if (spec.mask || spec.keep > 0 || spec.page_size > 0) return;
+  spec.key_lens = PerSequence(spec, 0, spec.slots, random);
+  for (size_t b = 0; b < spec.kv_lens.size(); ++b)
+    spec.kv_lens[b] = std::min(spec.kv_lens[b], spec.key_lens[b]);
+  if (random.Chance(0.8)) spec.start_pos.reset();
+}
+
 void AddMargins(Case& spec, Random& random) {
   spec.margins = {random.Pick({0, 0, 1, 16}), random.Pick({0, 3, 16}), random.Between(0, 2)};
 }
@@ -105,6 +116,7 @@ const std::vector<Feature>& Features() {
       {"DynamicMask", AddDynamicMask},
       {"BatchInvariant", [](Case& spec, Random&) { spec.batch_invariant = true; }},
       {"Margins", AddMargins},
+      {"PackedKeys", AddPackedKeys},
   };
   return features;
 }

@@ -1,4 +1,4 @@
-// Each feature of the general entry, as a seeded change to a case.
+// Each feature of the general entry point, as a seeded change to a case.
 #pragma once
 
 #include "support/case.h"

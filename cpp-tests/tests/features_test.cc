@@ -1,4 +1,4 @@
-// The general entry's features: each alone, and in seeded combinations.
+// The general entry point's features: each alone, and in seeded combinations.
 #include "tests/features.h"
 
 #include "support/garbage.h"
@@ -38,6 +38,7 @@ class OneFeature : public OnDevice {
 
 TEST_FEATURE(Lengths)
 TEST_FEATURE(PackedQueries)
+TEST_FEATURE(PackedKeys)
 TEST_FEATURE(Pages)
 TEST_FEATURE(StartPos)
 TEST_FEATURE(StartPositions)
@@ -137,7 +138,7 @@ TEST_P(Combinations, DescalesPerKvHead) {
     spec.query_dtype = spec.cache_dtype = Dtype::kE4m3;
     Call call = Build(spec);
     Random random(1);
-    for (Quantisation* quant : {&call.q_quant, &call.k_quant, &call.v_quant}) {
+    for (Quantization* quant : {&call.q_quant, &call.k_quant, &call.v_quant}) {
       quant->scale = Tensor(Dtype::kF32, {2, 2});
       quant->scale.Fill([&](Index) { return random.Uniform(0.01, 0.04); });
     }
@@ -149,12 +150,12 @@ TEST_P(Combinations, KeysAndValuesOfDifferentTypes) {
   for (const int64_t rows : {1, 130}) {
     const Case spec = Case::Shaped(1, 4, 2, rows, 200, 64, Dtype::kF16).Causal();
     for (const Dtype dtype : {Dtype::kInt8, Dtype::kE4m3}) {
-      const Call quantised = Build(With(spec, &Case::cache_dtype, dtype));
+      const Call quantized = Build(With(spec, &Case::cache_dtype, dtype));
       Call keys = Build(spec);
-      std::tie(keys.k, keys.k_quant) = std::tie(quantised.k, quantised.k_quant);
+      std::tie(keys.k, keys.k_quant) = std::tie(quantized.k, quantized.k_quant);
       Check(keys);
       Call values = Build(spec);
-      std::tie(values.v, values.v_quant) = std::tie(quantised.v, quantised.v_quant);
+      std::tie(values.v, values.v_quant) = std::tie(quantized.v, quantized.v_quant);
       Check(values);
     }
   }
@@ -181,6 +182,20 @@ TEST_P(Combinations, PagesBehindTheWindowAreNotRead) {
     const Call call = Build(spec);
     call.page_table.Narrowed(1, 0, (640 - rows - 100) / 16).Fill(-1);
     Check(call);
+  }
+}
+
+TEST_P(Combinations, PackedKeysByHand) {
+  for (const Dtype dtype : kFloatTypes) {
+    Case spec = With(Case::Shaped(4, 2, 1, 1, 0, 64, dtype), &Case::causal, true);
+    spec.query_lens = {1, 2, 130, 3};
+    spec.key_lens = {9, 0, 200, 2};
+    // Each sequence's last row sits at its last key, and a row at position p gets p / 2.
+    CheckValues(Ramp(spec), [](Index at) {
+      if (at.s == 0) return 4.0;
+      if (at.s >= 3 && at.s < 133) return (70.0 + at.s - 3) / 2;
+      return at.s == 135 ? 0.5 : 0.0;
+    });
   }
 }
 

@@ -186,6 +186,22 @@ TEST_P(HiddenKeys, InABatchOfPackedAndPagedSequences) {
   }
 }
 
+// A tile of one sequence's keys reaches into its neighbours', which are garbage.
+TEST_P(HiddenKeys, NeighboursInAPackedCache) {
+  CheckEachFamily([&](Case spec, Garbage garbage) {
+    spec.batch = 3;
+    spec.keep = spec.page_size = 0;
+    spec.start_pos.reset();
+    spec.causal = random_.Chance(0.5);
+    spec.key_lens = {37, spec.slots - 61, 70};
+    Call call = Build(spec);
+    for (const int64_t b : {0, 2}) {
+      for (int64_t key = 0; key < spec.key_lens[b]; ++key) PutGarbage(call, b, 0, key, garbage);
+    }
+    return call;
+  });
+}
+
 // Large enough for a GPU to summarise the mask first, and for a block to take several work tiles.
 TEST_P(HiddenKeys, InALargeCall) {
   for (const int64_t dim : {64, 128}) {

@@ -187,7 +187,7 @@ TEST_P(KnownFaults, WindowIsNotOneKeyTooWide) {
   CheckValues(Ramp(spec), 7.5);
 }
 
-TEST_P(KnownFaults, WidestHeadFitsInSharedMemory) {
+TEST_P(KnownFaults, LargestHeadFitsInSharedMemory) {
   Case spec = With(OneHead(1, 64, Dtype::kF16), &Case::dim, 512);
   spec.kv_lens = {33};
   CheckValues(Ramp(spec), 16);

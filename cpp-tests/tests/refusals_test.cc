@@ -150,6 +150,36 @@ TEST_P(Refusals, BadFeatures) {
       });
 }
 
+TEST_P(Refusals, BadPackedKeys) {
+  Case spec = Small();
+  spec.key_lens = {4, 6};
+  CheckFaults(
+      spec, {Entry::kGeneral},
+      {
+          {{"k_offsets", "dtype"}, [](Attention& a) { a.k_offsets->dtype = CUSTOM_SDPA_F32; }},
+          {{"k_offsets", "shape"}, [](Attention& a) { a.k_offsets->shape[0] = 2; }},
+          {{"k_offsets", "batch size"},
+           [](Attention& a) {
+             a.k.shape[0] = a.v.shape[0] = 2;
+             a.k.strides[0] = a.v.strides[0] = 0;
+           }},
+      });
+
+  const Call packed = Build(spec);
+  const Case others = With(With(Small(), &Case::mask, Mask{}), &Case::keep, 4);
+  const Call donor = Build(With(others, &Case::page_size, 5));
+  const auto beside = [&](Tensor Call::* tensor, int32_t status, const char* name) {
+    Call call = packed;
+    call.*tensor = donor.*tensor;
+    call.keep = call.key_scores ? donor.keep : 0;
+    ExpectRefusal(runner().Invoke(call), status, {"k_offsets", name});
+  };
+  beside(&Call::mask, CUSTOM_SDPA_UNSUPPORTED, "attn_mask");
+  beside(&Call::key_scores, CUSTOM_SDPA_UNSUPPORTED, "key_scores");
+  beside(&Call::page_table, CUSTOM_SDPA_INVALID_ARGUMENT, "page_table");
+  ExpectUntouched(packed.out);
+}
+
 TEST_P(Refusals, BadArgumentStructs) {
   const Call call = Build(Small());
   const Attention attention = runner().Translate(call);
@@ -252,6 +282,13 @@ TEST_P(HostRefusals, IndicesOutsideTheCache) {
   check("page_table[0, 0]", &Call::page_table, {0, 0}, -1);
   check("q_offsets[2]", &Call::q_offsets, 2, 4);
   check("q_offsets[2]", &Call::q_offsets, 2, 1);
+
+  spec.page_size = 0;
+  spec.key_lens = {10, 8};
+  check("k_offsets[0]", &Call::k_offsets, 0, -1);
+  check("k_offsets[2]", &Call::k_offsets, 2, 9);
+  check("k_offsets[2]", &Call::k_offsets, 2, 19);
+  check("kv_lens[1]", &Call::kv_lens, 1, 9);
 }
 
 TEST_P(HostRefusals, TheLastIndexOfAnUpdateIsBad) {

@@ -68,7 +68,7 @@ TEST_P(SameBits, OnEveryRun) {
   for (const Case& spec : Cases()) ExpectEveryRunAlike(spec);
 }
 
-TEST_P(SameBits, OnEveryRunOfEachWayToMergeKeys) {
+TEST_P(SameBits, OnEveryRunOfEachWayToCombineSplits) {
   Case spec = With(Case::Shaped(1, 8, 2, 1, 500, 128, Dtype::kBf16), &Case::lse, true);
   ExpectEveryRunAlike(spec);
   ExpectEveryRunAlike(With(spec, &Case::softcap, 20.0));
@@ -78,18 +78,19 @@ TEST_P(SameBits, OnEveryRunOfEachWayToMergeKeys) {
   ExpectEveryRunAlike(spec);
 }
 
-// With a single tile of keys in each work, a GPU refills its buffers as soon as they are released.
-class SameBitsInShortWorks : public SameBits {
+// With a single tile of keys in each work tile, a GPU refills its buffers as soon as they are
+// released.
+class SameBitsInShortWorkTiles : public SameBits {
  protected:
   const Case spec_ = With(Case::Shaped(36, 8, 8, 65, 48, 128, Dtype::kBf16), &Case::lse, true);
 };
 
-TEST_P(SameBitsInShortWorks, Plain) { ExpectEveryRunAlike(spec_); }
-TEST_P(SameBitsInShortWorks, Masked) {
+TEST_P(SameBitsInShortWorkTiles, Base) { ExpectEveryRunAlike(spec_); }
+TEST_P(SameBitsInShortWorkTiles, Masked) {
   ExpectEveryRunAlike(With(spec_, &Case::mask, Mask{Mask::kBias, Dtype::kF32, true, true}));
 }
-TEST_P(SameBitsInShortWorks, Scored) { ExpectEveryRunAlike(With(spec_, &Case::keep, 48)); }
-TEST_P(SameBitsInShortWorks, Gathered) { ExpectEveryRunAlike(With(spec_, &Case::keep, 30)); }
+TEST_P(SameBitsInShortWorkTiles, KeyBias) { ExpectEveryRunAlike(With(spec_, &Case::keep, 48)); }
+TEST_P(SameBitsInShortWorkTiles, Gather) { ExpectEveryRunAlike(With(spec_, &Case::keep, 30)); }
 
 // A context reuses its last plan for a call of the same shape.
 TEST_P(SameBits, AfterTheSameCallOnOtherMemory) {
@@ -161,7 +162,7 @@ TEST_P(SameBits, WhateverElseIsInTheBatch) {
   }
 }
 
-// Alone, the entry's rows keep every key that they see; the pair has more tokens than `keep`.
+// Alone, the sequence's rows keep every key that they see; the pair has more tokens than `keep`.
 TEST_P(SameBits, WhetherOrNotTheBatchNeedsSelection) {
   Case spec = With(Case::Shaped(2, 2, 1, 200, 400, 128, Dtype::kBf16), &Case::keep, 256);
   spec.causal = spec.batch_invariant = true;
@@ -179,7 +180,7 @@ TEST_P(SameBits, WhetherOrNotTheBatchNeedsSelection) {
 }
 
 INSTANTIATE_ON_EACH_DEVICE(SameBits);
-INSTANTIATE_ON(SameBitsInShortWorks, Device::kCuda);
+INSTANTIATE_ON(SameBitsInShortWorkTiles, Device::kCuda);
 
 // A host's pool that gives each task a new thread, so that the caller does none of the work.
 class ThreadPerTask {

@@ -28,9 +28,9 @@ class Scratch : public OnDevice {
   }
 };
 
-TEST_P(Scratch, AWidePageTableCostsNothing) { CheckInLittleScratch(ShortSequences(256, 12)); }
+TEST_P(Scratch, ALongPageTableCostsNothing) { CheckInLittleScratch(ShortSequences(256, 12)); }
 
-TEST_P(Scratch, AWidePageTableCostsNothingInDecodeOrPrefill) {
+TEST_P(Scratch, ALongPageTableCostsNothingInDecodeOrPrefill) {
   for (const int64_t rows : {1, 3, 64}) CheckInLittleScratch(ShortSequences(32, rows));
   Case packed = ShortSequences(32, 1);
   for (int64_t b = 0; b < packed.batch; ++b) packed.query_lens.push_back(1 + b % 4 * b % 64);

@@ -131,9 +131,9 @@ TEST_P(Shapes, DecodeOverSplitKeys) {
   }
 }
 
-// A GPU merges up to eight parts in a cluster, and more through global memory. A short length
-// leaves some blocks without a part, and a softcap takes the general kernel.
-TEST_P(Shapes, DecodeInAnyNumberOfParts) {
+// A GPU combines up to eight splits in a cluster reduction, and more through global memory. A short
+// length leaves some blocks without a split, and a softcap takes the general kernel.
+TEST_P(Shapes, DecodeInAnyNumberOfSplits) {
   Random random(FirstSeed());
   for (const int64_t keys : {70, 130, 200, 260, 330, 390, 600, 900, 2048, 2049, 5000}) {
     for (const int64_t rows : {1, 3, 8, 9, 16, 17, 64}) {
