@@ -121,6 +121,8 @@ Graph::Graph(const Stream& stream, const std::function<void()>& enqueue) : strea
 
 Graph::~Graph() { Try("cuGraphExecDestroy", executable_); }
 
-void Graph::Launch() const { Call("cuGraphLaunch", executable_, stream_.handle()); }
+void Graph::LaunchOn(const Stream& stream) const {
+  Call("cuGraphLaunch", executable_, stream.handle());
+}
 
 }  // namespace sdpa_test::gpu

@@ -58,7 +58,8 @@ class Graph {
   Graph(const Graph&) = delete;
   Graph& operator=(const Graph&) = delete;
 
-  void Launch() const;
+  void Launch() const { LaunchOn(stream_); }
+  void LaunchOn(const Stream& stream) const;
 
  private:
   const Stream& stream_;

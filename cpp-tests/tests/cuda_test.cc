@@ -126,6 +126,33 @@ TEST_P(Graphs, CapturedScratchOutlivesLargerCalls) {
   }
 }
 
+// All are captured on one stream, as torch.cuda.graph does. Each call is split among few enough
+// blocks that the three can run at once, and combines its splits in scratch.
+TEST_P(Graphs, ReplayTogetherAndBesideDirectCalls) {
+  const Runner fresh(Device::kCuda);
+  const Case spec = Case::Shaped(1, 8, 1, 1, 32768, 64, Dtype::kBf16);
+  const std::array calls{Build(With(spec, &Case::seed, 1)), Build(With(spec, &Case::seed, 2)),
+                         Build(With(spec, &Case::seed, 3))};
+  const std::array<gpu::Graph, 2> graphs{Capture(fresh, calls[0]), Capture(fresh, calls[1])};
+  const custom_sdpa::Attention direct = fresh.Translate(calls[2]);
+  ASSERT_GT(fresh.context().workspace_size(direct).value, 0U);
+  fresh.Wait();
+  const std::array<gpu::Stream, 2> streams;
+  for (int round = 0; round < 3; ++round) {
+    for (int i = 0; i < 100; ++i) {
+      graphs[0].LaunchOn(streams[0]);
+      graphs[1].LaunchOn(streams[1]);
+      fresh.context().attention(direct).throw_if_error();
+    }
+    for (const gpu::Stream& stream : streams) stream.Synchronize();
+    fresh.Wait();
+    for (const Call& call : calls) {
+      call.out.Download();
+      Verify(call);
+    }
+  }
+}
+
 INSTANTIATE_ON(Graphs, Device::kCuda);
 
 using Contexts = OnDevice;
@@ -192,6 +219,35 @@ TEST_P(BadIndices, OffsetsOutsideTheQueriesWriteNothingPastThem) {
     Call call = Build(spec);
     call.q_offsets = Tensor::Of(Dtype::kInt32, offsets);
     if (Run(call)) EXPECT_TRUE(call.out.SurroundingsIntact());
+  }
+}
+
+TEST_P(BadIndices, OffsetsOutsideTheQueriesAreClamped) {
+  Case spec = Case::Shaped(3, 4, 2, 1, 200, 64, Dtype::kBf16);
+  spec.query_lens = {70, 1, 70};
+  Call call = Build(spec);
+  call.q_offsets = Tensor::Of(Dtype::kInt64, {-9, 70, 71, (int64_t{1} << 32) + 100});
+  if (!Run(call)) return;
+  call.q_offsets = Tensor::Of(Dtype::kInt64, {0, 70, 71, 141});
+  Verify(call);
+}
+
+TEST_P(BadIndices, OffsetsOutsideTheKeysReadNothingPastThem) {
+  for (const Dtype dtype : {Dtype::kF32, Dtype::kBf16}) {
+    for (const int64_t rows : {1, 130}) {
+      const Call call = Build(
+          With(Case::Shaped(1, 4, 2, rows, 200, 64, dtype), &Case::margins, Margins{0, 0, 40}));
+      custom_sdpa::Attention attention = runner().Translate(call);
+      const Tensor outside = Tensor::Of(Dtype::kInt64, {-9, (int64_t{1} << 32) + 100});
+      attention.k_offsets = On(outside);
+      ASSERT_TRUE(Done(context().attention(attention), {call.out}));
+      Verify(call);
+
+      const Tensor falling = Tensor::Of(Dtype::kInt32, {150, 20});
+      attention.k_offsets = On(falling);
+      ASSERT_TRUE(Done(context().attention(attention), {call.out}));
+      ExpectAll(call.out, [](Index) { return 0; }, 0);
+    }
   }
 }
 

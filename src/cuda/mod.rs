@@ -20,6 +20,9 @@ mod selection;
 
 mod plan;
 
+#[cfg(test)]
+mod tests;
+
 use std::ffi::{CStr, c_void};
 
 pub use runtime::driver::device_count;
@@ -30,6 +33,7 @@ use crate::problem::{AppendProblem, AttentionProblem, KeyScoresProblem, MergePro
 use params::Params;
 use plan::{Plan, Planner};
 use runtime::context::Context;
+use runtime::device::Limits;
 use runtime::launch::{Launcher, Queue};
 use runtime::pool::Pool;
 use runtime::scratch::Scratch;
@@ -45,7 +49,11 @@ unsafe impl Send for Cuda {}
 
 impl Cuda {
     pub fn new(ordinal: Option<usize>) -> Result<Self> {
-        let launcher = Launcher::new(Context::new(ordinal)?);
+        Self::with_limits(ordinal, Limits::from_environment()?)
+    }
+
+    fn with_limits(ordinal: Option<usize>, limits: Limits) -> Result<Self> {
+        let launcher = Launcher::new(Context::new(ordinal, limits)?);
         Ok(Self { launcher, pool: Pool::default(), planner: Planner::default() })
     }
 

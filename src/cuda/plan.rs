@@ -11,6 +11,7 @@ use super::selection::{Demand, needed_features};
 use super::sm80::{Decode, MAX_DECODE_ROWS};
 use super::{sm80, sm90};
 use crate::error::{Result, error};
+use crate::feature::Features;
 use crate::problem::AttentionProblem;
 use crate::request::Precision;
 
@@ -25,6 +26,8 @@ enum Prefill {
 #[derive(Default)]
 pub struct Plan {
     pub needs: Needs,
+    /// What the call needs of its kernels.
+    pub features: Features,
     /// The most queries of a sequence that the decode kernel takes.
     decode_queries: i32,
     prepass: Prepass,
@@ -82,8 +85,8 @@ impl Plan {
         if let Some(mask) = &problem.dynamic_mask {
             self.prepass.select(params, mask.keep, &mut self.needs)?;
         }
-        let features = needed_features(problem, params, &self.prepass);
-        let keys = self.prepass.most_keys(params);
+        self.features = needed_features(problem, params, &self.prepass);
+        let (features, keys) = (self.features, self.prepass.most_keys(params));
         let (precision, invariant) = (problem.precision, problem.batch_invariant);
         let (packed, exact) = (params.q_offsets.is_present(), precision == Precision::Exact);
         self.decode_queries = if packed || invariant || !exact {

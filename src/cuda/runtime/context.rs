@@ -20,8 +20,8 @@ pub struct Context {
 
 impl Context {
     /// The calling thread's context if it is on the device, and otherwise the primary one.
-    pub fn new(ordinal: Option<usize>) -> Result<Self> {
-        let (limits, version) = (Limits::from_environment()?, driver::start()?);
+    pub fn new(ordinal: Option<usize>, limits: Limits) -> Result<Self> {
+        let version = driver::start()?;
         let (current, mut current_device) = (current_context()?, 0);
         if !current.is_null() {
             // SAFETY: the driver has started, and a context is current.

@@ -1,0 +1,306 @@
+//! Seeded attention calls. A case describes its tensors, and holds no data until it is run.
+
+use std::rc::Rc;
+
+use fastrand::Rng;
+
+use crate::feature::Feature::{self, *};
+use crate::feature::Features;
+use crate::problem::AttentionProblem;
+use crate::{Attention, DType, Device, Precision, Tensor, TensorMut};
+
+pub const WINDOW_LEFT: usize = 150;
+pub const KEEP: usize = 100;
+pub const SOFTCAP: f64 = 3.0;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Case {
+    pub batch: usize,
+    pub kv_heads: usize,
+    pub group: usize,
+    /// The most that a sequence has.
+    pub queries: usize,
+    pub keys: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+    pub dtype: DType,
+    /// Of the tensors that `features` make 8-bit.
+    pub byte_dtype: DType,
+    pub precision: Precision,
+    pub features: Features,
+}
+
+/// A tensor, with each element as a function of its offset in memory.
+#[derive(Clone)]
+pub struct Array {
+    pub dtype: DType,
+    shape: Vec<usize>,
+    strides: Vec<usize>,
+    pub element: Rc<dyn Fn(usize) -> f64>,
+}
+
+impl Array {
+    fn new(dtype: DType, shape: &[usize], element: impl Fn(usize) -> f64 + 'static) -> Self {
+        let strides = (1..=shape.len()).map(|dim| shape[dim..].iter().product()).collect();
+        Self { dtype, shape: shape.into(), strides, element: Rc::new(element) }
+    }
+
+    fn of_indices(shape: &[usize], values: impl Iterator<Item = usize>) -> Self {
+        let values: Vec<_> = values.collect();
+        Self::new(DType::I32, shape, move |offset| values[offset] as f64)
+    }
+
+    /// With this many elements from one row to the next.
+    fn with_pitch(mut self, pitch: usize) -> Self {
+        let [_, heads, rows, _] = self.shape[..] else { panic!("four dimensions") };
+        self.strides = vec![heads * rows * pitch, rows * pitch, pitch, 1];
+        self
+    }
+
+    /// Dimensions of size 1 broadcast.
+    pub fn offset(&self, index: &[usize]) -> usize {
+        let dims = index.iter().zip(&self.shape).zip(&self.strides);
+        dims.map(|((i, &size), stride)| if size == 1 { 0 } else { i * stride }).sum()
+    }
+
+    pub fn at(&self, index: &[usize]) -> f64 {
+        (self.element)(self.offset(index))
+    }
+
+    /// The elements of memory that it spans.
+    pub fn len(&self) -> usize {
+        self.offset(&self.shape.iter().map(|size| size - 1).collect::<Vec<_>>()) + 1
+    }
+}
+
+/// Q, K or V.
+pub struct Input {
+    pub values: Array,
+    pub scales: Option<Array>,
+    pub zero_points: Option<Array>,
+}
+
+pub struct Arrays {
+    pub inputs: [Input; 3],
+    pub out: Array,
+    pub lse: Option<Array>,
+    pub mask: Option<Array>,
+    pub kv_lens: Option<Array>,
+    pub start_positions: Option<Array>,
+    pub q_offsets: Option<Array>,
+    pub k_offsets: Option<Array>,
+    pub page_table: Option<Array>,
+    pub sinks: Option<Array>,
+    pub key_scores: Option<Array>,
+}
+
+/// From 0 to `count - 1`.
+fn noise(salt: u64, offset: usize, count: u64) -> f64 {
+    (Rng::with_seed(salt << 40 | offset as u64).u64(..) % count) as f64
+}
+
+/// What a case must also have for a feature to mean anything.
+fn prerequisites(feature: Feature) -> &'static [Feature] {
+    match feature {
+        TopK => &[KeyScores],
+        TopKByRow => &[TopK, KeyScores, Mask, PerRowMask],
+        ZeroPoints => &[QuantizedCache],
+        PagesNotBy16 | PagesNotBy8 => &[Pages],
+        PerRowMask | UnalignedMask => &[Mask],
+        _ => &[],
+    }
+}
+
+impl Case {
+    pub fn seeded(seed: u64) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let mut features = Features::NONE.with_if(RightBound, rng.bool());
+        for _ in 0..rng.usize(..4) {
+            let list = if rng.usize(..4) == 0 { Feature::OF_CUDA } else { Feature::ALL };
+            let feature = *rng.choice(list).unwrap();
+            features = features.with(&[feature]).with(prerequisites(feature));
+        }
+        if [Mask, KeyScores, Pages].into_iter().any(|other| features.contains(other)) {
+            features = features.without(PackedKeys);
+        }
+        let dims = [(40, 24), (64, 64), (96, 96), (128, 128), (192, 128), (256, 256), (512, 320)];
+        let (key_dim, value_dim) = rng.choice(dims).unwrap();
+        let fp8 = rng.bool() && !features.contains(ZeroPoints);
+        let eight_bit = [Precision::Int8, Precision::Int8Fp8, Precision::Fp8];
+        Self {
+            batch: rng.choice([1, 3, 5]).unwrap(),
+            kv_heads: rng.choice([1, 2, 4]).unwrap(),
+            group: rng.choice([1, 3, 4]).unwrap(),
+            queries: rng.choice([1, 5, 70, 300, 570]).unwrap(),
+            keys: rng.choice([304, 608, 1520]).unwrap(),
+            key_dim,
+            value_dim,
+            dtype: rng.choice(DType::FLOATS).unwrap(),
+            byte_dtype: if fp8 { DType::E4m3 } else { DType::I8 },
+            precision: *eight_bit.get(rng.usize(..12)).unwrap_or(&Precision::Exact),
+            features,
+        }
+    }
+
+    pub fn has(&self, feature: Feature) -> bool {
+        self.features.contains(feature)
+    }
+
+    pub fn scale(&self) -> f64 {
+        let usual = (self.key_dim as f64).sqrt().recip();
+        match (self.has(NonPositiveScale), self.has(UnfoldableScale)) {
+            (true, _) => -usual,
+            (false, true) => 1e-31,
+            (false, false) => usual,
+        }
+    }
+
+    pub fn queries_of(&self, sequence: usize) -> usize {
+        if self.has(PackedQueries) {
+            self.queries.div_ceil(1 + 4 * (sequence % 3))
+        } else {
+            self.queries
+        }
+    }
+
+    /// With `k_offsets`, the second sequence has no keys.
+    pub fn slots_of(&self, sequence: usize) -> usize {
+        match (self.has(PackedKeys), sequence) {
+            (false, _) => self.keys,
+            (true, 1) => 0,
+            (true, _) => self.keys - 37 * (sequence + 1),
+        }
+    }
+
+    pub fn page_size(&self) -> usize {
+        if self.has(PagesNotBy8) {
+            4
+        } else if self.has(PagesNotBy16) {
+            8
+        } else {
+            16
+        }
+    }
+
+    pub fn arrays(&self) -> Arrays {
+        let Self { batch, kv_heads, keys, dtype, .. } = *self;
+        let (heads, page_size) = (kv_heads * self.group, self.page_size());
+        let when = |feature, make: &dyn Fn() -> Array| self.has(feature).then(make);
+        let offsets = |length: fn(&Self, usize) -> usize| {
+            let before = |end| (0..end).map(|sequence| length(self, sequence)).sum();
+            Array::of_indices(&[batch + 1], (0..=batch).map(before))
+        };
+        let q_offsets = when(PackedQueries, &|| offsets(Self::queries_of));
+        let k_offsets = when(PackedKeys, &|| offsets(Self::slots_of));
+        let packed = |offsets: &Array| (1, offsets.at(&[batch]) as usize);
+        let (q_batch, tokens) = q_offsets.as_ref().map_or((batch, self.queries), packed);
+        let (pages, slots) = match &k_offsets {
+            Some(offsets) => packed(offsets),
+            None if self.has(Pages) => (batch * keys / page_size, page_size),
+            None => (batch, keys),
+        };
+
+        let q = self.input(1, [q_batch, heads, tokens, self.key_dim], QuantizedQueries);
+        let mut k = self.input(2, [pages, kv_heads, slots, self.key_dim], QuantizedCache);
+        let v = self.input(3, [pages, kv_heads, slots, self.value_dim], QuantizedCache);
+        if self.has(BroadcastInputs) {
+            k.values.strides[1] = 0;
+        }
+        let mask = || {
+            let rows = if self.has(PerRowMask) { tokens } else { 1 };
+            let element =
+                |offset| [f64::NEG_INFINITY, 0.0, 0.0, -0.5][noise(4, offset, 4) as usize];
+            Array::new(dtype, &[q_batch, 1, rows, keys], element)
+                .with_pitch(keys + usize::from(self.has(UnalignedMask)))
+        };
+        let per_sequence =
+            |of: &dyn Fn(usize) -> usize| Array::of_indices(&[batch], (0..batch).map(of));
+        Arrays {
+            inputs: [q, k, v],
+            out: Array::new(dtype, &[q_batch, heads, tokens, self.value_dim], |_| f64::NAN)
+                .with_pitch(self.value_dim + usize::from(self.has(UnalignedOutput))),
+            lse: when(LogSumExp, &|| {
+                Array::new(DType::F32, &[q_batch, heads, tokens], |_| f64::NAN)
+            }),
+            mask: when(Mask, &mask),
+            kv_lens: when(Lengths, &|| per_sequence(&|b| self.slots_of(b) * 9 / (10 + b))),
+            start_positions: when(StartPositions, &|| per_sequence(&|b| 90 + 45 * b)),
+            q_offsets,
+            k_offsets,
+            page_table: when(Pages, &|| {
+                Array::of_indices(&[batch, keys / page_size], (0..pages).rev())
+            }),
+            sinks: when(Sinks, &|| Array::new(DType::F32, &[heads], |head| noise(5, head, 5))),
+            // No two of a head's keys tie.
+            key_scores: when(KeyScores, &|| {
+                let element = |offset| (offset * 769 % 2048) as f64 / 1024.0;
+                Array::new(DType::F32, &[batch, kv_heads, keys], element)
+            }),
+        }
+    }
+
+    /// Every type holds the elements exactly.
+    fn input(&self, salt: u64, shape: [usize; 4], quantized: Feature) -> Input {
+        let (dtype, unit) =
+            if self.has(quantized) { (self.byte_dtype, 1.0) } else { (self.dtype, 0.25) };
+        let values =
+            Array::new(dtype, &shape, move |offset| (noise(salt, offset, 15) - 7.0) * unit);
+        let rows = &shape[..3];
+        let scale = move |offset| (3.0 + noise(salt + 8, offset, 3)) / 16.0;
+        let zero_point = move |offset| noise(salt + 16, offset, 3) - 1.0;
+        Input {
+            values: values.with_pitch(shape[3] + usize::from(self.has(UnalignedInputs))),
+            scales: self.has(quantized).then(|| Array::new(DType::F32, rows, scale)),
+            zero_points: (self.has(quantized) && self.has(ZeroPoints))
+                .then(|| Array::new(DType::I8, rows, zero_point)),
+        }
+    }
+
+    /// # Safety
+    /// Unless the problem is only planned, `place` returns device memory that holds the array.
+    pub unsafe fn problem(
+        &self,
+        arrays: &Arrays,
+        place: &dyn Fn(&Array) -> u64,
+    ) -> AttentionProblem {
+        let tensor = |array: &Array| {
+            let Array { dtype, shape, strides, .. } = array;
+            // SAFETY: the caller's promise.
+            unsafe { Tensor::from_raw(place(array) as _, *dtype, Device::Cuda, shape, strides) }
+                .unwrap()
+        };
+        let output = |array: &Array| {
+            let Array { dtype, shape, strides, .. } = array;
+            // SAFETY: the caller's promise.
+            unsafe { TensorMut::from_raw(place(array) as _, *dtype, Device::Cuda, shape, strides) }
+                .unwrap()
+        };
+        let optional = |array: &Option<Array>| array.as_ref().map(tensor);
+        let [q, k, v] = arrays.inputs.each_ref().map(|input| tensor(&input.values));
+        let mut call = Attention::new(q, k, v, output(&arrays.out));
+        for (operand, input) in
+            [&mut call.q, &mut call.k, &mut call.v].into_iter().zip(&arrays.inputs)
+        {
+            (operand.scales, operand.zero_points) =
+                (optional(&input.scales), optional(&input.zero_points));
+        }
+        call.lse = arrays.lse.as_ref().map(output);
+        call.attn_mask = optional(&arrays.mask);
+        call.kv_lens = optional(&arrays.kv_lens);
+        call.start_positions = optional(&arrays.start_positions);
+        call.q_offsets = optional(&arrays.q_offsets);
+        call.k_offsets = optional(&arrays.k_offsets);
+        call.page_table = optional(&arrays.page_table);
+        call.sinks = optional(&arrays.sinks);
+        call.key_scores = optional(&arrays.key_scores);
+        call.keep = self.has(KeyScores).then_some(if self.has(TopK) { KEEP } else { self.keys });
+        call.is_causal = self.has(RightBound);
+        call.window_left = self.has(LeftBound).then_some(WINDOW_LEFT as i64);
+        call.softcap = self.has(Softcap).then_some(SOFTCAP);
+        call.scale = Some(self.scale());
+        call.precision = self.precision;
+        call.batch_invariant = self.has(BatchInvariant);
+        AttentionProblem::new(&call, Device::Cuda)
+            .unwrap_or_else(|error| panic!("{self:?}: {error}"))
+    }
+}

@@ -1,0 +1,54 @@
+//! Plans seeded cases for a device, to find which kernels and features they reach.
+
+use std::cell::Cell;
+
+use super::case::Case;
+use crate::cuda::declaration::Architecture;
+use crate::cuda::kernel::{Kernel, Variant};
+use crate::cuda::params::Params;
+use crate::cuda::plan::Planner;
+use crate::cuda::runtime::device::Device;
+use crate::error::Result;
+use crate::feature::Features;
+
+const SEEDS: u64 = 40_000;
+
+pub struct Planned {
+    pub kernels: Vec<Kernel>,
+    pub features: Features,
+}
+
+pub fn every_kernel() -> impl Iterator<Item = Kernel> {
+    Variant::of_families(|_| true).flat_map(Variant::kernels)
+}
+
+pub fn plan(case: &Case, device: &Device) -> Result<Planned> {
+    let address = Cell::new(0);
+    let far_apart = |_: &_| {
+        address.set(address.get() + (1 << 36));
+        address.get()
+    };
+    // SAFETY: the problem is only planned.
+    let problem = unsafe { case.problem(&case.arrays(), &far_apart) };
+    let mut planner = Planner::default();
+    let plan = planner.plan(&problem, &mut Params::new(&problem), device)?;
+    let declared = |function| every_kernel().find(|kernel| kernel.function == function);
+    Ok(Planned { kernels: plan.kernels().filter_map(declared).collect(), features: plan.features })
+}
+
+pub fn seeded_plans(device: &Device) -> impl Iterator<Item = (Case, Result<Planned>)> {
+    (0..SEEDS).map(Case::seeded).map(|case| (case, plan(&case, device)))
+}
+
+/// Fails unless `reached` has every kernel that the device can run.
+pub fn assert_all_reached(reached: &[Kernel], device: &Device) {
+    let missed: Vec<_> = every_kernel()
+        .filter(|kernel| match kernel.family.template.architecture() {
+            Architecture::Sm80 => true,
+            Architecture::Sm90 => device.has_sm90_kernels,
+        })
+        .filter(|kernel| reached.iter().all(|other| other.function != kernel.function))
+        .map(|kernel| kernel.function.name)
+        .collect();
+    assert!(missed.is_empty(), "no case reached {missed:#?} on {device:?}");
+}

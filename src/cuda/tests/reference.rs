@@ -1,0 +1,72 @@
+//! One row of a case's attention, in f64 and straight from the definition.
+
+use super::case::{Array, Arrays, Case, Input, KEEP, SOFTCAP, WINDOW_LEFT};
+use crate::feature::Feature::*;
+
+pub struct Row {
+    /// In `out` and `lse`.
+    pub index: [usize; 3],
+    pub values: Vec<f64>,
+    pub lse: f64,
+}
+
+impl Input {
+    fn row(&self, [batch, head, row]: [usize; 3], dim: usize) -> impl Iterator<Item = f64> {
+        let of_row = |array: &Option<Array>| array.as_ref().map(|it| it.at(&[batch, head, row]));
+        let (scale, zero) = (of_row(&self.scales), of_row(&self.zero_points));
+        let first = self.values.offset(&[batch, head, row]);
+        (first..first + dim).map(move |offset| {
+            ((self.values.element)(offset) - zero.unwrap_or(0.0)) * scale.unwrap_or(1.0)
+        })
+    }
+}
+
+pub fn row(case: &Case, arrays: &Arrays, sequence: usize, head: usize, query: usize) -> Row {
+    let own = |array: &Option<Array>| array.as_ref().map(|it| it.at(&[sequence]) as usize);
+    let index = own(&arrays.q_offsets).map_or([sequence, head, query], |at| [0, head, at + query]);
+    let kv_head = head / case.group;
+    let slot = |key: usize| match (&arrays.page_table, own(&arrays.k_offsets)) {
+        (Some(table), _) => {
+            let page = table.at(&[sequence, key / case.page_size()]);
+            [page as usize, kv_head, key % case.page_size()]
+        }
+        (None, Some(first)) => [0, kv_head, first + key],
+        (None, None) => [sequence, kv_head, key],
+    };
+    let length = own(&arrays.kv_lens).unwrap_or(case.slots_of(sequence));
+    let start = match own(&arrays.start_positions) {
+        Some(start) => start as i64,
+        None if case.has(Lengths) || case.has(PackedKeys) => {
+            length as i64 - case.queries_of(sequence) as i64
+        }
+        None => 0,
+    };
+    let position = start + query as i64;
+    let mask = |key| arrays.mask.as_ref().map_or(0.0, |it| it.at(&[index[0], head, index[2], key]));
+    let score = |key| arrays.key_scores.as_ref().map_or(0.0, |it| it.at(&[sequence, kv_head, key]));
+
+    let mut keys: Vec<_> = (0..length)
+        .filter(|&key| !case.has(RightBound) || key as i64 <= position)
+        .filter(|&key| !case.has(LeftBound) || (key + WINDOW_LEFT) as i64 >= position)
+        .filter(|&key| mask(key) != f64::NEG_INFINITY)
+        .collect();
+    if case.has(TopK) {
+        keys.sort_by(|&a, &b| score(b).total_cmp(&score(a)));
+        keys.truncate(KEEP);
+    }
+
+    let [q, k, v] = &arrays.inputs;
+    let query: Vec<_> = q.row(index, case.key_dim).collect();
+    let mut values = vec![0.0; case.value_dim];
+    let mut sum = arrays.sinks.as_ref().map_or(0.0, |sinks| sinks.at(&[head]).exp());
+    for key in keys {
+        let dot: f64 = k.row(slot(key), case.key_dim).zip(&query).map(|(k, q)| k * q).sum();
+        let logit = dot * case.scale();
+        let logit = if case.has(Softcap) { SOFTCAP * (logit / SOFTCAP).tanh() } else { logit };
+        let weight = (logit + mask(key) + score(key)).exp();
+        sum += weight;
+        values.iter_mut().zip(v.row(slot(key), case.value_dim)).for_each(|(o, v)| *o += weight * v);
+    }
+    values.iter_mut().for_each(|value| *value /= sum.max(f64::MIN_POSITIVE));
+    Row { index, values, lse: sum.ln() }
+}

@@ -1,0 +1,110 @@
+//! Selection, from descriptions of GPUs.
+
+use super::case::Case;
+use super::coverage::{assert_all_reached, plan, seeded_plans};
+use crate::cuda::declaration::Phase;
+use crate::cuda::runtime::device::tests::{A100, H100, RTX_4090};
+use crate::cuda::runtime::device::{Chip, Device, Limits};
+use crate::feature::{Feature, Features};
+use crate::{DType, Precision, Status};
+
+fn device(chip: Chip, portable_only: bool) -> Device {
+    Device::new(chip, (13, 0), &[80, 90], Limits { portable_only, shared_bytes: None }).unwrap()
+}
+
+/// Every exact call is served, every feature in both phases, and every kernel gets some call.
+fn walk_the_catalogue(devices: &[Device]) {
+    let mut reached = Vec::new();
+    for device in devices {
+        let mut served = [(Phase::Prefill, Features::NONE), (Phase::Decode, Features::NONE)];
+        for (case, planned) in seeded_plans(device) {
+            let planned = match planned {
+                Ok(planned) => planned,
+                Err(error) => {
+                    assert_ne!(case.precision, Precision::Exact, "{case:?}: {error}");
+                    assert_eq!(error.status(), Status::Unsupported, "{case:?}: {error}");
+                    continue;
+                }
+            };
+            for kernel in planned.kernels {
+                assert!(planned.features.is_within(kernel.family.supports), "{case:?}");
+                let phase = kernel.family.template.phase();
+                let (_, features) = served.iter_mut().find(|(own, _)| *own == phase).unwrap();
+                *features = features.union(planned.features);
+                reached.push(kernel);
+            }
+        }
+        let all = Features::NONE.with(Feature::ALL).with(Feature::OF_CUDA);
+        for (phase, features) in served {
+            assert!(all.is_within(features), "no {phase:?} case had {}", all.outside(features));
+        }
+    }
+    assert_all_reached(&reached, &devices[0]);
+}
+
+#[test]
+fn an_h100_reaches_every_kernel_and_serves_every_feature() {
+    walk_the_catalogue(&[device(H100, false), device(H100, true)]);
+}
+
+#[test]
+fn an_a100_reaches_every_portable_kernel_and_serves_every_feature() {
+    walk_the_catalogue(&[device(A100, false)]);
+}
+
+#[test]
+fn an_rtx_4090_reaches_every_portable_kernel_and_serves_every_feature() {
+    walk_the_catalogue(&[device(RTX_4090, false)]);
+}
+
+const PREFILL: Case = Case {
+    batch: 5,
+    kv_heads: 4,
+    group: 4,
+    queries: 570,
+    keys: 1520,
+    key_dim: 128,
+    value_dim: 128,
+    dtype: DType::Bf16,
+    byte_dtype: DType::I8,
+    precision: Precision::Exact,
+    features: Features::NONE,
+};
+
+#[test]
+fn common_calls_get_the_cheapest_family() {
+    use Feature::*;
+    let expect = |chip, queries, features: &[Feature], family: &str| {
+        let case = Case { queries, features: Features::NONE.with(features), ..PREFILL };
+        let kernels = plan(&case, &device(chip, false)).unwrap().kernels;
+        assert_eq!(kernels[0].family.name, family, "{features:?}");
+    };
+    expect(H100, 570, &[RightBound, Lengths], "sm90_base");
+    expect(H100, 570, &[RightBound, PackedQueries, PackedKeys], "sm90_base");
+    expect(H100, 570, &[KeyScores], "sm90_key_bias");
+    expect(H100, 570, &[KeyScores, TopK], "sm90_gather");
+    expect(H100, 570, &[Pages], "sm90_general");
+    expect(H100, 570, &[UnalignedInputs], "sm80_prefill");
+    expect(A100, 570, &[RightBound, PackedQueries, PackedKeys], "sm80_base_prefill");
+    expect(A100, 570, &[Softcap], "sm80_prefill");
+    expect(H100, 1, &[Lengths, Pages], "sm80_base_decode");
+    expect(H100, 1, &[Softcap], "sm80_decode");
+}
+
+#[test]
+fn a_refusal_names_what_no_kernel_supports() {
+    let int8 = Case { precision: Precision::Int8, ..PREFILL };
+    let refusal = |case: Case, chip| plan(&case, &device(chip, false)).err().unwrap().to_string();
+    for chip in [H100, A100] {
+        let features = Features::NONE.with(&[Feature::Sinks, Feature::KeyScores]);
+        assert_eq!(
+            refusal(Case { features, ..int8 }, chip),
+            "no CUDA kernel of precision Int8 supports key_scores"
+        );
+        assert!(refusal(Case { key_dim: 192, ..int8 }, chip).contains("192; expected up to 128"));
+    }
+    for queries in [1, 570] {
+        let fp8 = Case { precision: Precision::Fp8, queries, ..PREFILL };
+        assert!(refusal(fp8, A100).contains("compute capability 9.0"));
+    }
+}
