@@ -1,7 +1,7 @@
-//! The micro-kernels, alone: one thread, one KV head, and data that stays in L2, so that the time
+//! The microkernels, alone: one thread, one KV head, and data that stays in L2, so that the time
 //! is the register tiles' and the softmax's. Throughput is in multiply-adds.
 //!
-//! `cargo bench -- wide/avx2` picks a kernel and a path.
+//! `cargo bench -- prefill/avx2` picks a kernel and a path.
 
 use std::time::Duration;
 
@@ -22,7 +22,7 @@ const PATHS: [&str; 9] = [
 const KEYS: usize = 256;
 /// A name, rows and a head size. With 4 channels the softmax is nearly all the work.
 const SHAPES: [(&str, usize, usize); 3] =
-    [("wide", 192, 128), ("narrow", 4, 128), ("softmax", 192, 4)];
+    [("prefill", 192, 128), ("decode", 4, 128), ("softmax", 192, 4)];
 
 /// `T` is the inputs' type, and `O` the output's.
 fn bench<T: Element, O: Element + Default>(criterion: &mut Criterion, from_f32: fn(f32) -> T) {

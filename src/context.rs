@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_void};
 
 use crate::backend::Backend;
+use crate::cpu::Cpu;
 use crate::dtype::DType;
 use crate::error::{Result, error, require};
 #[cfg(any(feature = "blas", feature = "cuda"))]
@@ -24,10 +25,13 @@ pub struct CpuOptions<'a> {
     pub parallel_for: Option<ParallelFor>,
     /// The highest path to use, in place of `CUSTOM_SDPA_ISA`.
     pub isa: Option<&'a str>,
+    /// For tests: `generic`, `intel` or `zen4`, in place of `CUSTOM_SDPA_TUNING` and of this
+    /// processor's own tuning.
+    pub tuning: Option<&'a str>,
 }
 
 impl<'a> CpuOptions<'a> {
-    builders!(threads: usize, parallel_for: ParallelFor, isa: &'a str);
+    builders!(threads: usize, parallel_for: ParallelFor, isa: &'a str, tuning: &'a str);
 }
 
 /// Owns the threads, scratch and kernels of one device.
@@ -35,7 +39,7 @@ pub struct Context(Inner);
 
 #[allow(clippy::large_enum_variant, reason = "contexts are few, and boxing could abort")]
 enum Inner {
-    Host(Host),
+    Host(Cpu),
     #[cfg(feature = "cuda")]
     Cuda(crate::cuda::Cuda),
 }
@@ -43,8 +47,8 @@ enum Inner {
 impl Context {
     /// A context for tensors in host memory.
     pub fn cpu(options: CpuOptions) -> Result<Self> {
-        Host::new(options.threads, options.parallel_for, options.isa)
-            .map(|host| Self(Inner::Host(host)))
+        let host = Host::new(options.threads, options.parallel_for, options.isa)?;
+        Cpu::new(host, options.tuning).map(|cpu| Self(Inner::Host(cpu)))
     }
 
     /// A context for tensors on a GPU, on the default stream. `None` is the calling thread's
@@ -197,7 +201,7 @@ impl Context {
     pub(crate) fn attend_untiled(&mut self, problem: &AttentionProblem) -> Result<()> {
         match &mut self.0 {
             #[cfg(feature = "blas")]
-            Inner::Host(host) => FloatMode::suspended(|| crate::gemm::attention(host, problem)),
+            Inner::Host(cpu) => FloatMode::suspended(|| crate::gemm::attention(&mut cpu.host, problem)),
             #[cfg(not(feature = "blas"))]
             Inner::Host(_) => Err(error!(
                 Unsupported,
@@ -215,7 +219,7 @@ impl Context {
 
     pub(crate) fn host(&self) -> Option<&Host> {
         match &self.0 {
-            Inner::Host(host) => Some(host),
+            Inner::Host(cpu) => Some(&cpu.host),
             #[cfg(feature = "cuda")]
             Inner::Cuda(_) => None,
         }
@@ -223,7 +227,7 @@ impl Context {
 
     fn backend(&mut self) -> &mut dyn Backend {
         match &mut self.0 {
-            Inner::Host(host) => host,
+            Inner::Host(cpu) => cpu,
             #[cfg(feature = "cuda")]
             Inner::Cuda(cuda) => cuda,
         }

@@ -7,78 +7,89 @@ use std::sync::OnceLock;
 use crate::error::{Result, error};
 use crate::os;
 
-/// In rising order. An `Isa` from [`Isa::select`] is one that the processor has.
+/// The name of a CPU path. Each architecture's are in rising order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Isa {
+pub enum Path {
     Scalar,
-    #[cfg(target_arch = "x86_64")]
     Avx2,
-    #[cfg(target_arch = "x86_64")]
     Avx2Vnni,
-    #[cfg(target_arch = "x86_64")]
     Avx512,
-    #[cfg(target_arch = "x86_64")]
     Avx512Vnni,
-    #[cfg(target_arch = "x86_64")]
     Avx512Bf16,
-    #[cfg(target_arch = "x86_64")]
     Amx,
-    #[cfg(target_arch = "aarch64")]
     Neon,
-    #[cfg(target_arch = "aarch64")]
     NeonDotprod,
 }
 
-const NAMES: &[(Isa, &CStr)] = &[
-    (Isa::Scalar, c"scalar"),
-    #[cfg(target_arch = "x86_64")]
-    (Isa::Avx2, c"avx2"),
-    #[cfg(target_arch = "x86_64")]
-    (Isa::Avx2Vnni, c"avx2-vnni"),
-    #[cfg(target_arch = "x86_64")]
-    (Isa::Avx512, c"avx512"),
-    #[cfg(target_arch = "x86_64")]
-    (Isa::Avx512Vnni, c"avx512-vnni"),
-    #[cfg(target_arch = "x86_64")]
-    (Isa::Avx512Bf16, c"avx512-bf16"),
-    #[cfg(target_arch = "x86_64")]
-    (Isa::Amx, c"amx"),
-    #[cfg(target_arch = "aarch64")]
-    (Isa::Neon, c"neon"),
-    #[cfg(target_arch = "aarch64")]
-    (Isa::NeonDotprod, c"neon-dotprod"),
-];
+/// Proof that this processor can run a [`Path`]: only detection makes one. Every vector type and
+/// every extension in `simd` is reached through it.
+#[derive(Clone, Copy, Debug)]
+pub struct Isa(Path);
 
 impl Isa {
     /// The best path that the processor has, up to `limit` or else `CUSTOM_SDPA_ISA`.
     pub fn select(limit: Option<&str>) -> Result<Self> {
-        static DEFAULT_LIMIT: OnceLock<Result<Option<Isa>>> = OnceLock::new();
+        static DEFAULT_LIMIT: OnceLock<Result<Option<Path>>> = OnceLock::new();
         let read =
-            || os::environment(c"CUSTOM_SDPA_ISA", |text| Self::parse("CUSTOM_SDPA_ISA", text));
+            || os::environment(c"CUSTOM_SDPA_ISA", |text| Path::parse("CUSTOM_SDPA_ISA", text));
         let limit = match limit {
-            Some(text) => Some(Self::parse("isa", text)?),
+            Some(text) => Some(Path::parse("isa", text)?),
             None => DEFAULT_LIMIT.get_or_init(read).clone()?,
         };
-        let mut best_first = NAMES.iter().rev().map(|&(isa, _)| isa);
-        Ok(best_first
-            .find(|&isa| limit.is_none_or(|limit| isa <= limit) && isa.is_present())
-            .unwrap_or(Self::Scalar))
+        let mut best_first = Path::NATIVE.iter().rev().copied();
+        let best =
+            best_first.find(|&path| limit.is_none_or(|limit| path <= limit) && path.is_present());
+        Ok(Self(best.unwrap_or(Path::Scalar)))
     }
 
     #[cfg(test)]
     pub fn present() -> impl Iterator<Item = Self> {
-        NAMES.iter().map(|&(isa, _)| isa).filter(|isa| isa.is_present())
+        Path::NATIVE.iter().copied().filter(|path| path.is_present()).map(Self)
+    }
+
+    pub fn path(self) -> Path {
+        self.0
     }
 
     pub fn name(self) -> &'static CStr {
-        NAMES[self as usize].1
+        self.0.name()
+    }
+}
+
+impl Path {
+    /// The paths of the architecture that this is built for.
+    #[cfg(target_arch = "x86_64")]
+    const NATIVE: &[Self] = &[
+        Self::Scalar,
+        Self::Avx2,
+        Self::Avx2Vnni,
+        Self::Avx512,
+        Self::Avx512Vnni,
+        Self::Avx512Bf16,
+        Self::Amx,
+    ];
+    #[cfg(target_arch = "aarch64")]
+    const NATIVE: &[Self] = &[Self::Scalar, Self::Neon, Self::NeonDotprod];
+
+    pub fn name(self) -> &'static CStr {
+        match self {
+            Self::Scalar => c"scalar",
+            Self::Avx2 => c"avx2",
+            Self::Avx2Vnni => c"avx2-vnni",
+            Self::Avx512 => c"avx512",
+            Self::Avx512Vnni => c"avx512-vnni",
+            Self::Avx512Bf16 => c"avx512-bf16",
+            Self::Amx => c"amx",
+            Self::Neon => c"neon",
+            Self::NeonDotprod => c"neon-dotprod",
+        }
     }
 
     fn parse(source: &str, text: &str) -> Result<Self> {
         struct Choices;
         impl fmt::Display for Choices {
             fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-                NAMES.iter().try_for_each(|(_, name)| write!(f, " {name:?}"))
+                Path::NATIVE.iter().try_for_each(|path| write!(f, " {:?}", path.name()))
             }
         }
         let letters = || {
@@ -86,8 +97,9 @@ impl Isa {
                 .filter(|byte| !byte.is_ascii_whitespace())
                 .map(|byte| byte.to_ascii_lowercase())
         };
-        let known = NAMES.iter().find(|(_, name)| letters().eq(name.to_bytes().iter().copied()));
-        known.map(|&(isa, _)| isa).ok_or_else(|| {
+        let known =
+            Self::NATIVE.iter().find(|path| letters().eq(path.name().to_bytes().iter().copied()));
+        known.copied().ok_or_else(|| {
             error!(InvalidArgument, "{source} is {text:?}; expected one of{Choices}")
         })
     }
@@ -114,40 +126,16 @@ impl Isa {
                     && std::arch::x86_64::__cpuid_count(7, 0).edx & BF16_TILE_INT8 == BF16_TILE_INT8
                     && os::request_amx()
             }
+            Self::Neon | Self::NeonDotprod => false,
         }
     }
 
     #[cfg(target_arch = "aarch64")]
     fn is_present(self) -> bool {
-        self != Self::NeonDotprod || std::arch::is_aarch64_feature_detected!("dotprod")
+        match self {
+            Self::Scalar | Self::Neon => true,
+            Self::NeonDotprod => std::arch::is_aarch64_feature_detected!("dotprod"),
+            _ => false,
+        }
     }
-}
-
-/// Whether this is one of Intel's, whose cores read main memory faster from several pages at once.
-pub fn reads_faster_in_streams() -> bool {
-    #[cfg(target_arch = "x86_64")]
-    {
-        static IS_INTEL: OnceLock<bool> = OnceLock::new();
-        *IS_INTEL.get_or_init(|| std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Genu")
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    false
-}
-
-/// Whether this is a Zen 4, where decode reads main memory up to half as fast again when it
-/// prefetches into L2 and not into L1. On Zen 5 and Ice Lake that gains nothing.
-pub fn streams_faster_into_l2() -> bool {
-    #[cfg(target_arch = "x86_64")]
-    {
-        use std::arch::x86_64::__cpuid;
-        static IS_ZEN_4: OnceLock<bool> = OnceLock::new();
-        *IS_ZEN_4.get_or_init(|| {
-            let (vendor, signature) = (__cpuid(0).ebx.to_le_bytes(), __cpuid(1).eax);
-            let family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
-            // Zen 3 is of the same family.
-            vendor == *b"Auth" && family == 0x19 && Isa::Avx512.is_present()
-        })
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    false
 }

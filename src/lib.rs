@@ -36,6 +36,7 @@ mod visibility;
 mod backend;
 mod problem;
 
+mod addends;
 mod arena;
 mod float_mode;
 mod host;

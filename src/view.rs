@@ -114,7 +114,7 @@ impl View {
 
     /// The CPU may touch this element.
     #[inline(always)]
-    fn holds<const N: usize>(&self, index: [usize; N]) -> bool {
+    pub fn holds<const N: usize>(&self, index: [usize; N]) -> bool {
         let inside = |dim: usize| {
             index.get(dim).copied().unwrap_or(0) < self.shape[dim] || self.shape[dim] == 1
         };

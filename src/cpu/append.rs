@@ -5,7 +5,7 @@ use crate::arena::Arena;
 use crate::error::Result;
 use crate::host::Host;
 use crate::problem::{AppendProblem, Quantize, Transfer};
-use crate::simd::{Vector, floats, rows, vectorised};
+use crate::simd::{Vector, floats, rows, vectorized};
 
 pub fn append<V: Vector>(host: &mut Host, problem: &AppendProblem) -> Result<()> {
     let [batch, heads, tokens, _] = problem.key.tokens.shape;
@@ -14,19 +14,19 @@ pub fn append<V: Vector>(host: &mut Host, problem: &AppendProblem) -> Result<()>
     let work = (batch * heads * tokens).saturating_mul(8 * row_sizes().sum::<usize>());
     // Threads split the heads, so that tokens with the same slot are written in their order.
     let workers = workers_for(work, host.threads.count()).min(heads);
-    let quantised = problem.transfers().filter(|transfer| transfer.quantize.is_some());
+    let quantized = problem.transfers().filter(|transfer| transfer.quantize.is_some());
     let vectors =
-        quantised.map(|transfer| transfer.tokens.shape[3].div_ceil(V::LANES)).max().unwrap_or(0);
+        quantized.map(|transfer| transfer.tokens.shape[3].div_ceil(V::LANES)).max().unwrap_or(0);
     let bytes = Arena::measure(|arena| arena.take::<V>(workers * vectors));
     let widened = Arena::new(host.scratch.get(bytes, None)?).share::<V>(workers * vectors);
 
     host.threads.for_each(workers, workers, &|worker, task| {
         // SAFETY: no two tasks that run at once have the same worker.
         let widened = unsafe { widened.chunk(worker, vectors) };
-        for entry in 0..problem.batch.size {
-            let (batch, tokens) = problem.batch.tokens_of(entry);
+        for sequence in 0..problem.batch.size {
+            let (batch, tokens) = problem.batch.tokens_of(sequence);
             for (nth, token) in tokens.enumerate() {
-                let Some((page, slot)) = problem.destination(entry, nth) else { continue };
+                let Some((page, slot)) = problem.destination(sequence, nth) else { continue };
                 for transfer in problem.transfers().filter(|transfer| !transfer.tokens.is_empty()) {
                     for head in task * heads / workers..(task + 1) * heads / workers {
                         // SAFETY: the head is this task's alone.
@@ -53,7 +53,7 @@ unsafe fn write_row<V: Vector>(
     // SAFETY: the caller's promise.
     let (token, slot) = (tokens.row(from), unsafe { cache.row_mut(to) });
     let Some(quantize) = quantize else { return slot.copy_from_slice(token) };
-    vectorised!(V, {
+    vectorized!(V, {
         rows::widen(tokens.dtype, token, widened);
         let values = &floats(widened)[..slot.len()];
         let scale = match quantize {

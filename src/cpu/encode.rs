@@ -1,15 +1,15 @@
-//! Turns a row of Q, K or V into the words that an engine multiplies.
+//! Turns a row of Q, K or V into the words that a microkernel multiplies.
 
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 
-use super::entry::Entry;
 use super::keys::Keys;
 use super::mask;
+use super::sequence::Sequence;
+use crate::cpu::microkernels::Format;
 use crate::dtype::DType;
 use crate::problem::{AttentionProblem, Input};
-use crate::simd::engine::Format;
 use crate::simd::stored::I8Pairs;
-use crate::simd::{Vector, floats, floats_mut, rows, vectorised};
+use crate::simd::{Vector, floats, floats_mut, rows, vectorized};
 
 /// What an encoded row stands for: `(x - zero) * scale`. For integer rows `q` and `k`,
 ///
@@ -57,12 +57,12 @@ pub fn real_values<V: Vector>(input: &Input, at: [usize; 3], factor: f32, to: &m
         return rows::widen_scaled(dtype, row, factor, to);
     }
     rows::widen(dtype, row, to);
-    dequantise(input, at, factor, to);
+    dequantize(input, at, factor, to);
 }
 
 /// The second half of [`real_values`], on a row that has been widened.
 #[inline(always)]
-pub fn dequantise<V: Vector>(input: &Input, at: [usize; 3], factor: f32, to: &mut [V]) {
+pub fn dequantize<V: Vector>(input: &Input, at: [usize; 3], factor: f32, to: &mut [V]) {
     let values = &input.values;
     let Affine { scale, zero, .. } = Affine::stored(input, at);
     if (scale * factor, zero) != (1.0, 0.0) {
@@ -76,21 +76,21 @@ pub fn dequantise<V: Vector>(input: &Input, at: [usize; 3], factor: f32, to: &mu
 }
 
 /// Scratch for quantising one row.
-pub struct Quantiser<'a, V> {
+pub struct Quantizer<'a, V> {
     /// As many vectors as the row has floats.
     pub floats: &'a mut [V],
     /// The head size.
     pub bytes: &'a mut [u8],
 }
 
-/// Encodes a query in a format of engines, with `factor` in its scale or in its values.
+/// Encodes a query in `format`, with `factor` in its scale or in its values.
 #[inline(always)]
 pub fn query<V: Vector>(
     format: Format,
     input: &Input,
     at: [usize; 3],
     factor: f32,
-    scratch: &mut Quantiser<V>,
+    scratch: &mut Quantizer<V>,
     to: &mut [V],
 ) -> Affine {
     match format {
@@ -107,7 +107,7 @@ fn integer_query<V: Vector>(
     input: &Input,
     at: [usize; 3],
     factor: f32,
-    scratch: &mut Quantiser<V>,
+    scratch: &mut Quantizer<V>,
     to: &mut [V],
 ) -> Affine {
     let Affine { scale, zero, sum } = integers(format, input, at, None, scratch, to);
@@ -124,14 +124,14 @@ fn integer_query<V: Vector>(
     }
 }
 
-/// Encodes a row in an integer format. One that must be quantised loses `mean` first.
+/// Encodes a row in an integer format. A float row has `mean` subtracted before it is quantised.
 #[inline(always)]
 pub fn integers<V: Vector>(
     format: Format,
     input: &Input,
     at: [usize; 3],
     mean: Option<&[V]>,
-    scratch: &mut Quantiser<V>,
+    scratch: &mut Quantizer<V>,
     to: &mut [V],
 ) -> Affine {
     let (bytes, affine) = if input.values.dtype == DType::I8 {
@@ -160,18 +160,18 @@ pub fn integers<V: Vector>(
 /// The mean of a head's keys, but for slots that a mask hides, which may hold anything.
 /// Real keys share large offsets in a few channels, which
 /// would use up int8's range and which the softmax does not see.
-pub fn key_mean<V: Vector>(entry: &Entry, head: usize, key: &mut [V], mean: &mut [V]) {
-    vectorised!(V, {
-        let (keys, mut count) = (entry.keys(), 0usize);
+pub fn key_mean<V: Vector>(sequence: &Sequence, head: usize, key: &mut [V], mean: &mut [V]) {
+    vectorized!(V, {
+        let (keys, mut count) = (sequence.keys(), 0usize);
         mean.fill(V::zero());
         Keys::Span(keys.clone()).for_each(
-            entry,
-            &entry.problem.k.values,
+            sequence,
+            &sequence.problem.k.values,
             head,
             #[inline(always)]
             |nth, at, _| {
-                if mask::shows_to_a_sample(entry, head, keys.start + nth) {
-                    real_values(&entry.problem.k, at, 1.0, key);
+                if mask::shows_to_a_sample(sequence, head, keys.start + nth) {
+                    real_values(&sequence.problem.k, at, 1.0, key);
                     for (sum, &key) in mean.iter_mut().zip(&*key) {
                         *sum = *sum + key;
                     }

@@ -1,11 +1,12 @@
 //! The dynamic mask's score of each token, from its values.
 
 use super::workers_for;
+use crate::addends;
 use crate::arena::Arena;
 use crate::error::Result;
 use crate::host::Host;
 use crate::problem::KeyScoresProblem;
-use crate::simd::{Vector, addends, rows, vectorised};
+use crate::simd::{Vector, rows, vectorized};
 use crate::view::View;
 
 const TOKENS_PER_TASK: usize = 16;
@@ -32,21 +33,22 @@ pub fn key_scores<V: Vector>(host: &mut Host, problem: &KeyScoresProblem) -> Res
         strides: [0, row, size * column, column],
         ..*dt_weight
     };
-    vectorised!(V, {
+    vectorized!(V, {
         for (i, part) in padded.chunks_mut(head_vectors).enumerate() {
             addends::span(&by_head, [0, i / heads, i % heads], 0..size, part);
         }
     });
 
-    let (weights, tasks_per_entry) = (&*weights, tokens.div_ceil(TOKENS_PER_TASK));
-    host.threads.for_each(workers, batch * tasks_per_entry, &|worker, task| {
+    let (weights, tasks_per_sequence) = (&*weights, tokens.div_ceil(TOKENS_PER_TASK));
+    host.threads.for_each(workers, batch * tasks_per_sequence, &|worker, task| {
         // SAFETY: no two tasks that run at once have the same worker.
         let values = unsafe { buffers.chunk(worker, vectors) };
-        let (entry, first) = (task / tasks_per_entry, task % tasks_per_entry * TOKENS_PER_TASK);
-        vectorised!(V, {
+        let (sequence, first) =
+            (task / tasks_per_sequence, task % tasks_per_sequence * TOKENS_PER_TASK);
+        vectorized!(V, {
             for token in (first..tokens).take(TOKENS_PER_TASK) {
                 for (head, values) in values.chunks_mut(head_vectors).enumerate() {
-                    rows::widen(v.dtype, v.row([entry, head, token]), values);
+                    rows::widen(v.dtype, v.row([sequence, head, token]), values);
                 }
                 for (head, weights) in weights.chunks(vectors).enumerate() {
                     let mut products = V::zero();
@@ -58,7 +60,7 @@ pub fn key_scores<V: Vector>(host: &mut Host, problem: &KeyScoresProblem) -> Res
                     let softplus = dt.max(0.0) + (-dt.abs()).exp().ln_1p();
                     let score = (a.float([head]) * softplus).exp();
                     // SAFETY: the token is this task's alone.
-                    unsafe { out.row_mut([entry, head, token]) }
+                    unsafe { out.row_mut([sequence, head, token]) }
                         .copy_from_slice(&score.to_ne_bytes());
                 }
             }

@@ -1,12 +1,12 @@
-//! Which keys a task walks, and where dense, paged and gathered caches keep them.
+//! Which keys a task reads, and where dense, paged and gathered caches keep them.
 
 use std::ops::Range;
 
-use super::entry::Entry;
+use super::sequence::Sequence;
 use crate::view::View;
 use crate::visibility::intersect;
 
-/// Positions in an entry's cache, rising.
+/// Positions in a sequence's cache, rising. A key's *number* is its place among them, from 0.
 #[derive(Clone)]
 pub enum Keys<'a> {
     Span(Range<usize>),
@@ -39,7 +39,7 @@ impl Keys<'_> {
         }
     }
 
-    /// The numbers of the keys at these positions. A list holds only keys that were wanted.
+    /// The numbers of the keys at these positions. For a list, all: it was made for the rows.
     #[inline(always)]
     pub fn numbers_in(&self, positions: Range<usize>) -> Range<usize> {
         let Self::Span(span) = self else { return 0..self.len() };
@@ -58,13 +58,13 @@ impl Keys<'_> {
     }
 
     #[inline(always)]
-    pub fn runs(&self, entry: &Entry) -> impl Iterator<Item = Run> {
-        let (batch, mut done) = (&entry.problem.batch, 0);
+    pub fn runs(&self, sequence: &Sequence) -> impl Iterator<Item = Run> {
+        let (batch, mut done) = (&sequence.problem.batch, 0);
         std::iter::from_fn(
             #[inline(always)]
             move || {
                 let left = Some(self.len() - done).filter(|&left| left > 0)?;
-                let (page, slot) = batch.locate(entry.index, self.position(done));
+                let (page, slot) = batch.locate(sequence.index, self.position(done));
                 let len = if matches!(self, Self::Span(_)) {
                     left.min(batch.page_size - slot)
                 } else {
@@ -80,13 +80,13 @@ impl Keys<'_> {
     #[inline(always)]
     pub fn for_each(
         &self,
-        entry: &Entry,
+        sequence: &Sequence,
         cache: &View,
         head: usize,
         mut visit: impl FnMut(usize, [usize; 3], &[u8]),
     ) {
         let mut first = 0;
-        for Run { page, slot, len } in self.runs(entry) {
+        for Run { page, slot, len } in self.runs(sequence) {
             for (i, row) in cache.rows([page, head, slot], len).enumerate() {
                 visit(first + i, [page, head, slot + i], row);
             }
@@ -94,13 +94,12 @@ impl Keys<'_> {
         }
     }
 
-    /// Fills the start of `bias` with the dynamic mask's scores. False if there is no such mask.
+    /// Fills the start of `bias` with the dynamic mask's scores, if there is such a mask.
     #[inline(always)]
-    pub fn scores(&self, entry: &Entry, head: usize, bias: &mut [f32]) -> bool {
-        let Some(mask) = &entry.problem.dynamic_mask else { return false };
+    pub fn biases(&self, sequence: &Sequence, head: usize, bias: &mut [f32]) {
+        let Some(mask) = &sequence.problem.dynamic_mask else { return };
         for (nth, bias) in bias[..self.len()].iter_mut().enumerate() {
-            *bias = mask.scores.float([entry.index, head, self.position(nth)]);
+            *bias = mask.scores.float([sequence.index, head, self.position(nth)]);
         }
-        true
     }
 }

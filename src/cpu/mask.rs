@@ -4,75 +4,80 @@ use std::ops::{BitOr, BitXor, Range};
 
 use bytemuck::{Pod, cast_slice};
 
-use super::entry::Entry;
 use super::keys::Keys;
+use super::sequence::Sequence;
 
-use crate::simd::{Vector, addends, floats_mut, vectorised};
+use crate::addends;
+use crate::simd::{Vector, floats_mut, vectorized};
 use crate::view::View;
 use crate::visibility::intersect;
 
-/// A row whose reference is above this gives a [`Cover::Faint`] tile a weight of exactly 0.
-pub const ABOVE_FAINT: f32 = -1e30;
+/// A row whose maximum is above this gives a [`Coverage::Negligible`] tile a weight of exactly 0.
+pub const ABOVE_NEGLIGIBLE: f32 = -1e30;
 
 /// What a mask does to a tile.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Cover {
-    Clear,
-    Hidden,
-    /// Near f32's lowest value, as transformers writes "hidden". That is still a number, so the
+pub enum Coverage {
+    /// It adds 0 throughout.
+    Full,
+    /// It hides every key.
+    Empty,
+    /// It is near f32's lowest value, as transformers writes "hidden". That is still a number, so the
     /// tile counts for rows that see nothing else.
-    Faint,
-    Mixed,
+    Negligible,
+    Partial,
 }
 
-/// The cover of `keys` for the rows of `tokens` in a KV head.
+/// The coverage of `keys` for the rows of `tokens` in a KV head.
 #[inline(always)]
-pub fn cover(entry: &Entry, head: usize, tokens: Range<usize>, keys: &Keys) -> Cover {
-    let Some(mask) = &entry.problem.mask else { return Cover::Clear };
-    let Keys::Span(keys) = keys else { return Cover::Mixed };
+pub fn coverage(sequence: &Sequence, head: usize, tokens: Range<usize>, keys: &Keys) -> Coverage {
+    let Some(mask) = &sequence.problem.mask else { return Coverage::Full };
+    let Keys::Span(keys) = keys else { return Coverage::Partial };
     let mut tile = None;
     for token in distinct(mask, 2, tokens) {
-        for q_head in distinct(mask, 1, head * entry.group..(head + 1) * entry.group) {
-            let row = row_cover(mask, entry.at(q_head, token), keys.clone());
-            if row == Cover::Mixed || *tile.get_or_insert(row) != row {
-                return Cover::Mixed;
+        for q_head in distinct(mask, 1, head * sequence.group..(head + 1) * sequence.group) {
+            let row = row_coverage(mask, sequence.at(q_head, token), keys.clone());
+            if row == Coverage::Partial || *tile.get_or_insert(row) != row {
+                return Coverage::Partial;
             }
         }
     }
-    tile.unwrap_or(Cover::Hidden)
+    tile.unwrap_or(Coverage::Empty)
 }
 
-/// An entry's keys, less those at either end that the mask keeps from every row. A ring cache that
+/// A sequence's keys, less those at either end that the mask keeps from every row. A ring cache that
 /// is mostly hidden is then split among threads by what it shows.
-pub fn visible_keys<V: Vector>(entry: &Entry) -> Range<usize> {
+pub fn visible_keys<V: Vector>(sequence: &Sequence) -> Range<usize> {
     // This runs on one thread, which a mask for each head would give too much to read.
-    let Some(mask) = entry.problem.mask.as_ref().filter(|mask| mask.shape[1] == 1) else {
-        return entry.keys();
+    let Some(mask) = sequence.problem.mask.as_ref().filter(|mask| mask.shape[1] == 1) else {
+        return sequence.keys();
     };
-    let (bright, met_faint) =
-        trim::<V>(entry, mask, entry.keys(), distinct(mask, 2, 0..entry.tokens), true);
-    // Faint keys count for a row that sees nothing else, and take places in a dynamic mask.
-    let sees_bright = |token: usize| {
-        let keys = intersect(&bright, &entry.band.seen_by_any(token..token + 1));
-        !trim::<V>(entry, mask, keys, token..token + 1, true).0.is_empty()
+    let (significant, met_negligible) =
+        trim::<V>(sequence, mask, sequence.keys(), distinct(mask, 2, 0..sequence.tokens), true);
+    // Negligible keys count for a row that sees nothing else, and take places in a dynamic mask.
+    let sees_significant = |token: usize| {
+        let keys = intersect(&significant, &sequence.visible.seen_by_any(token..token + 1));
+        !trim::<V>(sequence, mask, keys, token..token + 1, true).0.is_empty()
     };
-    if !met_faint || entry.problem.dynamic_mask.is_none() && (0..entry.tokens).all(sees_bright) {
-        return bright;
+    if !met_negligible
+        || sequence.problem.dynamic_mask.is_none() && (0..sequence.tokens).all(sees_significant)
+    {
+        return significant;
     }
-    trim::<V>(entry, mask, entry.keys(), distinct(mask, 2, 0..entry.tokens), false).0
+    trim::<V>(sequence, mask, sequence.keys(), distinct(mask, 2, 0..sequence.tokens), false).0
 }
 
-/// Cuts from both ends of `keys` what is hidden, or `faint_too`, for all of `tokens`. Also says
-/// whether it cut anything faint.
+/// Cuts from both ends of `keys` what is hidden, or `negligible_too`, for all of `tokens`. Also says
+/// whether it cut anything negligible.
 fn trim<V: Vector>(
-    entry: &Entry,
+    sequence: &Sequence,
     mask: &View,
     keys: Range<usize>,
     tokens: Range<usize>,
-    faint_too: bool,
+    negligible_too: bool,
 ) -> (Range<usize>, bool) {
-    vectorised!(V, {
-        let (mut first, mut end, mut met_faint) = (keys.end, keys.start, false);
+    vectorized!(V, {
+        let (mut first, mut end, mut met_negligible) = (keys.end, keys.start, false);
         // Each row is searched only outside what the rows before it have shown.
         for token in tokens.rev() {
             for from_start in [true, false] {
@@ -86,9 +91,9 @@ fn trim<V: Vector>(
                         } else {
                             keys.end - next..keys.end - cut
                         };
-                        match row_cover(mask, entry.at(0, token), part) {
-                            Cover::Hidden => {}
-                            Cover::Faint if faint_too => met_faint = true,
+                        match row_coverage(mask, sequence.at(0, token), part) {
+                            Coverage::Empty => {}
+                            Coverage::Negligible if negligible_too => met_negligible = true,
                             _ => break,
                         }
                         cut = next;
@@ -101,17 +106,17 @@ fn trim<V: Vector>(
                 }
             }
         }
-        (first..end.max(first), met_faint)
+        (first..end.max(first), met_negligible)
     })
 }
 
 /// Whether the mask shows a key to any of a few rows, spread over a KV head's.
 #[inline(always)]
-pub fn shows_to_a_sample(entry: &Entry, head: usize, key: usize) -> bool {
-    let (last, Some(mask)) = (entry.rows() - 1, &entry.problem.mask) else { return true };
+pub fn shows_to_a_sample(sequence: &Sequence, head: usize, key: usize) -> bool {
+    let (last, Some(mask)) = (sequence.rows() - 1, &sequence.problem.mask) else { return true };
     [last, last / 2, 0]
         .into_iter()
-        .any(|row| addends::one(mask, entry.row_at(head, row), key) > -1e4)
+        .any(|row| addends::one(mask, sequence.row_at(head, row), key) > -1e4)
 }
 
 /// What the mask adds to a row's scores, at the start of `to`.
@@ -134,16 +139,16 @@ fn distinct(mask: &View, dim: usize, indices: Range<usize>) -> Range<usize> {
 }
 
 #[inline(always)]
-fn row_cover(mask: &View, at: [usize; 3], keys: Range<usize>) -> Cover {
+fn row_coverage(mask: &View, at: [usize; 3], keys: Range<usize>) -> Coverage {
     if keys.is_empty() {
-        return Cover::Hidden;
+        return Coverage::Empty;
     }
     let value = addends::one(mask, at, keys.start);
-    let cover = match value {
-        0.0 => Cover::Clear,
-        f32::NEG_INFINITY => Cover::Hidden,
-        ..-1e38 => Cover::Faint,
-        _ => return Cover::Mixed,
+    let coverage = match value {
+        0.0 => Coverage::Full,
+        f32::NEG_INFINITY => Coverage::Empty,
+        ..-1e38 => Coverage::Negligible,
+        _ => return Coverage::Partial,
     };
     let uniform = if mask.strides[3] == 1 {
         let bytes = mask.run([at[0], at[1], at[2], keys.start], keys.len());
@@ -155,7 +160,7 @@ fn row_cover(mask: &View, at: [usize; 3], keys: Range<usize>) -> Cover {
     } else {
         distinct(mask, 3, keys).all(|key| addends::one(mask, at, key) == value)
     };
-    if uniform { cover } else { Cover::Mixed }
+    if uniform { coverage } else { Coverage::Partial }
 }
 
 /// Has no early exit, so that it vectorises.

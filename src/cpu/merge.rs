@@ -1,12 +1,12 @@
 //! Merges finished results by their log-sum-exp.
 
-use super::results::Weights;
+use super::softmax::SoftmaxState;
 use super::workers_for;
 use crate::arena::Arena;
 use crate::error::Result;
 use crate::host::Host;
 use crate::problem::MergeProblem;
-use crate::simd::{Vector, rows, vectorised};
+use crate::simd::{Vector, rows, vectorized};
 
 pub fn merge<V: Vector>(host: &mut Host, problem: &MergeProblem) -> Result<()> {
     let [batch, heads, tokens, size] = problem.out.shape;
@@ -19,15 +19,15 @@ pub fn merge<V: Vector>(host: &mut Host, problem: &MergeProblem) -> Result<()> {
         // SAFETY: no two tasks that run at once have the same worker.
         let (values, part_values) =
             unsafe { buffers.chunk(worker, 2 * vectors) }.split_at_mut(vectors);
-        vectorised!(V, {
+        vectorized!(V, {
             for token in 0..tokens {
-                let (at, mut weights) = ([task / heads, task % heads, token], Weights::NONE);
+                let (at, mut state) = ([task / heads, task % heads, token], SoftmaxState::NONE);
                 for (part, lse) in problem.parts() {
                     rows::widen(part.dtype, part.row(at), part_values);
-                    weights.absorb(values, Weights::of_logit(lse.float(at)), part_values);
+                    state.absorb(values, SoftmaxState::of_logit(lse.float(at)), part_values);
                 }
                 // SAFETY: the head is this task's alone.
-                unsafe { weights.finish(values, &problem.out, problem.lse.as_ref(), at) };
+                unsafe { state.finish(values, &problem.out, problem.lse.as_ref(), at) };
             }
         })
     })

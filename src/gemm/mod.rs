@@ -3,15 +3,19 @@
 
 mod blas;
 
+use crate::addends;
 use crate::arena::Arena;
 use crate::dtype::DType;
 use crate::error::{Result, error, require};
+use crate::feature::{Feature, Features};
 use crate::host::Host;
 use crate::problem::AttentionProblem;
-use crate::simd::{Vector, addends, dispatch, floats_mut, math, vectorised};
+use crate::simd::{Vector, WithVector, dispatch, floats_mut, math, vectorized};
 use crate::view::View;
 use blas::Matrix;
 
+const FEATURES: Features =
+    Features::NONE.with(&[Feature::RightBound, Feature::Mask, Feature::NonPositiveScale]);
 const MAX_SCORE_BYTES: usize = 1 << 30;
 /// Debian's OpenBLAS has buffers for 128 callers at once, its own threads among them.
 const MAX_WORKERS: usize = 32;
@@ -24,6 +28,10 @@ pub fn attention(host: &mut Host, problem: &AttentionProblem) -> Result<()> {
             "q has dtype {dtype}; the GEMM algorithm is for f32 alone"
         ));
     }
+    let missing = problem.features().outside(FEATURES);
+    if missing != Features::NONE {
+        return Err(error!(Unsupported, "the GEMM algorithm does not support {missing}"));
+    }
     if problem.is_empty() {
         return Ok(());
     }
@@ -32,7 +40,15 @@ pub fn attention(host: &mut Host, problem: &AttentionProblem) -> Result<()> {
         "q has {tokens} rows for {keys} keys, whose scores pass the GEMM algorithm's limit of 1 GiB; \
          expected fewer, or use custom_sdpa_out"
     );
-    dispatch!(host.isa, V => Untiled::new(problem).run::<V>(host))
+    dispatch(host.isa, (Untiled::new(problem), host))
+}
+
+impl WithVector for (Untiled<'_>, &mut Host) {
+    type Output = Result<()>;
+
+    fn call<V: Vector>(self) -> Result<()> {
+        self.0.run::<V>(self.1)
+    }
 }
 
 struct Untiled<'a> {
@@ -58,8 +74,8 @@ impl<'a> Untiled<'a> {
     }
 
     fn run<V: Vector>(&self, host: &mut Host) -> Result<()> {
-        let per_entry = self.problem.q_heads / self.heads_per_task;
-        let tasks = self.problem.batch.size * per_entry;
+        let per_sequence = self.problem.q_heads / self.heads_per_task;
+        let tasks = self.problem.batch.size * per_sequence;
         let workers = host.threads.count().min(tasks).min(MAX_WORKERS);
         let bytes = Arena::measure(|arena| self.buffers::<V>(arena));
         let total = bytes.saturating_mul(workers);
@@ -69,15 +85,17 @@ impl<'a> Untiled<'a> {
             // SAFETY: no two tasks that run at once have the same worker.
             let buffers =
                 self.buffers::<V>(&mut Arena::new(unsafe { scratch.chunk(worker, bytes) }));
-            self.attend(task / per_entry, task % per_entry * self.heads_per_task, buffers);
+            let (sequence, head) = (task / per_sequence, task % per_sequence * self.heads_per_task);
+            // SAFETY: each task has heads of its own.
+            unsafe { self.attend(sequence, head, buffers) };
         })
     }
 
     /// q, k, v and out of the task that starts at this query head.
-    fn matrices(&self, entry: usize, head: usize) -> [Matrix; 4] {
+    fn matrices(&self, sequence: usize, head: usize) -> [Matrix; 4] {
         let AttentionProblem { q, k, v, out, batch, max_kv_len, .. } = self.problem;
         let matrix = |view: &View, head: usize, rows: usize, dim: usize| Matrix {
-            data: view.at([entry, head]).cast(),
+            data: view.at([sequence, head]).cast(),
             rows,
             columns: view.shape[3],
             stride: view.strides[dim],
@@ -106,14 +124,16 @@ impl<'a> Untiled<'a> {
         }
     }
 
-    fn attend<V: Vector>(
+    /// # Safety
+    /// No other thread uses the rows of `out` of the task that starts at this query head.
+    unsafe fn attend<V: Vector>(
         &self,
-        entry: usize,
+        sequence: usize,
         head: usize,
         Buffers { scores, addends, copies }: Buffers<V>,
     ) {
         let (problem, stride) = (self.problem, addends.len());
-        let given = self.matrices(entry, head);
+        let given = self.matrices(sequence, head);
         let mut used = given;
         for (matrix, copy) in used.iter_mut().zip(copies).filter(|(_, copy)| !copy.is_empty()) {
             *matrix = Matrix::over(copy, matrix.rows, matrix.columns, matrix.columns);
@@ -131,11 +151,11 @@ impl<'a> Untiled<'a> {
             }
             blas::multiply(q, k, true, as_matrix(scores));
         }
-        let band = problem.visible_keys(entry);
+        let visible = problem.visible_keys(sequence);
         for (row, scores) in scores.chunks_mut(stride).enumerate() {
             let (head, token) = if self.heads_per_task > 1 { (head + row, 0) } else { (head, row) };
-            let keys = band.seen_by_any(token..token + 1).end;
-            softmax(problem, [entry, head, token], keys, scores, addends);
+            let keys = visible.seen_by_any(token..token + 1).end;
+            softmax(problem, [sequence, head, token], keys, scores, addends);
         }
         // SAFETY: as above.
         unsafe {
@@ -155,7 +175,7 @@ fn softmax<V: Vector>(
     row: &mut [V],
     addends: &mut [V],
 ) {
-    vectorised!(V, {
+    vectorized!(V, {
         let (scores, unseen) = row.split_at_mut(keys.div_ceil(V::LANES));
         unseen.fill(V::zero());
         let addends = &mut addends[..scores.len()];

@@ -6,28 +6,33 @@ use std::arch::x86_64::*;
 
 use bytemuck::{Pod, Zeroable};
 
+use super::dot::{Absent, extension};
 use super::{Vector, operators};
+use crate::isa::Path;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(transparent)]
-pub struct Avx2(pub(super) __m256);
+pub struct Avx2(__m256);
 
 operators!(Avx2: _mm256_add_ps, _mm256_sub_ps, _mm256_mul_ps, _mm256_div_ps);
 
 impl Avx2 {
     #[inline(always)]
-    pub(super) fn bits(self) -> __m256i {
+    fn bits(self) -> __m256i {
         unsafe { _mm256_castps_si256(self.0) }
     }
 
     #[inline(always)]
-    pub(super) fn from_bits(bits: __m256i) -> Self {
+    fn from_bits(bits: __m256i) -> Self {
         Self(unsafe { _mm256_castsi256_ps(bits) })
     }
 }
 
 impl Vector for Avx2 {
     const REGISTERS: usize = 16;
+
+    type Int8Dot = Vnni;
+    type Bf16Dot = Absent;
 
     #[inline(always)]
     fn run<R>(kernel: impl FnOnce() -> R) -> R {
@@ -198,3 +203,16 @@ pub(super) unsafe fn e4m3_as_f16(bytes: __m128i) -> __m256i {
         _mm256_xor_si256(shifted, _mm256_and_si256(incremented, _mm256_set1_epi16(0x4000)))
     }
 }
+
+extension!(
+    /// AVX-VNNI's `vpdpbusd`.
+    Vnni for Avx2, Path::Avx2Vnni, "avx2,fma,f16c,avxvnni", {
+        const UNSIGNED_B: bool = true;
+        const INTEGER: bool = true;
+
+        #[inline(always)]
+        fn accumulate(self, sum: Avx2, a: Avx2, b: Avx2) -> Avx2 {
+            Avx2::from_bits(unsafe { _mm256_dpbusd_avx_epi32(sum.bits(), b.bits(), a.bits()) })
+        }
+    }
+);

@@ -7,11 +7,13 @@ use std::arch::x86_64::*;
 use bytemuck::{Pod, Zeroable};
 
 use super::avx2::{e4m3_as_f16, sums_of_quads};
+use super::dot::extension;
 use super::{Vector, operators};
+use crate::isa::Path;
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct Avx512(pub(super) __m512);
+pub struct Avx512(__m512);
 
 unsafe impl Zeroable for Avx512 {}
 unsafe impl Pod for Avx512 {}
@@ -20,18 +22,21 @@ operators!(Avx512: _mm512_add_ps, _mm512_sub_ps, _mm512_mul_ps, _mm512_div_ps);
 
 impl Avx512 {
     #[inline(always)]
-    pub(super) fn bits(self) -> __m512i {
+    fn bits(self) -> __m512i {
         unsafe { _mm512_castps_si512(self.0) }
     }
 
     #[inline(always)]
-    pub(super) fn from_bits(bits: __m512i) -> Self {
+    fn from_bits(bits: __m512i) -> Self {
         Self(unsafe { _mm512_castsi512_ps(bits) })
     }
 }
 
 impl Vector for Avx512 {
     const REGISTERS: usize = 32;
+
+    type Int8Dot = Vnni;
+    type Bf16Dot = DotBf16;
 
     #[inline(always)]
     fn run<R>(kernel: impl FnOnce() -> R) -> R {
@@ -175,3 +180,33 @@ impl Vector for Avx512 {
         }
     }
 }
+
+extension!(
+    /// AVX-512 VNNI's `vpdpbusd`.
+    Vnni for Avx512, Path::Avx512Vnni | Path::Avx512Bf16 | Path::Amx,
+    "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni", {
+        const UNSIGNED_B: bool = true;
+        const INTEGER: bool = true;
+
+        #[inline(always)]
+        fn accumulate(self, sum: Avx512, a: Avx512, b: Avx512) -> Avx512 {
+            Avx512::from_bits(unsafe { _mm512_dpbusd_epi32(sum.bits(), b.bits(), a.bits()) })
+        }
+    }
+);
+
+extension!(
+    /// AVX-512 BF16's `vdpbf16ps`.
+    DotBf16 for Avx512, Path::Avx512Bf16 | Path::Amx,
+    "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16", {
+        const INTEGER: bool = false;
+
+        #[inline(always)]
+        fn accumulate(self, sum: Avx512, a: Avx512, b: Avx512) -> Avx512 {
+            unsafe {
+                let [a, b] = std::mem::transmute::<[Avx512; 2], [__m512bh; 2]>([a, b]);
+                Avx512(_mm512_dpbf16_ps(sum.0, b, a))
+            }
+        }
+    }
+);

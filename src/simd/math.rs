@@ -1,4 +1,4 @@
-//! The transcendental functions of a softmax. All of them keep NaN.
+//! Exponentials and tanh. All of them keep NaN.
 
 use std::f32::consts::LOG2_E;
 
@@ -34,18 +34,10 @@ pub fn exp<V: Vector>(x: V) -> V {
     exp2(x * V::splat(LOG2_E))
 }
 
-/// `score = cap * tanh(score / cap)`.
+/// `tanh(x)` within 4e-7. The error is relative even near 0, where `(e - 1) / (e + 1)` would
+/// cancel.
 #[inline(always)]
-pub fn softcap<V: Vector>(scores: &mut [V], cap: f32) {
-    for score in scores {
-        *score = tanh(*score * V::splat(cap.recip())) * V::splat(cap);
-    }
-}
-
-/// `tanh(x)` within 4e-7. The error is relative even near 0, where a large softcap puts every
-/// score and `(e - 1) / (e + 1)` would cancel.
-#[inline(always)]
-fn tanh<V: Vector>(x: V) -> V {
+pub fn tanh<V: Vector>(x: V) -> V {
     /// `(tanh(x) - x) / x^3` in `x^2`, for `|x|` up to 0.625.
     const FIT: [f32; 5] =
         [-0.333_332_8, 0.133_314_42, -0.053_739_704, 0.020_639_053, -0.005_704_946_4];
@@ -69,7 +61,7 @@ fn polynomial<V: Vector, const N: usize>(x: V, coefficients: [f32; N]) -> V {
 mod tests {
     use super::*;
     use crate::isa::Isa;
-    use crate::simd::{dispatch, floats};
+    use crate::simd::{WithVector, dispatch, floats};
 
     fn check<V: Vector>(
         function: fn(V) -> V,
@@ -92,12 +84,15 @@ mod tests {
 
     #[test]
     fn errors_are_as_stated() {
-        for isa in Isa::present() {
-            dispatch!(isa, V => {
+        struct Check;
+        impl WithVector for Check {
+            type Output = ();
+            fn call<V: Vector>(self) {
                 check::<V>(exp2, f64::exp2, -125.0, 127.0, 2e-7);
                 check::<V>(exp2_for_bf16, f64::exp2, -125.0, 127.0, 9e-5);
                 check::<V>(tanh, f64::tanh, -200.0, 200.0, 4e-7);
-            });
+            }
         }
+        Isa::present().for_each(|isa| dispatch(isa, Check));
     }
 }

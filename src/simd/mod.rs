@@ -1,18 +1,20 @@
 //! One small vector trait, with a file for each instruction set.
 //!
-//! A vector type's methods are sound only on a processor that has its instructions. So outside
-//! this module a vector type is named by [`dispatch!`] alone, which takes a detected `Isa`.
+//! A vector's methods are safe to call, yet sound only on a processor that has its instructions.
+//! The vector types are therefore private, and generic code gets one only from [`dispatch`], which
+//! takes an [`Isa`] as proof. Instructions beyond a vector's own have tokens: see [`dot`].
 
-pub mod addends;
 #[cfg(target_arch = "x86_64")]
-pub mod avx2;
+pub mod amx;
 #[cfg(target_arch = "x86_64")]
-pub mod avx512;
-pub mod engine;
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+pub mod dot;
 pub mod math;
 #[cfg(target_arch = "aarch64")]
-pub mod neon;
-pub mod portable;
+mod neon;
+mod portable;
 pub mod prefetch;
 pub mod rows;
 pub mod stored;
@@ -20,6 +22,9 @@ pub mod stored;
 use std::ops::{Add, Div, Mul, Sub};
 
 use bytemuck::Pod;
+
+use crate::isa::{Isa, Path};
+use dot::Extension;
 
 /// The most lanes that any vector has.
 pub const MAX_LANES: usize = 16;
@@ -38,6 +43,11 @@ pub trait Vector:
     const REGISTERS: usize;
     /// The width of a matrix product's register tile, in vectors.
     const TILE_WIDTH: usize = Self::REGISTERS / 8;
+
+    /// The dot product of four int8 a lane, which some processors with these vectors have.
+    type Int8Dot: Extension<Self>;
+    /// The dot product of two bf16 a lane, likewise.
+    type Bf16Dot: Extension<Self>;
 
     /// Runs `kernel` compiled for this instruction set. The closure, and whatever it calls with
     /// vectors, must be `#[inline(always)]`.
@@ -103,7 +113,7 @@ pub trait Vector:
     }
 
     /// Rounds two vectors to bf16 and packs them lane by lane, `self` in the low halves. Ties
-    /// round away from zero and a NaN may be lost, which suits probabilities: their sum keeps it.
+    /// round away from zero and a NaN may be lost.
     #[inline(always)]
     fn pack_bf16(mut self, high: Self) -> Self {
         let high: &[u32] = bytemuck::cast_slice(std::slice::from_ref(&high));
@@ -116,36 +126,30 @@ pub trait Vector:
     }
 }
 
-/// Evaluates `$body` with `$vector` as the vector type of `$isa`.
-macro_rules! dispatch {
-    ($isa:expr, $vector:ident => $body:expr) => {{
-        use $crate::isa::Isa;
-        match $isa {
-            Isa::Scalar => {
-                type $vector = $crate::simd::portable::Portable;
-                $body
-            }
-            #[cfg(target_arch = "x86_64")]
-            Isa::Avx2 | Isa::Avx2Vnni => {
-                type $vector = $crate::simd::avx2::Avx2;
-                $body
-            }
-            #[cfg(target_arch = "x86_64")]
-            Isa::Avx512 | Isa::Avx512Vnni | Isa::Avx512Bf16 | Isa::Amx => {
-                type $vector = $crate::simd::avx512::Avx512;
-                $body
-            }
-            #[cfg(target_arch = "aarch64")]
-            Isa::Neon | Isa::NeonDotprod => {
-                type $vector = $crate::simd::neon::Neon;
-                $body
-            }
+/// A closure that is generic over the vector type.
+pub trait WithVector {
+    type Output;
+
+    fn call<V: Vector>(self) -> Self::Output;
+}
+
+/// Calls `body` with the vector type of `isa`.
+pub fn dispatch<B: WithVector>(isa: Isa, body: B) -> B::Output {
+    match isa.path() {
+        #[cfg(target_arch = "x86_64")]
+        Path::Avx2 | Path::Avx2Vnni => body.call::<avx2::Avx2>(),
+        #[cfg(target_arch = "x86_64")]
+        Path::Avx512 | Path::Avx512Vnni | Path::Avx512Bf16 | Path::Amx => {
+            body.call::<avx512::Avx512>()
         }
-    }};
+        #[cfg(target_arch = "aarch64")]
+        Path::Neon | Path::NeonDotprod => body.call::<neon::Neon>(),
+        _ => body.call::<portable::Portable>(),
+    }
 }
 
 /// `V::run` on a block.
-macro_rules! vectorised {
+macro_rules! vectorized {
     ($vector:ty, $body:block) => {
         <$vector as $crate::simd::Vector>::run(
             #[inline(always)]
@@ -165,14 +169,15 @@ macro_rules! operators {
             #[inline(always)]
             #[allow(unused_unsafe, reason = "the portable functions are safe")]
             fn $method(self, other: Self) -> Self {
-                // SAFETY: see the module.
+                // SAFETY: only `dispatch` hands out this type.
                 Self(unsafe { $function(self.0, other.0) })
             }
         }
     )+};
 }
 
-pub(crate) use {dispatch, operators, vectorised};
+use operators;
+pub(crate) use vectorized;
 
 pub fn floats<V: Vector>(vectors: &[V]) -> &[f32] {
     bytemuck::cast_slice(vectors)

@@ -7,11 +7,13 @@ use std::arch::asm;
 
 use bytemuck::{Pod, Zeroable};
 
+use super::dot::{Absent, extension};
 use super::{Vector, operators};
+use crate::isa::Path;
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct Neon(pub(super) float32x4_t);
+pub struct Neon(float32x4_t);
 
 unsafe impl Zeroable for Neon {}
 unsafe impl Pod for Neon {}
@@ -43,6 +45,9 @@ impl Neon {
 
 impl Vector for Neon {
     const REGISTERS: usize = 32;
+
+    type Int8Dot = Sdot;
+    type Bf16Dot = Absent;
 
     /// Out of line, so that each kernel has the registers to itself.
     #[inline(never)]
@@ -179,4 +184,26 @@ impl Vector for Neon {
             vst1_u8(to, halves);
         }
     }
+}
+
+extension!(
+    /// The dotprod extension's `sdot`.
+    Sdot for Neon, Path::NeonDotprod, "dotprod", {
+        const INTEGER: bool = true;
+
+        #[inline(always)]
+        fn accumulate(self, sum: Neon, a: Neon, b: Neon) -> Neon {
+            unsafe { sdot(sum, a, b) }
+        }
+    }
+);
+
+/// Assembly, since the intrinsic is not stable.
+#[inline]
+#[target_feature(enable = "dotprod")]
+fn sdot(mut sum: Neon, a: Neon, b: Neon) -> Neon {
+    unsafe {
+        asm!("sdot {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) sum.0, in(vreg) a.0, in(vreg) b.0, options(pure, nomem, nostack));
+    }
+    sum
 }

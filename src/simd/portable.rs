@@ -5,6 +5,7 @@ use std::array::from_fn;
 use bytemuck::{Pod, Zeroable, cast};
 use half::{bf16, f16};
 
+use super::dot::Absent;
 use super::{Vector, operators};
 
 type Lanes = [f32; 4];
@@ -54,6 +55,9 @@ fn widen_e4m3(bits: u32) -> f32 {
 #[allow(clippy::undocumented_unsafe_blocks, reason = "each passes its caller's promise on")]
 impl Vector for Portable {
     const REGISTERS: usize = 16;
+
+    type Int8Dot = Absent;
+    type Bf16Dot = Absent;
 
     #[inline(never)]
     fn run<R>(kernel: impl FnOnce() -> R) -> R {

@@ -1,13 +1,11 @@
-//! Asking for memory early. A prefetch never faults, so any address will do.
+//! Software prefetching. A prefetch never faults, so any address will do.
 
 pub const LINE: usize = 64;
 
 /// The cache that a line is brought into.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Level {
-    /// The rule, even where L2 would do: on Zen 5 the L2 hint leaves most of the wait in place.
     L1,
-    /// See [`crate::isa::streams_faster_into_l2`].
     L2,
 }
 
@@ -15,7 +13,7 @@ impl Level {
     #[inline(always)]
     fn line(self, address: *const u8) {
         #[cfg(target_arch = "x86_64")]
-        // SAFETY: see the module.
+        // SAFETY: a prefetch never faults.
         unsafe {
             use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
             match self {
@@ -24,7 +22,7 @@ impl Level {
             }
         }
         #[cfg(target_arch = "aarch64")]
-        // SAFETY: see the module.
+        // SAFETY: a prefetch never faults.
         unsafe {
             use std::arch::asm;
             match self {
@@ -47,28 +45,28 @@ impl Level {
     }
 }
 
-/// A row that will be needed later: its first address, and the one past its end.
-pub type Wish = [usize; 2];
+/// Memory to prefetch: its first address, and the one past its end.
+pub type PrefetchRange = [usize; 2];
 
-/// Fetches rows a few at a time, between the tiles of a product. All at once, they would
+/// Prefetches ranges into L1 a few at a time, between the tiles of a product. All at once, they would
 /// fill the core's miss buffers and stall it for as long as the loads themselves.
-pub struct Trickle<'a> {
-    wishes: std::slice::Iter<'a, Wish>,
+pub struct Prefetcher<'a> {
+    ranges: std::slice::Iter<'a, PrefetchRange>,
     per_step: usize,
 }
 
-impl<'a> Trickle<'a> {
+impl<'a> Prefetcher<'a> {
     #[inline(always)]
-    pub fn new(wishes: &'a [Wish], steps: usize) -> Self {
+    pub fn new(ranges: &'a [PrefetchRange], steps: usize) -> Self {
         Self {
-            wishes: wishes.iter(),
-            per_step: (wishes.len() as u32).div_ceil(steps as u32) as usize,
+            ranges: ranges.iter(),
+            per_step: (ranges.len() as u32).div_ceil(steps as u32) as usize,
         }
     }
 
     #[inline(always)]
     pub fn step(&mut self) {
-        for &[start, end] in self.wishes.by_ref().take(self.per_step) {
+        for &[start, end] in self.ranges.by_ref().take(self.per_step) {
             let mut address = start & !(LINE - 1);
             while address < end {
                 Level::L1.line(std::ptr::without_provenance(address));

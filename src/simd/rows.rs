@@ -132,15 +132,23 @@ fn keep_the_loop() {
 mod tests {
     use super::*;
     use crate::isa::Isa;
-    use crate::simd::{dispatch, floats};
+    use crate::simd::{WithVector, dispatch, floats};
+
+    struct Widen<'a>(DType, &'a [u8]);
+
+    impl WithVector for Widen<'_> {
+        type Output = Vec<f32>;
+        fn call<V: Vector>(self) -> Vec<f32> {
+            let Self(dtype, bytes) = self;
+            let mut vectors = vec![V::zero(); bytes.len() / dtype.size() / V::LANES];
+            widen(dtype, bytes, &mut vectors);
+            floats(&vectors).to_vec()
+        }
+    }
 
     fn expect_exact(dtype: DType, bytes: &[u8], exact: impl Fn(usize) -> f32) {
         for isa in Isa::present() {
-            let widened = dispatch!(isa, V => {
-                let mut vectors = vec![V::zero(); bytes.len() / dtype.size() / V::LANES];
-                widen(dtype, bytes, &mut vectors);
-                floats(&vectors).to_vec()
-            });
+            let widened = dispatch(isa, Widen(dtype, bytes));
             for (code, value) in widened.into_iter().enumerate() {
                 assert!(
                     value.to_bits() == exact(code).to_bits()

@@ -2,180 +2,13 @@
 //! enough for an emulator; cpp-tests has the wider suite, on one path at a time.
 
 mod data;
+mod harness;
 mod reference;
+mod threads;
 
-use std::io::Write;
-
-use custom_sdpa::DType::{Bf16, E4m3, F16, F32, I8};
-use custom_sdpa::{Attention, Context, CpuOptions, DType, Precision, Tensor, TensorMut};
-use data::Data;
+use custom_sdpa::{Attention, Precision, Tensor, TensorMut};
 use fastrand::Rng;
-use reference::Reference;
-
-#[cfg(target_arch = "x86_64")]
-const PATHS: &[&str] =
-    &["scalar", "avx2", "avx2-vnni", "avx512", "avx512-vnni", "avx512-bf16", "amx"];
-#[cfg(target_arch = "aarch64")]
-const PATHS: &[&str] = &["scalar", "neon", "neon-dotprod"];
-
-/// q, k, v and out.
-const TYPES: [[DType; 4]; 7] = [
-    [F32; 4],
-    [F16; 4],
-    [Bf16; 4],
-    [I8, I8, I8, F32],
-    [F32, I8, I8, F32],
-    [Bf16, E4m3, E4m3, Bf16],
-    [I8, I8, Bf16, Bf16],
-];
-
-/// One batch entry whose last row sits at its last key.
-#[derive(Clone, Copy, Debug)]
-pub struct Case {
-    types: [DType; 4],
-    kv_heads: usize,
-    group: usize,
-    tokens: usize,
-    keys: usize,
-    spare_slots: usize,
-    head_size: usize,
-    value_size: usize,
-    causal: bool,
-    window: Option<i64>,
-    softcap: Option<f64>,
-    keep: Option<usize>,
-    masked: bool,
-    sinks: bool,
-    precision: Precision,
-}
-
-const PLAIN: Case = Case {
-    types: TYPES[0],
-    kv_heads: 1,
-    group: 1,
-    tokens: 1,
-    keys: 70,
-    spare_slots: 0,
-    head_size: 32,
-    value_size: 32,
-    causal: true,
-    window: None,
-    softcap: None,
-    keep: None,
-    masked: false,
-    sinks: false,
-    precision: Precision::Exact,
-};
-
-impl Case {
-    fn slots(&self) -> usize {
-        self.keys + self.spare_slots
-    }
-}
-
-/// For each path that this processor has, contexts of one thread and of three.
-fn contexts() -> Vec<[Context; 2]> {
-    let context = |path, threads| {
-        let mut options = CpuOptions::default();
-        (options.isa, options.threads) = (Some(path), threads);
-        Context::cpu(options).unwrap()
-    };
-    let present = |path: &&&'static str| {
-        let present = context(path, 1).isa() == Some(path);
-        if !present {
-            // Not `eprintln!`, which the test runner would hide.
-            let note = format!("skipped {path}: this processor lacks it\n");
-            std::io::stderr().write_all(note.as_bytes()).unwrap();
-        }
-        present
-    };
-    PATHS.iter().filter(present).map(|path| [context(path, 1), context(path, 3)]).collect()
-}
-
-fn check_all(cases: impl IntoIterator<Item = Case>) {
-    let mut contexts = contexts();
-    for (seed, case) in cases.into_iter().enumerate() {
-        check(&case, &mut Rng::with_seed(seed as u64), &mut contexts);
-    }
-}
-
-fn check(case: &Case, rng: &mut Rng, contexts: &mut [[Context; 2]]) {
-    let &Case { types, kv_heads, tokens, keys, head_size, value_size, .. } = case;
-    let (heads, slots) = (kv_heads * case.group, case.slots());
-    let mut random = |dtype, shape, valid| {
-        let heads_first = rng.bool();
-        Data::random(&mut rng.fork(), dtype, shape, valid, heads_first)
-    };
-    let q = random(types[0], [heads, tokens, head_size], tokens);
-    let k = random(types[1], [kv_heads, slots, head_size], keys);
-    let v = random(types[2], [kv_heads, slots, value_size], keys);
-    // Runs of hidden, clear and biased keys, long enough to cover whole tiles.
-    let runs: Vec<u8> = (0..=slots / 90).map(|_| rng.u8(0..3)).collect();
-    let addend = |i: usize| [f32::NEG_INFINITY, 0.0, rng.f32()][runs[i % slots / 90] as usize];
-    let mask: Option<Vec<f32>> = case.masked.then_some((0..tokens * slots).map(addend).collect());
-    let key_scores: Vec<f32> =
-        (0..kv_heads * slots).map(|_| f32::from(rng.i8(-20..20)) / 16.0).collect();
-    let sinks: Option<Vec<f32>> = case.sinks.then(|| (0..heads).map(|_| rng.f32() * 4.0).collect());
-    let (mask, sinks, kv_lens) = (mask.as_deref(), sinks.as_deref(), [keys as i32]);
-    let reference = Reference {
-        case,
-        q: &q.exact,
-        k: &k.exact,
-        v: &v.exact,
-        mask,
-        key_scores: &key_scores,
-        sinks,
-    };
-    let (expected, expected_lse) = reference.attend();
-
-    let run = |context: &mut Context| {
-        let mut out =
-            Data::random(&mut Rng::new(), types[3], [heads, tokens, value_size], 0, false);
-        let mut lse = vec![f32::NAN; heads * tokens];
-        let mut call = Attention::new(
-            q.operand().values,
-            k.operand().values,
-            v.operand().values,
-            out.output(),
-        );
-        (call.q, call.k, call.v) = (q.operand(), k.operand(), v.operand());
-        call.lse = Some(TensorMut::new(&mut lse, &[1, heads, tokens]).unwrap());
-        call.kv_lens = Some(Tensor::new(&kv_lens, &[1]).unwrap());
-        call.attn_mask = mask.map(|mask| Tensor::new(mask, &[tokens, slots]).unwrap());
-        call.sinks = sinks.map(|sinks| Tensor::new(sinks, &[heads]).unwrap());
-        call.key_scores =
-            case.keep.map(|_| Tensor::new(&key_scores, &[1, kv_heads, slots]).unwrap());
-        (call.is_causal, call.window_left, call.softcap) = (case.causal, case.window, case.softcap);
-        (call.keep, call.precision) = (case.keep, case.precision);
-        context.attention(&call).unwrap();
-        (out.values(), lse)
-    };
-    let (power, bound) = match (case.precision, types[3]) {
-        (Precision::Int8, _) => (1.0, 0.03),
-        (_, F32) => (2.0, 1e-5),
-        (_, F16) => (2.0, 1e-3),
-        _ => (2.0, 6e-3),
-    };
-    let norm = |values: &mut dyn Iterator<Item = f64>| {
-        values.map(|x| x.abs().powf(power)).sum::<f64>().powf(1.0 / power)
-    };
-    for [serial, parallel] in contexts {
-        let (path, (out, lse)) = (serial.isa().unwrap(), run(serial));
-        let error = norm(&mut out.iter().zip(&expected).map(|(got, expected)| got - expected));
-        assert!(
-            error <= bound * norm(&mut expected.iter().copied()),
-            "{path}: error {error:e} in {case:?}"
-        );
-        for (&got, &expected) in lse.iter().zip(&expected_lse) {
-            let got = f64::from(got);
-            assert!(
-                got == expected || (got - expected).abs() <= bound,
-                "{path}: lse {got}, not {expected}, in {case:?}"
-            );
-        }
-        assert!(run(parallel) == (out, lse), "{path}: threads changed the bits of {case:?}");
-    }
-}
+use harness::{Case, PLAIN, TYPES, check_all, contexts};
 
 fn around(edges: &[usize]) -> impl Iterator<Item = usize> {
     edges.iter().flat_map(|&edge| edge - 1..=edge + 1)
@@ -224,12 +57,12 @@ fn head_sizes_at_every_tile_edge() {
 
 #[test]
 fn tokens_that_fill_whole_ways_of_l1() {
-    let wide_tokens = Case { kv_heads: 8, head_size: 256, value_size: 256, ..PLAIN };
+    let large_tokens = Case { kv_heads: 8, head_size: 256, value_size: 256, ..PLAIN };
     let cases = around(&[8, 24, 128]).map(|keys| (keys, 2)).chain([(9, 10), (25, 13)]);
-    check_all(typed(cases.map(|(keys, group)| Case { keys, group, ..wide_tokens })));
+    check_all(typed(cases.map(|(keys, group)| Case { keys, group, ..large_tokens })));
 }
 
-/// Where such blocks are read as streams, the masked and the partly seen must keep their order.
+/// Where such blocks are read as streams, those that a mask or a bound cuts must keep their order.
 #[test]
 fn blocks_of_several_pages() {
     let case = |(nth, keys): (usize, usize)| Case {
@@ -304,12 +137,12 @@ fn seeded_combinations_of_features() {
 
 /// The ramp's mean over what each row sees, under a mask that hides with f32's lowest value.
 #[test]
-fn faint_keys_count_only_for_rows_that_see_nothing_else() {
+fn negligible_keys_count_only_for_rows_that_see_nothing_else() {
     let (slots, shown) = (1100, 600..661);
     let (zeros, ramp) = (vec![0.0f32; slots], (0..slots).map(|key| key as f32).collect::<Vec<_>>());
     let mask: Vec<f32> =
         (0..slots).map(|key| if shown.contains(&key) { 0.0 } else { f32::MIN }).collect();
-    for [context, _] in &mut contexts() {
+    for context in &mut contexts(1, "generic") {
         for (start, tokens) in [(1099, 1), (598, 4), (570, 100), (600, 100)] {
             let (mut out, rows, keys) = (vec![0.0f32; tokens], [1, 1, tokens, 1], [1, 1, slots, 1]);
             let [q, k, v] = [(&zeros, rows), (&zeros, keys), (&ramp, keys)]

@@ -1,12 +1,12 @@
 //! Attention in f64, in plain loops that share nothing with the library.
 
-/// One batch entry, row-major `[H,S,D]`, with the values that the library is to see.
+/// One sequence, row-major `[H,S,D]`, with the values that the library is to see.
 pub struct Reference<'a> {
-    pub case: &'a crate::Case,
+    pub case: &'a crate::harness::Case,
     pub q: &'a [f64],
     pub k: &'a [f64],
     pub v: &'a [f64],
-    /// `[Sq,Sk]`.
+    /// `[Sq,Sk]`, or `[Sk]`.
     pub mask: Option<&'a [f32]>,
     /// `[Hkv,Sk]`.
     pub key_scores: &'a [f32],
@@ -44,8 +44,9 @@ impl Reference<'_> {
         let (case, size) = (self.case, self.case.head_size);
         let position = case.keys as i64 - case.tokens as i64 + token as i64;
         let first = head / case.group * case.slots();
-        let addend =
-            |key: usize| self.mask.map_or(0.0, |mask| f64::from(mask[token * case.slots() + key]));
+        let addend = |key: usize| {
+            self.mask.map_or(0.0, |mask| f64::from(mask[(token * case.slots() + key) % mask.len()]))
+        };
         let mut keys: Vec<usize> = (0..case.keys)
             .filter(|&key| !case.causal || key as i64 <= position)
             .filter(|&key| case.window.is_none_or(|left| key as i64 >= position - left))

@@ -1,0 +1,330 @@
+//! Every CPU kernel and fast path, declared once, and the selection that follows from that.
+//!
+//! Q·K and P·V each get the cheapest kernel that takes their operands and supports all the
+//! problem's features. The table in docs/cpu.md is generated from here.
+
+#[cfg(test)]
+mod tests;
+
+use std::ffi::CStr;
+
+use super::microkernels::{Microkernel, many_rows, short_rows};
+use super::modifiers;
+use crate::error::{Error, Result, error};
+use crate::feature::{Feature, Features};
+use crate::isa::{Isa, Path};
+use crate::problem::AttentionProblem;
+use crate::request::Precision;
+use crate::simd::Vector;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    Prefill,
+    Decode,
+}
+
+/// What one of the two products multiplies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operands {
+    /// f32 or f16, or a mix of types.
+    Floats,
+    Bf16,
+    /// An 8-bit cache, by floats.
+    Bytes,
+    /// int8 by int8, as stored or as `precision` asks.
+    Int8,
+}
+
+/// The rows and keys of a register tile.
+#[derive(Clone, Copy)]
+pub struct Tile {
+    /// `None` for a panel, whose rows depend on the vectors.
+    #[cfg_attr(not(test), expect(dead_code, reason = "for the manual"))]
+    pub rows: Option<usize>,
+    /// Prefill pads keys, and V's channels, to a multiple of this.
+    pub keys: usize,
+    /// The words of each that one instruction multiplies.
+    pub depth: usize,
+}
+
+pub struct Kernel {
+    pub name: &'static CStr,
+    pub family: Family,
+    pub microkernel: Microkernel,
+    paths: &'static [Path],
+    operands: &'static [Operands],
+    pub tile: Tile,
+    /// The time of a multiply-add, roughly, against the others of its family.
+    cost: u32,
+    /// The fewest rows that it is given. For prefill, the rows from which packing K and V beats
+    /// decode, as measured on x86.
+    pub min_rows: usize,
+    features: Features,
+}
+
+/// A shortcut within a family's kernels, which some features rule out.
+pub struct FastPath {
+    pub name: &'static CStr,
+    features: Features,
+}
+
+/// Features that only say where rows and keys are, or act on a finished row.
+const LAYOUT: Features = Features::NONE.with(&[
+    Feature::Lengths,
+    Feature::StartPositions,
+    Feature::RightBound,
+    Feature::LeftBound,
+    Feature::PackedQueries,Feature::PackedKeys,
+    Feature::Pages,
+    Feature::Sinks,
+    Feature::LogSumExp,
+    Feature::BatchInvariant,
+]);
+
+const GENERAL: Features = LAYOUT.with(modifiers::FEATURES).with(&[
+    Feature::TopK,
+    Feature::QuantizedQueries,
+    Feature::QuantizedCache,
+    Feature::ZeroPoints,
+]);
+
+/// Prefill on bf16 queries, which cannot carry the scale without a second rounding, folds it into
+/// the exponential for free. Scores are then in other units, so nothing may modify them.
+pub const FOLDED_SCALE: FastPath = FastPath {
+    name: c"folded scale",
+    features: LAYOUT.with(&[Feature::QuantizedCache, Feature::ZeroPoints]),
+};
+
+/// Decode reads a block's keys out of order, so a key may have no scale or bias of its own. Blocks
+/// that a mask or a bound cuts keep their order.
+pub const INTERLEAVED_STREAMS: FastPath = FastPath {
+    name: c"interleaved streams",
+    features: LAYOUT.with(&[
+        Feature::Mask,
+        Feature::Softcap,
+        Feature::NonPositiveScale,
+        Feature::QuantizedQueries,
+        Feature::ZeroPoints,
+    ]),
+};
+
+const AVX512: &[Path] = &[Path::Avx512, Path::Avx512Vnni, Path::Avx512Bf16, Path::Amx];
+const BELOW_AVX512: &[Path] =
+    &[Path::Scalar, Path::Avx2, Path::Avx2Vnni, Path::Neon, Path::NeonDotprod];
+const ANY_PATH: &[Path] = &[
+    Path::Scalar,
+    Path::Avx2,
+    Path::Avx2Vnni,
+    Path::Avx512,
+    Path::Avx512Vnni,
+    Path::Avx512Bf16,
+    Path::Amx,
+    Path::Neon,
+    Path::NeonDotprod,
+];
+const WITHOUT_INT8_DOT: &[Path] = &[Path::Scalar, Path::Avx2, Path::Avx512, Path::Neon];
+
+/// Whether `V` is the vector of the [`AVX512`] paths. Code for those alone is built for no other.
+pub const fn is_avx512<V: Vector>() -> bool {
+    size_of::<V>() == 64
+}
+
+const PREFILL: Kernel = Kernel {
+    name: c"cpu-prefill-f32",
+    family: Family::Prefill,
+    microkernel: Microkernel::Fma,
+    paths: BELOW_AVX512,
+    operands: &[Operands::Floats, Operands::Bf16, Operands::Bytes],
+    tile: Tile { rows: None, keys: 8, depth: 1 },
+    cost: 32,
+    min_rows: 24,
+    features: GENERAL,
+};
+
+const DECODE: Kernel = Kernel {
+    name: c"cpu-decode-f32",
+    family: Family::Decode,
+    paths: ANY_PATH,
+    tile: Tile { rows: Some(4), keys: 4, depth: 1 },
+    min_rows: 1,
+    ..PREFILL
+};
+
+const AMX_TILE: Tile = Tile { rows: Some(32), keys: 32, depth: 16 };
+
+static KERNELS: [Kernel; 12] = [
+    PREFILL,
+    // Decode's tiles for many rows stay ahead for longer.
+    Kernel { name: c"cpu-prefill-f32-avx512", paths: AVX512, min_rows: 60, ..PREFILL },
+    Kernel {
+        name: c"cpu-prefill-bf16",
+        microkernel: Microkernel::Bf16,
+        paths: &[Path::Avx512Bf16],
+        operands: &[Operands::Bf16],
+        cost: 16,
+        min_rows: 28,
+        ..PREFILL
+    },
+    Kernel {
+        name: c"cpu-prefill-int16",
+        microkernel: Microkernel::Int16,
+        paths: WITHOUT_INT8_DOT,
+        operands: &[Operands::Int8],
+        cost: 24,
+        min_rows: 28,
+        ..PREFILL
+    },
+    Kernel {
+        name: c"cpu-prefill-int8",
+        microkernel: Microkernel::Int8,
+        paths: &[Path::Avx2Vnni, Path::Avx512Vnni, Path::Avx512Bf16, Path::NeonDotprod],
+        operands: &[Operands::Int8],
+        cost: 8,
+        min_rows: 28,
+        ..PREFILL
+    },
+    Kernel {
+        name: c"cpu-prefill-amx-bf16",
+        microkernel: Microkernel::AmxBf16,
+        paths: &[Path::Amx],
+        operands: &[Operands::Bf16],
+        tile: AMX_TILE,
+        cost: 2,
+        min_rows: 12,
+        ..PREFILL
+    },
+    Kernel {
+        name: c"cpu-prefill-amx-int8",
+        microkernel: Microkernel::AmxInt8,
+        paths: &[Path::Amx],
+        operands: &[Operands::Int8],
+        tile: AMX_TILE,
+        cost: 1,
+        min_rows: 12,
+        ..PREFILL
+    },
+    DECODE,
+    Kernel {
+        name: c"cpu-decode-short-rows",
+        microkernel: Microkernel::ShortRows,
+        paths: AVX512,
+        operands: &[Operands::Floats, Operands::Bf16],
+        cost: 24,
+        ..DECODE
+    },
+    Kernel {
+        name: c"cpu-decode-many-rows",
+        microkernel: Microkernel::ManyRows,
+        paths: AVX512,
+        tile: Tile { rows: Some(24), keys: 4, depth: 1 },
+        cost: 20,
+        min_rows: many_rows::MIN_ROWS,
+        ..DECODE
+    },
+    Kernel {
+        name: c"cpu-decode-int16",
+        microkernel: Microkernel::Int16,
+        paths: WITHOUT_INT8_DOT,
+        operands: &[Operands::Int8],
+        cost: 24,
+        ..DECODE
+    },
+    Kernel {
+        name: c"cpu-decode-int8",
+        microkernel: Microkernel::Int8,
+        paths: &[Path::Avx2Vnni, Path::Avx512Vnni, Path::Avx512Bf16, Path::Amx, Path::NeonDotprod],
+        operands: &[Operands::Int8],
+        cost: 8,
+        ..DECODE
+    },
+];
+
+/// A set of kernels: bit `i` stands for `KERNELS[i]`.
+#[derive(Clone, Copy)]
+pub struct Kernels(u32);
+
+impl Kernels {
+    pub fn of_isa(isa: Isa) -> Self {
+        Self(u32::MAX).filter(|kernel| kernel.paths.contains(&isa.path()))
+    }
+
+    /// Those of a family that can multiply `operands` for a problem that needs `features`. Refuses
+    /// if there is none.
+    #[inline]
+    pub fn candidates(
+        self,
+        family: Family,
+        operands: Operands,
+        features: Features,
+    ) -> Result<Self> {
+        let typed =
+            self.filter(|kernel| kernel.family == family && kernel.operands.contains(&operands));
+        match typed.filter(|kernel| features.is_within(kernel.features)) {
+            Self(0) => Err(typed.refusal(features)),
+            candidates => Ok(candidates),
+        }
+    }
+
+    /// The cheapest of some prefill [`Self::candidates`].
+    pub fn cheapest(self) -> &'static Kernel {
+        self.iter().min_by_key(|kernel| kernel.cost).expect("candidates are never none")
+    }
+
+    /// The cheapest of some decode [`Self::candidates`], for `rows` queries and cache rows of
+    /// `vectors`.
+    pub fn cheapest_for(self, rows: usize, vectors: usize) -> &'static Kernel {
+        let fits = |kernel: &&Kernel| match kernel.microkernel {
+            Microkernel::ShortRows => short_rows::fits(rows, vectors),
+            _ => rows.max(1) >= kernel.min_rows,
+        };
+        let cheapest = self.iter().filter(fits).min_by_key(|kernel| kernel.cost);
+        cheapest.expect("a specialized kernel supports no more than the general one")
+    }
+
+    #[cold]
+    fn refusal(self, features: Features) -> Error {
+        let missing = self.iter().fold(features, |left, kernel| left.outside(kernel.features));
+        match missing {
+            Features::NONE => error!(Unsupported, "no CPU kernel supports all of {features}"),
+            _ => error!(Unsupported, "no CPU kernel supports {missing}"),
+        }
+    }
+
+    #[inline(always)]
+    fn filter(self, keep: impl Fn(&Kernel) -> bool) -> Self {
+        let kept = KERNELS.iter().enumerate().map(|(i, kernel)| u32::from(keep(kernel)) << i);
+        Self(self.0 & kept.sum::<u32>())
+    }
+
+    #[inline(always)]
+    fn iter(mut self) -> impl Iterator<Item = &'static Kernel> {
+        std::iter::from_fn(move || {
+            let kernel = KERNELS.get(self.0.trailing_zeros() as usize)?;
+            self.0 &= self.0 - 1;
+            Some(kernel)
+        })
+    }
+}
+
+impl FastPath {
+    pub fn supports(&self, features: Features) -> bool {
+        features.is_within(self.features)
+    }
+}
+
+/// Refuses the precisions that no CPU kernel has.
+pub fn check_precision(problem: &AttentionProblem) -> Result<()> {
+    let name = match problem.precision {
+        Precision::Exact | Precision::Int8 => return Ok(()),
+        Precision::Int8Fp8 => "int8+fp8",
+        Precision::Fp8 => "fp8",
+    };
+    Err(error!(Unsupported, "precision {name} needs a Hopper GPU; the CPU has exact and int8"))
+}
+
+/// Notes for the catalogue's test that this thread runs a kernel or a fast path. Otherwise nothing.
+#[inline(always)]
+pub fn record_use(_name: &'static CStr) {
+    #[cfg(test)]
+    tests::USED.with_borrow_mut(|used| used.insert(_name));
+}

@@ -1,0 +1,239 @@
+//! Reads blocks of K or V for the microkernels, behind a safe interface.
+
+use bytemuck::cast_slice_mut;
+
+use super::BLOCK;
+use super::offsets::{KvBlock, Offsets, Side};
+use crate::arena::Arena;
+use crate::cpu::Target;
+use crate::cpu::catalogue::{Kernel, is_avx512};
+use crate::cpu::microkernels::cache_rows::{CacheRows, STEP};
+use crate::cpu::microkernels::gemv::{self, Dots, Tiles, WeightedSums};
+use crate::cpu::microkernels::many_rows::{self, Widener, pack_rows};
+use crate::cpu::microkernels::{Instruction, Microkernel, short_rows};
+use crate::dtype::DType;
+use crate::simd::dot::DotI16;
+use crate::simd::prefetch::Level;
+use crate::simd::stored::{I8Pairs, Stored, ViaL2, with_stored};
+use crate::simd::{Vector, floats, floats_mut, vectorized};
+use crate::view::View;
+
+/// The microkernel that multiplies a cache.
+#[derive(Clone, Copy)]
+enum Multiplier<V: Vector> {
+    Floats(Tiles<V>),
+    ManyRows,
+    Int16,
+    Int8(V::Int8Dot),
+}
+
+impl<V: Vector> Multiplier<V> {
+    fn new(kernel: &Kernel, target: &Target, dtype: DType, rows: usize, vectors: usize) -> Self {
+        let short = kernel.microkernel == Microkernel::ShortRows;
+        match Instruction::<V>::new(kernel.microkernel, target.isa) {
+            Instruction::Int16 => Self::Int16,
+            Instruction::Int8(dot) => Self::Int8(dot),
+            _ if kernel.microkernel == Microkernel::ManyRows => {
+                assert!(is_avx512::<V>() && rows >= many_rows::MIN_ROWS);
+                Self::ManyRows
+            }
+            // Prefetching into L2 doubles the code, so it is built only where it is known to pay:
+            // an 8-bit cache is bound by arithmetic, and Zen 4 has AVX-512.
+            _ if const { is_avx512::<V>() }
+                && dtype.size() > 1
+                && target.tuning.decode_prefetch == Level::L2 =>
+            {
+                with_stored!(dtype, T, Self::floats::<T>(short, rows, vectors);
+                    F32 ViaL2<f32>, F16 ViaL2<half::f16>, Bf16 ViaL2<half::bf16>)
+            }
+            _ => with_stored!(dtype, T => Self::floats::<T>(short, rows, vectors)),
+        }
+    }
+
+    fn floats<T: Stored>(short: bool, rows: usize, vectors: usize) -> Self {
+        Self::Floats(if const { is_avx512::<V>() && T::BYTES > 1 } && short {
+            short_rows::tiles::<V, T>(rows, vectors)
+        } else {
+            Tiles::general::<T>()
+        })
+    }
+}
+
+pub struct CacheReader<'a, V: Vector> {
+    view: &'a View,
+    multiplier: Multiplier<V>,
+    /// The rows of each head that the cache is multiplied with.
+    rows: usize,
+    /// The vectors that a row of the cache fills, and the bytes that make them.
+    vectors: usize,
+    padded_bytes: usize,
+    /// If the cache's rows are shorter than that, a head's block is copied here and padded with zeros.
+    padded: &'a mut [V],
+    offsets: Offsets<'a>,
+    /// See [`CacheRows::step`].
+    step: usize,
+    /// For a [`Widener`].
+    staging: &'a mut [V],
+}
+
+impl<'a, V: Vector> CacheReader<'a, V> {
+    /// A reader for `rows` rows of each head, which widens a row of the cache to `vectors`.
+    pub fn new(
+        view: &'a View,
+        kernel: &Kernel,
+        target: &Target,
+        rows: usize,
+        vectors: usize,
+        arena: &mut Arena<'a>,
+    ) -> Self {
+        let multiplier = Multiplier::new(kernel, target, view.dtype, rows, vectors);
+        let lane_bytes = match multiplier {
+            Multiplier::Int16 => 2,
+            Multiplier::Int8(_) => 4,
+            _ => view.dtype.size(),
+        };
+        let padded_bytes = vectors * V::LANES * lane_bytes;
+        let whole = padded_bytes == view.shape[3] * view.dtype.size();
+        let padded = arena.take(if whole { 0 } else { BLOCK * vectors * lane_bytes / 4 });
+        padded.fill(V::zero());
+        // A whole step of tokens that share their sets overflows L1's 8 or 12 ways. The sums' order
+        // follows the step, so it is not taken from the tokens' stride, which may depend on the batch.
+        let (heads, side_by_side) = (view.shape[1], whole && view.byte_stride(1) == padded_bytes);
+        let aliased = side_by_side
+            && heads > 1
+            && (heads * padded_bytes).is_multiple_of(target.tuning.l1_way_bytes);
+        // Two steps of long rows, one read and one prefetched, fill L1. Many queries would rather
+        // have their sums stored half as often.
+        let crowded = 2 * STEP * padded_bytes >= target.tuning.l1_bytes && rows <= 16;
+        let step = if aliased || crowded { STEP / 2 } else { STEP };
+        let (offsets, staging) = (Offsets::new(arena), arena.take(STEP * vectors));
+        Self { view, multiplier, rows, vectors, padded_bytes, padded, offsets, step, staging }
+    }
+
+    /// `shifted` subtracts zero points, which only int8 has.
+    fn widener(&mut self, shifted: bool) -> Widener<V> {
+        let dtype = self.view.dtype;
+        // SAFETY: each passes its caller's promise on.
+        let widen: unsafe fn(&CacheRows, *const f32, *mut V) = unsafe {
+            match shifted {
+                false => with_stored!(dtype, T => |rows, zeros, to| {
+                    vectorized!(V, { many_rows::widen::<V, T, false>(*rows, zeros, to) })
+                }),
+                true => |rows, zeros, to| {
+                    vectorized!(V, { many_rows::widen::<V, i8, true>(*rows, zeros, to) })
+                },
+            }
+        };
+        let (widen, staging) = ((dtype != DType::F32).then_some(widen), self.staging.as_mut_ptr());
+        Widener { element_bytes: dtype.size(), widen, staging }
+    }
+
+    /// `scores[head][row][key] = queries[head][row] · key`.
+    pub fn dots(&mut self, block: &KvBlock, queries: &[V], scores: &mut [V]) {
+        let (heads, rows, multiplier) = (block.heads.len(), self.rows, self.multiplier);
+        let (query_len, scores) = (rows * self.vectors, floats_mut(scores));
+        assert!(queries.len() >= heads * query_len && scores.len() >= heads * rows * BLOCK);
+        let widener = matches!(multiplier, Multiplier::ManyRows).then(|| self.widener(false));
+        assert!(widener.is_none() || rows.is_multiple_of(pack_rows::<V>()));
+        self.for_each_part(Side::Keys, block, |head, keys| {
+            let (queries, scores) = (
+                queries[head * query_len..].as_ptr().cast(),
+                scores[head * rows * BLOCK..].as_mut_ptr(),
+            );
+            let job = Dots { keys, queries, rows, scores };
+            // SAFETY: the buffers were checked above, and `for_each_part` vouches for the keys.
+            unsafe {
+                match (multiplier, widener) {
+                    (Multiplier::Floats(tiles), _) => (tiles.dots)(&job),
+                    (Multiplier::Int16, _) => gemv::dots::<V, I8Pairs, _>(DotI16, &job),
+                    // Four stored int8 are a word as they are, like an f32.
+                    (Multiplier::Int8(dot), _) => gemv::dots::<V, f32, _>(dot, &job),
+                    (_, Some(widener)) if const { is_avx512::<V>() } => {
+                        vectorized!(V, { many_rows::dots(job, widener) })
+                    }
+                    _ => unreachable!("many rows have a widener, and AVX-512"),
+                }
+            }
+        });
+    }
+
+    /// `outputs[head][row] += Σ weights[head][row][key] · (value - zero_points[head][key])`.
+    /// The weights come with their rows for each head; `zero_points` may be empty.
+    pub fn weighted_sums(
+        &mut self,
+        block: &KvBlock,
+        (weights, weight_rows): (&[V], usize),
+        zero_points: &[V],
+        outputs: &mut [V],
+    ) {
+        let (heads, rows, multiplier) = (block.heads.len(), self.rows, self.multiplier);
+        let (output_len, shifted) = (rows * self.vectors, !zero_points.is_empty());
+        let (weights, zero_points) = (floats(weights), floats(zero_points));
+        assert!(outputs.len() >= heads * output_len && rows <= weight_rows);
+        assert!(weights.len() >= heads * weight_rows * BLOCK);
+        assert!(!shifted || zero_points.len() >= heads * BLOCK && self.view.dtype == DType::I8);
+        let widener = matches!(multiplier, Multiplier::ManyRows).then(|| self.widener(shifted));
+        self.for_each_part(Side::Values, block, |head, values| {
+            let job = WeightedSums {
+                values,
+                zero_points: zero_points.as_ptr().wrapping_add(head * BLOCK),
+                weights: weights[head * weight_rows * BLOCK..].as_ptr(),
+                weight_rows,
+                rows,
+                outputs: outputs[head * output_len..].as_mut_ptr(),
+            };
+            // SAFETY: the buffers were checked above, and `for_each_part` vouches for the values.
+            unsafe {
+                match (multiplier, widener) {
+                    (Multiplier::Floats(_), _) if shifted => {
+                        vectorized!(V, { gemv::weighted_sums::<V, i8, true>(job) })
+                    }
+                    (Multiplier::Floats(tiles), _) => (tiles.weighted_sums)(&job),
+                    (_, Some(widener)) if const { is_avx512::<V>() } => {
+                        vectorized!(V, { many_rows::weighted_sums(job, widener) })
+                    }
+                    _ => unreachable!("P·V is a product of floats"),
+                }
+            }
+        });
+    }
+
+    /// Calls `visit(first head, rows)` until all the block's heads have been described. The
+    /// block's rows are readable, and so are those that round their count up to a tile.
+    #[inline(always)]
+    fn for_each_part(
+        &mut self,
+        side: Side,
+        block: &KvBlock,
+        mut visit: impl FnMut(usize, CacheRows),
+    ) {
+        let (KvBlock { sequence, heads, keys, .. }, view) = (block, self.view);
+        let count = keys.len().min(BLOCK);
+        // The schedule gives such a task one head, whatever the thread count.
+        let alone = block.long && !sequence.problem.heads_are_interleaved();
+        let span_rows = matches!(self.multiplier, Multiplier::Floats(tiles) if tiles.span_rows);
+        let step = if alone && span_rows { BLOCK } else { self.step };
+        let (vectors, head_stride) = (self.vectors, view.byte_stride(1));
+        let rows = |base, heads, offsets| CacheRows {
+            base,
+            heads,
+            head_stride,
+            offsets,
+            count,
+            vectors,
+            step,
+        };
+        if self.padded.is_empty() {
+            let base = self.offsets.locate::<V>(view, side, block);
+            return visit(0, rows(base, heads.len(), self.offsets.as_ptr()));
+        }
+        self.offsets.of_copy::<V>(self.padded_bytes);
+        let padded: &mut [u8] = cast_slice_mut(self.padded);
+        for (nth, head) in heads.clone().enumerate() {
+            keys.part(0..count).for_each(sequence, view, head, |key, _, row| {
+                padded[key * self.padded_bytes..][..row.len()].copy_from_slice(row)
+            });
+            visit(nth, rows(padded.as_ptr(), 1, self.offsets.as_ptr()));
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! The order in which the decode kernel reads a cache in place, and what it prefetches meanwhile.
+
+use crate::simd::Vector;
+use crate::simd::prefetch::PrefetchRange;
+use crate::simd::stored::Stored;
+
+/// The most keys that one head takes before the next head has its turn. In a [B,S,H,D] cache each
+/// is a stream for the hardware prefetcher, which follows only so many.
+pub const STEP: usize = 16;
+/// The tiles prefetch a step ahead.
+pub const AHEAD: usize = STEP;
+/// A step of all the heads that is larger than this would crowd L1, and is prefetched head by head.
+const LARGEST_CONTIGUOUS: usize = 16 << 10;
+
+/// The same rows of some heads of a cache, each a whole number of vectors long.
+#[derive(Clone, Copy)]
+pub struct CacheRows {
+    pub base: *const u8,
+    pub heads: usize,
+    /// In bytes, as the offsets are.
+    pub head_stride: usize,
+    /// The rows' distances from `base`, up to `AHEAD` past the last whole step. Those of `count`,
+    /// rounded up to a tile of 4, must be readable. The rest are only prefetched, and may wrap.
+    pub offsets: *const usize,
+    pub count: usize,
+    pub vectors: usize,
+    /// [`STEP`] keys, or half as many. Tiles that span whole rows may take all of a lone head's.
+    pub step: usize,
+}
+
+/// The rows that a tile prefetches: as many as it reads.
+#[derive(Clone, Copy)]
+pub(super) enum Lookahead {
+    /// The bytes from this address on, in address order whatever the tiles' own is. Main memory is
+    /// a third slower when a page is read column by column.
+    Contiguous(*const u8),
+    /// Rows that lie apart, laid out as [`CacheRows`] are.
+    Rows(*const u8, *const usize),
+    /// For the tiles after a step's first, which has prefetched for them. Callers pass it as a
+    /// constant, so that the loop needs no test.
+    Nothing,
+}
+
+impl Lookahead {
+    #[inline(always)]
+    pub fn fetch<T: Stored>(self, start: *const u8, bytes: usize) {
+        if !matches!(self, Self::Nothing) {
+            T::PREFETCH.lines(start, bytes);
+        }
+    }
+
+    /// A base, and an offset for each key, for a tile that reads `WIDTH` columns of `rows`.
+    #[inline(always)]
+    pub fn of_columns<V: Vector, T: Stored, const WIDTH: usize>(
+        self,
+        rows: CacheRows,
+        first_column: usize,
+    ) -> (*const u8, *const usize) {
+        let skipped = first_column * V::LANES * T::BYTES;
+        match self {
+            Self::Contiguous(start) => (
+                start.wrapping_add(skipped * rows.step),
+                const { &multiples(WIDTH * V::LANES * T::BYTES) }.as_ptr(),
+            ),
+            Self::Rows(base, offsets) => (base.wrapping_add(skipped), offsets),
+            Self::Nothing => (rows.base, rows.offsets),
+        }
+    }
+
+    /// A range for each of a step's rows.
+    ///
+    /// # Safety
+    /// `self` came from [`CacheRows::steps`].
+    #[inline(always)]
+    pub unsafe fn ranges(self, row_bytes: usize) -> [PrefetchRange; STEP] {
+        let mut ranges = [[0; 2]; STEP];
+        for (key, range) in ranges.iter_mut().enumerate() {
+            let start = match self {
+                Self::Contiguous(start) => start.wrapping_add(key * row_bytes),
+                // SAFETY: `AHEAD` offsets follow each step.
+                Self::Rows(base, offsets) => base.wrapping_add(unsafe { *offsets.add(key) }),
+                Self::Nothing => break,
+            };
+            *range = [start.addr(), start.addr().wrapping_add(row_bytes)];
+        }
+        ranges
+    }
+}
+
+impl CacheRows {
+    /// Calls `visit(head, first key, rows, next)` for each step of each head, in address order.
+    /// `WHOLE_ROWS` says that its tiles read, and so prefetch, row by row.
+    ///
+    /// # Safety
+    /// The offsets are as their field says.
+    #[inline(always)]
+    pub(super) unsafe fn steps<const WHOLE_ROWS: bool>(
+        self,
+        row_bytes: usize,
+        mut visit: impl FnMut(usize, usize, Self, Lookahead),
+    ) {
+        // SAFETY: `AHEAD` offsets follow each step. A wrong guess only wastes some prefetches.
+        let start_if_even = |offsets: *const usize, stride: usize| unsafe {
+            let (first, last) = (*offsets, *offsets.add(STEP - 1));
+            (last.wrapping_sub(first) == (STEP - 1) * stride).then_some(first)
+        };
+        let (all_heads, step_bytes) = (self.heads * row_bytes, STEP * row_bytes);
+        let side_by_side = self.head_stride == row_bytes
+            && STEP * all_heads <= LARGEST_CONTIGUOUS
+            && self.step <= STEP;
+        let mut first = 0;
+        while first < self.count {
+            let (offsets, count) =
+                (self.offsets.wrapping_add(first), self.step.min(self.count - first));
+            let later = offsets.wrapping_add(self.step.min(AHEAD));
+            let contiguous = if side_by_side { start_if_even(later, all_heads) } else { None };
+            for head in 0..self.heads {
+                let base = self.base.wrapping_add(head * self.head_stride);
+                let (next_base, next_offsets) = match head + 1 < self.heads {
+                    true => (base.wrapping_add(self.head_stride), offsets),
+                    false => (self.base, later),
+                };
+                let own = if WHOLE_ROWS { None } else { start_if_even(next_offsets, row_bytes) };
+                let next = match (contiguous, own) {
+                    (Some(start), _) => Lookahead::Contiguous(
+                        self.base.wrapping_add(start).wrapping_add(head * step_bytes),
+                    ),
+                    (_, Some(start)) => Lookahead::Contiguous(next_base.wrapping_add(start)),
+                    _ => Lookahead::Rows(next_base, next_offsets),
+                };
+                visit(head, first, Self { base, offsets, count, ..self }, next);
+            }
+            first += self.step;
+        }
+    }
+}
+
+const fn multiples(of: usize) -> [usize; STEP] {
+    let (mut all, mut nth) = ([0; STEP], 0);
+    while nth < STEP {
+        all[nth] = nth * of;
+        nth += 1;
+    }
+    all
+}

@@ -1,0 +1,319 @@
+//! Decode's matrix-vector products. Vectors run along the head dimension, and each one
+//! that is loaded from the cache, and widened, serves up to four query rows.
+
+#![allow(clippy::needless_range_loop, reason = "the indices are the maths")]
+
+use super::cache_rows::{CacheRows, Lookahead};
+use crate::simd::dot::{Dot, Fma};
+use crate::simd::stored::Stored;
+use crate::simd::{Vector, vectorized};
+
+/// Rows of scores are this many floats apart.
+pub const SCORE_STRIDE: usize = 128;
+
+/// `scores[row][key] = queries[row] · keys[key]`, for each head in turn.
+#[derive(Clone, Copy)]
+pub struct Dots {
+    pub keys: CacheRows,
+    /// `rows` rows of `keys.vectors` vectors.
+    pub queries: *const u8,
+    pub rows: usize,
+    pub scores: *mut f32,
+}
+
+impl Dots {
+    #[inline(always)]
+    pub(super) fn of_step<V>(self, head: usize, first_key: usize, keys: CacheRows) -> Self {
+        Self {
+            keys,
+            queries: self.queries.wrapping_add(head * self.rows * keys.vectors * size_of::<V>()),
+            scores: self.scores.wrapping_add(head * self.rows * SCORE_STRIDE + first_key),
+            ..self
+        }
+    }
+}
+
+/// `outputs[row] += Σ weights[row][key] · (values[key] - zero_points[key])`, for each head in turn.
+#[derive(Clone, Copy)]
+pub struct WeightedSums<V> {
+    pub values: CacheRows,
+    /// Read only by the `SHIFTED` kernel: a row of scores' worth for each head.
+    pub zero_points: *const f32,
+    /// Laid out as scores are, with `weight_rows` rows for each head.
+    pub weights: *const f32,
+    pub weight_rows: usize,
+    pub rows: usize,
+    /// `rows` rows of `values.vectors` vectors.
+    pub outputs: *mut V,
+}
+
+impl<V> WeightedSums<V> {
+    #[inline(always)]
+    pub(super) fn of_step(self, head: usize, first_key: usize, values: CacheRows) -> Self {
+        Self {
+            values,
+            zero_points: self.zero_points.wrapping_add(head * SCORE_STRIDE + first_key),
+            weights: self.weights.wrapping_add(head * self.weight_rows * SCORE_STRIDE + first_key),
+            outputs: self.outputs.wrapping_add(head * self.rows * values.vectors),
+            ..self
+        }
+    }
+}
+
+/// The two products on one type of cache, for float queries.
+#[derive(Clone, Copy)]
+pub struct Tiles<V> {
+    pub dots: unsafe fn(&Dots),
+    pub weighted_sums: unsafe fn(&WeightedSums<V>),
+    /// Each tile spans a whole row of the cache, so it reads in address order however long a step is.
+    pub span_rows: bool,
+}
+
+impl<V: Vector> Tiles<V> {
+    /// The tiles that take any number of rows and any head size.
+    pub fn general<T: Stored>() -> Self {
+        // SAFETY: each passes its caller's promise on.
+        unsafe {
+            Self {
+                dots: |job| dots::<V, T, _>(Fma, job),
+                weighted_sums: |job| vectorized!(V, { weighted_sums::<V, T, false>(*job) }),
+                span_rows: false,
+            }
+        }
+    }
+}
+
+/// # Safety
+/// All that the job describes is in bounds.
+#[inline(always)]
+pub unsafe fn dots<V: Vector, T: Stored, S: Dot<V>>(dot: S, job: &Dots) {
+    // SAFETY: the caller's promise.
+    dot.run(
+        #[inline(always)]
+        move || unsafe { dot_steps::<V, T, S>(dot, *job) },
+    )
+}
+
+#[inline(always)]
+unsafe fn dot_steps<V: Vector, T: Stored, S: Dot<V>>(dot: S, job: Dots) {
+    // SAFETY: the promise of `dots`.
+    unsafe {
+        job.keys.steps::<false>(
+            job.keys.vectors * V::LANES * T::BYTES,
+            #[inline(always)]
+            |head, first_key, keys, next| {
+                let (job, mut row) = (job.of_step::<V>(head, first_key, keys), 0);
+                while row < job.rows {
+                    row += match (job.rows - row, V::REGISTERS) {
+                        (1, _) => dot_tiles::<V, T, S, 1, 4>(dot, job, next, row),
+                        (2, _) => dot_tiles::<V, T, S, 2, 4>(dot, job, next, row),
+                        (3, 32) => dot_tiles::<V, T, S, 3, 4>(dot, job, next, row),
+                        (3, _) => dot_tiles::<V, T, S, 3, 2>(dot, job, next, row),
+                        (_, 32) if row > 0 => {
+                            dot_tiles::<V, T, S, 4, 4>(dot, job, Lookahead::Nothing, row)
+                        }
+                        (_, 32) => dot_tiles::<V, T, S, 4, 4>(dot, job, next, row),
+                        _ if row > 0 => {
+                            dot_tiles::<V, T, S, 4, 2>(dot, job, Lookahead::Nothing, row)
+                        }
+                        _ => dot_tiles::<V, T, S, 4, 2>(dot, job, next, row),
+                    };
+                }
+            },
+        )
+    }
+}
+
+/// The scores of `ROWS` rows from `first_row` on. Returns `ROWS`.
+#[inline(always)]
+unsafe fn dot_tiles<V: Vector, T: Stored, S: Dot<V>, const ROWS: usize, const KEYS: usize>(
+    dot: S,
+    job: Dots,
+    next: Lookahead,
+    first_row: usize,
+) -> usize {
+    let CacheRows { base, offsets, count, vectors, .. } = job.keys;
+    let vector_bytes = V::LANES * T::BYTES;
+    // SAFETY: the promise of `dots`.
+    unsafe {
+        let queries =
+            std::array::from_fn(|row| job.queries.cast::<V>().add((first_row + row) * vectors));
+        for tile in 0..count.div_ceil(KEYS) {
+            let first_key = tile * KEYS;
+            let keys: [_; KEYS] =
+                std::array::from_fn(|key| base.add(*offsets.add(first_key + key)));
+            let mut sums = [[V::zero(); KEYS]; ROWS];
+            // Columns go two at a time, with a prefetch for each line or less of a key.
+            let pair_bytes = 2 * vector_bytes;
+            let (later, advance): ([_; KEYS], _) = match next {
+                Lookahead::Contiguous(start) => (
+                    std::array::from_fn(|key| {
+                        start.wrapping_add(first_key * vectors * vector_bytes + key * pair_bytes)
+                    }),
+                    KEYS * pair_bytes,
+                ),
+                Lookahead::Nothing => (keys, 0),
+                Lookahead::Rows(base, offsets) => (
+                    std::array::from_fn(|key| base.wrapping_add(*offsets.add(first_key + key))),
+                    pair_bytes,
+                ),
+            };
+            for pair in 0..vectors / 2 {
+                for later in later {
+                    next.fetch::<T>(later.wrapping_add(pair * advance), pair_bytes);
+                }
+                add_column::<V, T, S, ROWS, KEYS>(dot, &mut sums, keys, queries, 2 * pair);
+                add_column::<V, T, S, ROWS, KEYS>(dot, &mut sums, keys, queries, 2 * pair + 1);
+            }
+            if vectors % 2 == 1 {
+                for later in later {
+                    next.fetch::<T>(later.wrapping_add(vectors / 2 * advance), vector_bytes);
+                }
+                add_column::<V, T, S, ROWS, KEYS>(dot, &mut sums, keys, queries, vectors - 1);
+            }
+            // Four sums are reduced at once: a row's four keys, or two rows' two.
+            for group in 0..(ROWS * KEYS).div_ceil(4) {
+                let mut four = [V::zero(); 4];
+                for i in 0..4.min(ROWS * KEYS - 4 * group) {
+                    let sum = sums.as_flattened()[4 * group + i];
+                    four[i] = if S::INTEGER { sum.ints_to_floats() } else { sum };
+                }
+                let four = V::sums(four);
+                for i in 0..4.min(ROWS * KEYS - 4 * group) {
+                    let (row, key) = ((4 * group + i) / KEYS, i % KEYS);
+                    *job.scores.add((first_row + row) * SCORE_STRIDE + first_key + key) = four[i];
+                }
+            }
+        }
+    }
+    ROWS
+}
+
+#[inline(always)]
+unsafe fn add_column<V: Vector, T: Stored, S: Dot<V>, const ROWS: usize, const KEYS: usize>(
+    dot: S,
+    sums: &mut [[V; KEYS]; ROWS],
+    keys: [*const u8; KEYS],
+    queries: [*const V; ROWS],
+    column: usize,
+) {
+    let mut loaded = [V::zero(); KEYS];
+    // SAFETY: the promise of `dots`.
+    unsafe {
+        for key in 0..KEYS {
+            loaded[key] = T::load(keys[key].add(column * V::LANES * T::BYTES));
+        }
+        for row in 0..ROWS {
+            for key in 0..KEYS {
+                sums[row][key] =
+                    dot.accumulate(sums[row][key], loaded[key], *queries[row].add(column));
+            }
+        }
+    }
+}
+
+/// # Safety
+/// All that the job describes is in bounds.
+#[inline(always)]
+pub unsafe fn weighted_sums<V: Vector, T: Stored, const SHIFTED: bool>(job: WeightedSums<V>) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        job.values.steps::<false>(
+            job.values.vectors * V::LANES * T::BYTES,
+            #[inline(always)]
+            |head, first_key, values, next| {
+                let (job, mut row) = (job.of_step(head, first_key, values), 0);
+                while row < job.rows {
+                    row += match job.rows - row {
+                        1 => weighted_rows::<V, T, SHIFTED, 1>(job, next, row),
+                        2 => weighted_rows::<V, T, SHIFTED, 2>(job, next, row),
+                        3 => weighted_rows::<V, T, SHIFTED, 3>(job, next, row),
+                        _ if row > 0 => {
+                            weighted_rows::<V, T, SHIFTED, 4>(job, Lookahead::Nothing, row)
+                        }
+                        _ => weighted_rows::<V, T, SHIFTED, 4>(job, next, row),
+                    };
+                }
+            },
+        )
+    }
+}
+
+/// The outputs of `ROWS` rows from `first_row` on. Returns `ROWS`.
+#[inline(always)]
+unsafe fn weighted_rows<V: Vector, T: Stored, const SHIFTED: bool, const ROWS: usize>(
+    job: WeightedSums<V>,
+    next: Lookahead,
+    first_row: usize,
+) -> usize {
+    // Twelve sums, three loads and a broadcast fill AVX2's registers. It pays for 16-bit values:
+    // f32 is read faster in whole lines, and the tiles of later rows would spill.
+    let fits = 3 * ROWS + 4 + T::CONSTANTS <= V::REGISTERS;
+    let in_threes = V::LANES == 8 && T::BYTES == 2 && ROWS >= 3 && fits && first_row == 0;
+    let mut column = 0;
+    while column < job.values.vectors {
+        // SAFETY: the promise of `weighted_sums`.
+        column += unsafe {
+            match job.values.vectors - column {
+                3 | 5.. if in_threes => {
+                    weighted_tile::<V, T, SHIFTED, ROWS, 3>(job, next, first_row, column)
+                }
+                // Four sums for each row, and the four vectors that are loaded.
+                4.. if 4 * ROWS + 4 <= V::REGISTERS => {
+                    weighted_tile::<V, T, SHIFTED, ROWS, 4>(job, next, first_row, column)
+                }
+                2.. => weighted_tile::<V, T, SHIFTED, ROWS, 2>(job, next, first_row, column),
+                _ => weighted_tile::<V, T, SHIFTED, ROWS, 1>(job, next, first_row, column),
+            }
+        };
+    }
+    ROWS
+}
+
+/// `WIDTH` vectors of the outputs of `ROWS` rows. Returns `WIDTH`.
+#[inline(always)]
+pub(super) unsafe fn weighted_tile<
+    V: Vector,
+    T: Stored,
+    const SHIFTED: bool,
+    const ROWS: usize,
+    const WIDTH: usize,
+>(
+    job: WeightedSums<V>,
+    next: Lookahead,
+    first_row: usize,
+    first_column: usize,
+) -> usize {
+    let CacheRows { base, offsets, count, vectors, .. } = job.values;
+    let vector_bytes = V::LANES * T::BYTES;
+    let (later, later_offsets) = next.of_columns::<V, T, WIDTH>(job.values, first_column);
+    let mut sums = [[V::zero(); WIDTH]; ROWS];
+    // SAFETY: the promise of `weighted_sums`.
+    unsafe {
+        let base = base.add(first_column * vector_bytes);
+        for key in 0..count {
+            next.fetch::<T>(later.wrapping_add(*later_offsets.add(key)), WIDTH * vector_bytes);
+            let mut loaded = [V::zero(); WIDTH];
+            for i in 0..WIDTH {
+                loaded[i] = T::load(base.add(*offsets.add(key) + i * vector_bytes));
+                if SHIFTED {
+                    // Subtracted here, because a correction after the sum would cancel.
+                    loaded[i] = loaded[i] - V::splat(*job.zero_points.add(key));
+                }
+            }
+            for row in 0..ROWS {
+                let weight = V::splat(*job.weights.add((first_row + row) * SCORE_STRIDE + key));
+                for i in 0..WIDTH {
+                    sums[row][i] = weight.mul_add(loaded[i], sums[row][i]);
+                }
+            }
+        }
+        for row in 0..ROWS {
+            for i in 0..WIDTH {
+                let total = job.outputs.add((first_row + row) * vectors + first_column + i);
+                *total = *total + sums[row][i];
+            }
+        }
+    }
+    WIDTH
+}

@@ -1,0 +1,237 @@
+//! The decode kernel's tiles for many rows, where the limit is arithmetic and not memory.
+//!
+//! A step of the cache is widened once for all the rows, and the next is prefetched evenly between
+//! the tiles. In Q·K a vector holds a quad of each row of a *pack*, and keys are broadcast a quad
+//! at a time. A score is then the sum of 4 lanes, where summing all 16 would cost almost as much
+//! as the product at a head size of 64.
+
+#![allow(clippy::needless_range_loop, reason = "the indices are the maths")]
+
+use bytemuck::{cast_slice, cast_slice_mut};
+
+use super::cache_rows::{CacheRows, Lookahead, STEP};
+use super::gemv::{Dots, SCORE_STRIDE, WeightedSums, weighted_tile};
+use crate::simd::Vector;
+use crate::simd::prefetch::Prefetcher;
+use crate::simd::stored::Stored;
+
+/// The most packs or rows in a tile: 24 sums, with 7 registers for what is loaded.
+const TALLEST: usize = 6;
+
+/// The fewest rows that the tiles take.
+pub const MIN_ROWS: usize = 10;
+
+/// The rows in a pack.
+pub const fn pack_rows<V: Vector>() -> usize {
+    V::LANES / 4
+}
+
+/// Turns a pack's rows into vectors that hold a quad of each.
+#[inline(always)]
+pub fn interleave<V: Vector>(rows: &[V], pack: &mut [V]) {
+    let (rows, quads) = (cast_slice::<V, [f32; 4]>(rows), pack.len());
+    for (quad, vector) in cast_slice_mut(pack).chunks_exact_mut(pack_rows::<V>()).enumerate() {
+        for (row, lanes) in vector.iter_mut().enumerate() {
+            *lanes = rows[row * quads + quad];
+        }
+    }
+}
+
+/// How a step of a cache becomes f32.
+#[derive(Clone, Copy)]
+pub struct Widener<V> {
+    pub element_bytes: usize,
+    /// An instance of [`widen`]. Without one, the cache is f32 and is read in place.
+    pub widen: Option<unsafe fn(&CacheRows, *const f32, *mut V)>,
+    /// Room for [`STEP`] rows.
+    pub staging: *mut V,
+}
+
+/// # Safety
+/// The rows, as many zero points if `SHIFTED`, and room for them in `to` are in bounds.
+#[inline(always)]
+pub unsafe fn widen<V: Vector, T: Stored, const SHIFTED: bool>(
+    rows: CacheRows,
+    zero_points: *const f32,
+    to: *mut V,
+) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        for key in 0..rows.count {
+            let from = rows.base.add(*rows.offsets.add(key));
+            for column in 0..rows.vectors {
+                let vector: V = T::load(from.add(column * V::LANES * T::BYTES));
+                *to.add(key * rows.vectors + column) =
+                    if SHIFTED { vector - V::splat(*zero_points.add(key)) } else { vector };
+            }
+        }
+    }
+}
+
+impl<V: Vector> Widener<V> {
+    /// Calls `visit(head, first key, rows of f32, prefetcher)` for each step of each head.
+    #[inline(always)]
+    unsafe fn steps(
+        self,
+        cache: CacheRows,
+        zero_points: *const f32,
+        tiles_per_step: usize,
+        mut visit: impl FnMut(usize, usize, CacheRows, &mut Prefetcher),
+    ) {
+        let row_bytes = cache.vectors * V::LANES * self.element_bytes;
+        let staged: [_; STEP] = std::array::from_fn(|key| key * cache.vectors * size_of::<V>());
+        // SAFETY: the promise of `dots` or `weighted_sums`.
+        unsafe {
+            cache.steps::<false>(
+                row_bytes,
+                #[inline(always)]
+                |head, first_key, mut rows, next| {
+                    if let Some(widen) = self.widen {
+                        let zero_points = zero_points.wrapping_add(head * SCORE_STRIDE + first_key);
+                        widen(&{ rows }, zero_points, self.staging);
+                        (rows.base, rows.offsets) = (self.staging.cast(), staged.as_ptr());
+                    }
+                    let ranges = next.ranges(row_bytes);
+                    let mut prefetcher = Prefetcher::new(&ranges[..rows.count], tiles_per_step);
+                    visit(head, first_key, rows, &mut prefetcher)
+                },
+            )
+        }
+    }
+}
+
+/// The height of the next tile, of `left` packs or rows. Tiles are few and the last is not low:
+/// only 7 ends in less than 4.
+#[inline(always)]
+fn height(left: usize) -> usize {
+    match left {
+        ..=TALLEST => left,
+        7 | 8 => 4,
+        9 | 10 | 13..=15 => 5,
+        _ => TALLEST,
+    }
+}
+
+/// The job's queries are whole packs, and have been through [`interleave`].
+///
+/// # Safety
+/// All that the job and the widener describe is in bounds, there are at least
+/// [`MIN_ROWS`] rows, and a vector has 16 lanes.
+#[inline(always)]
+pub unsafe fn dots<V: Vector>(job: Dots, widener: Widener<V>) {
+    let (packs, quads) = (job.rows / pack_rows::<V>(), job.keys.vectors * pack_rows::<V>());
+    // SAFETY: the caller's promise.
+    unsafe {
+        widener.steps(
+            job.keys,
+            std::ptr::null(),
+            packs.div_ceil(TALLEST) * job.keys.step / 4,
+            #[inline(always)]
+            |head, first_key, keys, prefetcher| {
+                let mut pack = 0;
+                while pack < packs {
+                    let queries = job.queries.cast::<V>().add((head * packs + pack) * quads);
+                    let row = head * job.rows + pack * pack_rows::<V>();
+                    let scores = job.scores.add(row * SCORE_STRIDE + first_key);
+                    pack += match height(packs - pack) {
+                        3 => dot_tiles::<V, 3>(keys, queries, scores, prefetcher),
+                        4 => dot_tiles::<V, 4>(keys, queries, scores, prefetcher),
+                        5 => dot_tiles::<V, 5>(keys, queries, scores, prefetcher),
+                        _ => dot_tiles::<V, TALLEST>(keys, queries, scores, prefetcher),
+                    };
+                }
+            },
+        )
+    }
+}
+
+/// Tiles of 4 keys. Returns `PACKS`.
+#[inline(always)]
+unsafe fn dot_tiles<V: Vector, const PACKS: usize>(
+    CacheRows { base, offsets, count, vectors, .. }: CacheRows,
+    queries: *const V,
+    scores: *mut f32,
+    prefetcher: &mut Prefetcher,
+) -> usize {
+    let quads = vectors * pack_rows::<V>();
+    // SAFETY: the promise of `dots`.
+    unsafe {
+        for tile in 0..count.div_ceil(4) {
+            prefetcher.step();
+            let keys: [*const [f32; 4]; 4] =
+                std::array::from_fn(|key| base.add(*offsets.add(4 * tile + key)).cast());
+            let mut sums = [[V::zero(); 4]; PACKS];
+            for column in 0..vectors {
+                for nth in 0..pack_rows::<V>() {
+                    let quad = column * pack_rows::<V>() + nth;
+                    let mut loaded = [V::zero(); PACKS];
+                    for pack in 0..PACKS {
+                        loaded[pack] = *queries.add(pack * quads + quad);
+                    }
+                    for key in 0..4 {
+                        let splat = V::splat_quad(keys[key].add(quad).read_unaligned());
+                        for pack in 0..PACKS {
+                            sums[pack][key] = splat.mul_add(loaded[pack], sums[pack][key]);
+                        }
+                    }
+                }
+            }
+            for pack in 0..PACKS {
+                let totals = [V::quad_sums(sums[pack])];
+                for (row, &four) in cast_slice::<V, [f32; 4]>(&totals).iter().enumerate() {
+                    let row = pack * pack_rows::<V>() + row;
+                    *scores.add(row * SCORE_STRIDE + 4 * tile).cast() = four;
+                }
+            }
+        }
+    }
+    PACKS
+}
+
+/// # Safety
+/// As for [`dots`].
+#[inline(always)]
+pub unsafe fn weighted_sums<V: Vector>(job: WeightedSums<V>, widener: Widener<V>) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        widener.steps(
+            job.values,
+            job.zero_points,
+            job.rows.div_ceil(TALLEST) * job.values.vectors.div_ceil(4),
+            #[inline(always)]
+            |head, first_key, values, prefetcher| {
+                let (job, mut row) = (job.of_step(head, first_key, values), 0);
+                while row < job.rows {
+                    row += match height(job.rows - row) {
+                        4 => weighted_rows::<V, 4>(job, row, prefetcher),
+                        5 => weighted_rows::<V, 5>(job, row, prefetcher),
+                        _ => weighted_rows::<V, TALLEST>(job, row, prefetcher),
+                    };
+                }
+            },
+        )
+    }
+}
+
+/// The outputs of `ROWS` rows from `row` on. Returns `ROWS`.
+#[inline(always)]
+unsafe fn weighted_rows<V: Vector, const ROWS: usize>(
+    job: WeightedSums<V>,
+    row: usize,
+    prefetcher: &mut Prefetcher,
+) -> usize {
+    let (next, mut column) = (Lookahead::Nothing, 0);
+    while column < job.values.vectors {
+        prefetcher.step();
+        // SAFETY: the promise of `weighted_sums`.
+        column += unsafe {
+            match job.values.vectors - column {
+                1 => weighted_tile::<V, f32, false, ROWS, 1>(job, next, row, column),
+                2 => weighted_tile::<V, f32, false, ROWS, 2>(job, next, row, column),
+                3 | 5 | 6 => weighted_tile::<V, f32, false, ROWS, 3>(job, next, row, column),
+                _ => weighted_tile::<V, f32, false, ROWS, 4>(job, next, row, column),
+            }
+        };
+    }
+    ROWS
+}

@@ -1,0 +1,107 @@
+//! The inner products of both kernels, on 32-bit words that hold one f32, two bf16 or i16, or four
+//! int8.
+//!
+//! Prefill multiplies packed blocks (`matmul`). Decode reads the cache in place (`gemv`, and its
+//! variants `short_rows` and `many_rows`). Each is written once, for any [`Instruction`].
+
+#[cfg(target_arch = "x86_64")]
+mod amx;
+pub mod cache_rows;
+pub mod gemv;
+pub mod many_rows;
+pub mod matmul;
+mod register_tile;
+pub mod short_rows;
+
+use crate::isa::Isa;
+use crate::simd::Vector;
+#[cfg(target_arch = "x86_64")]
+use crate::simd::amx::Amx;
+use crate::simd::dot::{Dot, Extension};
+
+/// The microkernels, as the catalogue names them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Microkernel {
+    Fma,
+    Int16,
+    Int8,
+    Bf16,
+    AmxBf16,
+    AmxInt8,
+    ShortRows,
+    ManyRows,
+}
+
+/// What multiplies a microkernel's words, with the proof that the processor has it.
+#[derive(Clone, Copy)]
+pub enum Instruction<V: Vector> {
+    Fma,
+    Int16,
+    Int8(V::Int8Dot),
+    Bf16(V::Bf16Dot),
+    #[cfg(target_arch = "x86_64")]
+    AmxBf16(Amx),
+    #[cfg(target_arch = "x86_64")]
+    AmxInt8(Amx),
+}
+
+impl<V: Vector> Instruction<V> {
+    pub fn new(microkernel: Microkernel, isa: Isa) -> Self {
+        let detected = match microkernel {
+            Microkernel::Fma | Microkernel::ShortRows | Microkernel::ManyRows => Some(Self::Fma),
+            Microkernel::Int16 => Some(Self::Int16),
+            Microkernel::Int8 => V::Int8Dot::detect(isa).map(Self::Int8),
+            Microkernel::Bf16 => V::Bf16Dot::detect(isa).map(Self::Bf16),
+            #[cfg(target_arch = "x86_64")]
+            Microkernel::AmxBf16 => Amx::detect(isa).map(Self::AmxBf16),
+            #[cfg(target_arch = "x86_64")]
+            Microkernel::AmxInt8 => Amx::detect(isa).map(Self::AmxInt8),
+            #[cfg(not(target_arch = "x86_64"))]
+            Microkernel::AmxBf16 | Microkernel::AmxInt8 => None,
+        };
+        detected.expect("the catalogue lists a kernel only for paths that have its instruction")
+    }
+
+    pub fn format(self) -> Format {
+        match self {
+            Self::Fma => Format::F32,
+            Self::Int16 => Format::I16,
+            Self::Int8(_) => {
+                Format::I8 { query_offset: if V::Int8Dot::UNSIGNED_B { 128 } else { 0 } }
+            }
+            Self::Bf16(_) => Format::Bf16,
+            #[cfg(target_arch = "x86_64")]
+            Self::AmxBf16(_) => Format::Bf16,
+            #[cfg(target_arch = "x86_64")]
+            Self::AmxInt8(_) => Format::I8 { query_offset: 128 },
+        }
+    }
+}
+
+/// What a word holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    F32,
+    Bf16,
+    /// int8 widened to 16 bits, for processors with no 8-bit dot product. Sums are i32.
+    I16,
+    /// Sums are i32. x86 wants one side unsigned, so there queries are offset by 128.
+    I8 {
+        query_offset: u8,
+    },
+}
+
+impl Format {
+    pub fn is_integer(self) -> bool {
+        matches!(self, Self::I16 | Self::I8 { .. })
+    }
+
+    /// The words that hold this many elements.
+    pub fn words(self, elements: usize) -> usize {
+        match self {
+            Self::F32 => elements,
+            Self::Bf16 | Self::I16 => elements.div_ceil(2),
+            Self::I8 { .. } => elements.div_ceil(4),
+        }
+    }
+}

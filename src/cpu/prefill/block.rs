@@ -1,0 +1,232 @@
+//! A block of keys and values, packed for the microkernels, and which tokens see each of them.
+
+use std::ops::Range;
+
+use super::{BLOCK, Prefill, Staging};
+use crate::arena::Arena;
+use crate::cpu::encode::{self, Affine};
+use crate::cpu::keys::Keys;
+use crate::cpu::microkernels::Format;
+use crate::cpu::microkernels::matmul::Words;
+use crate::cpu::sequence::Task;
+use crate::cpu::topk;
+use crate::dtype::DType;
+use crate::problem::Input;
+use crate::simd::stored::{Stored, with_stored};
+use crate::simd::{Vector, floats, rows, transpose, vectorized};
+
+pub struct Block<'a, V> {
+    /// Rows of encoded keys.
+    keys: &'a mut [V],
+    key_stride: usize,
+    /// For f32, rows of values. For bf16, a row for each channel, with a pair of keys in a word.
+    values: &'a mut [V],
+    value_stride: usize,
+    pub affines: &'a mut [Affine],
+    /// The dynamic mask's scores, or nothing.
+    pub biases: &'a mut [f32],
+    /// Each key is seen by one run of tokens, `from..to`, counted from the task's first.
+    /// Causality, windows, padding and the dynamic mask all come down to this.
+    pub runs: &'a mut [[f32; 2]],
+    first_token: usize,
+    /// The block's keys, padding included.
+    len: usize,
+    /// Every token of the task sees every key, and `runs` was not filled in.
+    seen_whole: bool,
+}
+
+impl<'a, V: Vector> Block<'a, V> {
+    pub fn new(prefill: &Prefill<V>, arena: &mut Arena<'a>) -> Self {
+        // Rows an odd number of vectors apart spread over all the cache's sets.
+        let stride = |words: usize| words.div_ceil(V::LANES) | 1;
+        let (value_rows, value_stride) = match prefill.pv.format {
+            Format::Bf16 => (prefill.value_rows.next_multiple_of(V::LANES), stride(BLOCK / 2)),
+            _ => (BLOCK, stride(prefill.value_rows)),
+        };
+        Self {
+            keys: arena.take(BLOCK * stride(prefill.depth)),
+            key_stride: stride(prefill.depth),
+            values: arena.take(value_rows * value_stride),
+            value_stride,
+            affines: arena.take(BLOCK),
+            biases: arena.take(if prefill.problem.dynamic_mask.is_some() { BLOCK } else { 0 }),
+            runs: arena.take(BLOCK),
+            first_token: 0,
+            len: 0,
+            seen_whole: false,
+        }
+    }
+
+    /// Works out which tokens see these keys. The keys are not read until [`Self::pack`].
+    pub fn begin(
+        &mut self,
+        prefill: &Prefill<V>,
+        task: &Task,
+        keys: &Keys,
+        evictions: Option<&[u32]>,
+    ) {
+        let (visible, tokens) = (&task.sequence.visible, task.sequence.tokens_of(&task.rows));
+        (self.first_token, self.len) =
+            (tokens.start, keys.len().next_multiple_of(prefill.key_multiple));
+        let by_all = visible.seen_by_all(tokens.clone());
+        self.seen_whole = self.len == keys.len()
+            && matches!(keys, Keys::Span(span) if by_all.start <= span.start && span.end <= by_all.end);
+        if self.seen_whole {
+            return;
+        }
+        let relative =
+            |token: i64| (token - tokens.start as i64).clamp(0, tokens.len() as i64) as f32;
+        for (nth, run) in self.runs[..keys.len()].iter_mut().enumerate() {
+            let key = keys.position(nth);
+            let last = match evictions.map(|evictions| evictions[key]) {
+                None | Some(topk::NEVER) => key as i64 - visible.start,
+                Some(eviction) => i64::from(eviction) - visible.end,
+            };
+            *run = [relative(key as i64 - visible.end + 1), relative(last + 1)];
+        }
+        self.runs[keys.len()..self.len].fill([0.0; 2]);
+    }
+
+    /// The part of the block that these tokens see, and whether any of them misses a key of it.
+    pub fn seen_by(
+        &self,
+        prefill: &Prefill<V>,
+        tokens: Range<usize>,
+    ) -> Option<(Range<usize>, bool)> {
+        if self.seen_whole {
+            return Some((0..self.len, false));
+        }
+        let (first, end) =
+            ((tokens.start - self.first_token) as f32, (tokens.end - self.first_token) as f32);
+        let runs = &self.runs[..self.len];
+        let seen = |&[from, to]: &[f32; 2]| from < end && first < to;
+        let start = runs.iter().position(seen)? / prefill.key_multiple * prefill.key_multiple;
+        let part = start..(runs.iter().rposition(seen)? + 1).next_multiple_of(prefill.key_multiple);
+        let bounded = runs[part.clone()].iter().rev().any(|&[from, to]| first < from || to < end);
+        Some((part, bounded))
+    }
+
+    pub fn keys_from(&self, first: usize) -> Words<'_> {
+        let words = floats(&self.keys[first * self.key_stride..]);
+        Words { words, row_stride: self.key_stride * V::LANES, depth_stride: 1 }
+    }
+
+    pub fn values_from(&self, prefill: &Prefill<V>, first: usize) -> Words<'_> {
+        let (words, stride) = (floats(self.values), self.value_stride * V::LANES);
+        match prefill.pv.format {
+            Format::Bf16 => {
+                Words { words: &words[first / 2..], row_stride: stride, depth_stride: 1 }
+            }
+            _ => Words { words: &words[first * stride..], row_stride: 1, depth_stride: stride },
+        }
+    }
+
+    /// Reads and encodes the block. Padding keys stay arbitrary, since their scores are replaced. Padding values are zeros.
+    pub fn pack(
+        &mut self,
+        prefill: &Prefill<V>,
+        task: &Task,
+        keys: &Keys,
+        key_mean: Option<&[V]>,
+        staging: &mut Staging<V>,
+    ) {
+        let (problem, sequence, head) = (prefill.problem, &task.sequence, task.heads.start);
+        keys.biases(sequence, head, self.biases);
+        if prefill.qk.format == Format::F32 {
+            widen(task, &problem.k, keys, self.keys, self.key_stride);
+        } else {
+            self.encode_keys(prefill, task, keys, key_mean, staging);
+        }
+        if prefill.pv.format == Format::Bf16 {
+            self.pair_values(task, keys, staging.rows);
+        } else {
+            widen(task, &problem.v, keys, self.values, self.value_stride);
+            self.values[keys.len() * self.value_stride..self.len * self.value_stride]
+                .fill(V::zero());
+        }
+    }
+
+    fn encode_keys(
+        &mut self,
+        prefill: &Prefill<V>,
+        task: &Task,
+        keys: &Keys,
+        mean: Option<&[V]>,
+        staging: &mut Staging<V>,
+    ) {
+        let (input, format, vectors) =
+            (&prefill.problem.k, prefill.qk.format, prefill.depth.div_ceil(V::LANES));
+        let (to, stride, affines) = (&mut *self.keys, self.key_stride, &mut *self.affines);
+        vectorized!(V, {
+            keys.for_each(
+                &task.sequence,
+                &input.values,
+                task.heads.start,
+                #[inline(always)]
+                |nth, at, row| {
+                    let words = &mut to[nth * stride..][..vectors];
+                    if format == Format::Bf16 {
+                        rows::load::<V, f32>(row, words);
+                    } else {
+                        affines[nth] = encode::integers(
+                            format,
+                            input,
+                            at,
+                            mean,
+                            &mut staging.quantizer,
+                            words,
+                        );
+                    }
+                },
+            )
+        })
+    }
+
+    /// Packs V as bf16, transposed, a square of words at a time: two vectors' worth of keys, by one of channels.
+    fn pair_values(&mut self, task: &Task, keys: &Keys, staging: &mut [V]) {
+        let input = &task.sequence.problem.v;
+        let (vectors, stride) = (input.values.shape[3].div_ceil(V::LANES), self.value_stride);
+        let (staging, values) = (&mut staging[..2 * V::LANES * vectors], &mut *self.values);
+        vectorized!(V, {
+            for square in 0..keys.len().div_ceil(2 * V::LANES) {
+                let keys = keys.part(square * 2 * V::LANES..(square + 1) * 2 * V::LANES);
+                widen(task, input, &keys, staging, vectors);
+                staging[keys.len() * vectors..].fill(V::zero());
+                if input.values.dtype != DType::Bf16 {
+                    // Rounding would carry a NaN's payload out of it.
+                    for value in staging.iter_mut() {
+                        *value =
+                            value.if_below(V::splat(f32::INFINITY), *value, V::splat(f32::NAN));
+                    }
+                }
+                for (column, channels) in
+                    values.chunks_mut(V::LANES * stride).take(vectors).enumerate()
+                {
+                    transpose(
+                        #[inline(always)]
+                        |pair| {
+                            staging[2 * pair * vectors + column]
+                                .pack_bf16(staging[(2 * pair + 1) * vectors + column])
+                        },
+                        |channel, vector| channels[channel * stride + square] = vector,
+                    );
+                }
+            }
+        })
+    }
+}
+
+/// The real values of these keys' rows of a cache, `stride` vectors apart.
+#[inline(never)]
+fn widen<V: Vector>(task: &Task, input: &Input, keys: &Keys, to: &mut [V], stride: usize) {
+    let (cache, vectors) = (&input.values, input.values.shape[3].div_ceil(V::LANES));
+    with_stored!(cache.dtype, T => vectorized!(V, {
+        keys.for_each(&task.sequence, cache, task.heads.start, #[inline(always)] |nth, at, row| {
+            let to = &mut to[nth * stride..][..vectors];
+            rows::load::<V, T>(row, to);
+            if T::BYTES == 1 {
+                encode::dequantize(input, at, 1.0, to);
+            }
+        })
+    }))
+}

@@ -1,0 +1,58 @@
+//! Prefill's online softmax, on a micropanel at a time.
+
+use std::f32::consts::LOG2_E;
+
+use super::Prefill;
+use super::rows::State;
+use crate::cpu::microkernels::Format;
+use crate::cpu::softmax::RESCALE_THRESHOLD;
+use crate::simd::{Vector, math, vectorized};
+
+/// One step of the online softmax. The weights replace the scores, in the format of `prefill.pv`.
+///
+/// Scores are not pre-multiplied by log2(e): that would overflow a mask's lowest value, and after
+/// the subtraction an overflow only means a weight of 0.
+pub fn step<V: Vector>(
+    prefill: &Prefill<V>,
+    state: &mut State<V>,
+    scores: &mut [V],
+    outputs: &mut [V],
+) {
+    vectorized!(V, {
+        let to_log2 = V::splat(prefill.folded_scale * LOG2_E);
+        let mut highest = [state.row_max; 4];
+        for four in scores.as_chunks::<4>().0 {
+            for i in 0..4 {
+                highest[i] = highest[i].max(four[i]);
+            }
+        }
+        let highest = highest[0].max(highest[1]).max(highest[2].max(highest[3]));
+        let (threshold, rise) = (V::splat(RESCALE_THRESHOLD), (highest - state.row_max) * to_log2);
+        if threshold.any_below(rise) {
+            let raised = threshold.if_below(rise, highest, state.row_max);
+            let shrink = math::exp2((state.row_max - raised) * to_log2);
+            (state.row_max, state.sum) = (raised, state.sum * shrink);
+            for output in outputs {
+                *output = *output * shrink;
+            }
+        }
+
+        let (row_max, mut sums) = (state.row_max, [V::zero(); 2]);
+        if prefill.pv.format == Format::Bf16 {
+            for pair in 0..scores.len() / 2 {
+                let even = math::exp2_for_bf16((scores[2 * pair] - row_max) * to_log2);
+                let odd = math::exp2_for_bf16((scores[2 * pair + 1] - row_max) * to_log2);
+                sums = [sums[0] + even, sums[1] + odd];
+                scores[pair] = even.pack_bf16(odd);
+            }
+        } else {
+            for pair in scores.as_chunks_mut::<2>().0 {
+                for i in 0..2 {
+                    pair[i] = math::exp2((pair[i] - row_max) * to_log2);
+                    sums[i] = sums[i] + pair[i];
+                }
+            }
+        }
+        state.sum = state.sum + (sums[0] + sums[1]);
+    })
+}

@@ -1,0 +1,286 @@
+//! How a problem is cut into tasks.
+//!
+//! What changes a result's bits (the kernel, and where keys are split) depends on the sequence and
+//! the cache's layout. The thread count and the rest of the batch only decide how rows, heads and
+//! splits are shared among tasks, and a row is computed the same way in any task.
+
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::sequence::{Method, Sequence, Task, split_of};
+use super::{WORK_PER_THREAD, decode, workers_for};
+use crate::problem::AttentionProblem;
+
+/// What the planner knows of the kernels.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    /// From this many rows on, a sequence goes to the prefill kernel.
+    pub prefill_from: usize,
+    /// A prefill task has a multiple of `panel_rows`, up to `prefill_rows`.
+    pub panel_rows: usize,
+    pub prefill_rows: usize,
+}
+
+/// Upper bounds that depend on shapes and not on `kv_lens` or positions, so that the first step of
+/// a decode loop warms up all the others.
+#[derive(Clone, Copy, Default)]
+pub struct Capacity {
+    /// The most rows that a sequence of each kernel has; 0 if there is none.
+    pub prefill_rows: usize,
+    pub decode_rows: usize,
+    pub partial_rows: usize,
+    pub workers: usize,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct SequencePlan {
+    first_key: usize,
+    end_key: usize,
+    pub splits: usize,
+    /// A row has a task for each split, or one task for all its splits.
+    tasks_per_row: usize,
+    heads_per_task: usize,
+    rows_per_task: usize,
+    first_task: usize,
+    pub first_partial: usize,
+}
+
+pub struct Schedule<'a> {
+    planner: Planner<'a>,
+    pub sequences: &'a [SequencePlan],
+    pub tasks: usize,
+    pub workers: usize,
+    /// The partial results that no task merges itself.
+    pub unmerged_rows: usize,
+}
+
+#[derive(Clone, Copy)]
+pub struct Planner<'a> {
+    pub problem: &'a AttentionProblem,
+    pub limits: Limits,
+}
+
+impl<'a> Planner<'a> {
+    /// The method for a sequence of this many rows, and of this many keys before its mask.
+    pub fn method(&self, rows: usize, keys: usize) -> Method {
+        let problem = self.problem;
+        let top_k = problem.dynamic_mask.is_some_and(|mask| mask.keep < keys);
+        let prefill = match top_k {
+            false => rows >= self.limits.prefill_from,
+            // Only when each row's candidates extend the previous row's can rows fair_tasks a selection.
+            true if problem.mask.is_some() || problem.window.left.is_some() => false,
+            // Sharing one costs about what three tokens' own do.
+            true => rows >= self.limits.prefill_from.min(4 * problem.group()),
+        };
+        Method { prefill, top_k }
+    }
+
+    pub fn capacity(&self, threads: usize) -> Capacity {
+        let batch = &self.problem.batch;
+        // Without packing, one sequence stands for all.
+        let (distinct, copies) =
+            if batch.q_offsets.is_some() { (batch.size, 1) } else { (1, batch.size) };
+        let without_selection = self.problem.dynamic_mask.map_or(batch.slots, |mask| mask.keep);
+        let (mut capacity, mut work) = (Capacity::default(), 0usize);
+        for sequence in 0..distinct {
+            let rows = batch.tokens_of(sequence).1.len() * self.problem.group();
+            for keys in [without_selection, batch.slots] {
+                let most = if self.method(rows, keys).prefill {
+                    &mut capacity.prefill_rows
+                } else {
+                    &mut capacity.decode_rows
+                };
+                *most = rows.max(*most);
+            }
+            let splits = self.splits(self.method(rows, without_selection), rows, without_selection);
+            capacity.partial_rows = capacity
+                .partial_rows
+                .saturating_add(self.partial_rows(rows, splits).saturating_mul(copies));
+            work = work.saturating_add(self.work(rows, batch.slots).saturating_mul(copies));
+        }
+        Capacity { workers: workers_for(work, threads), ..capacity }
+    }
+
+    /// `visible` gives the keys of a sequence that its mask leaves.
+    pub fn schedule(
+        &self,
+        sequences: &'a mut [SequencePlan],
+        threads: usize,
+        visible: impl Fn(&Sequence) -> Range<usize>,
+    ) -> Schedule<'a> {
+        let problem = self.problem;
+        let mut work = 0usize;
+        for (index, plan) in sequences.iter_mut().enumerate() {
+            let sequence = Sequence::new(problem, index);
+            Range { start: plan.first_key, end: plan.end_key } = visible(&sequence);
+            work = work.saturating_add(self.work(sequence.rows(), plan.keys().len()));
+        }
+        let workers = workers_for(work, threads);
+        let (mut tasks, mut partial_rows, mut unmerged_rows) = (0, 0, 0);
+        for (index, plan) in sequences.iter_mut().enumerate() {
+            let sequence = Sequence::new(problem, index);
+            let (rows, keys) = (sequence.rows(), plan.keys().len());
+            let method = self.method(rows, sequence.keys().len());
+            plan.splits = self.splits(method, rows, keys);
+            // The tasks that this sequence's share of the work deserves, at one a worker.
+            let fair_tasks = (workers as f32 * self.work(rows, keys) as f32 / work.max(1) as f32)
+                .ceil() as usize;
+            (plan.heads_per_task, plan.rows_per_task) = match method {
+                // A task's rows decide which keys are gathered together, and with that the bits.
+                Method { prefill: true, top_k: true } => (1, self.limits.prefill_rows),
+                Method { prefill: false, top_k: true } => (1, self.rows_that_select_alike()),
+                Method { prefill: true, .. } => (
+                    1,
+                    self.prefill_rows_per_task(
+                        rows,
+                        plan.splits,
+                        if workers > 1 { 4 * fair_tasks } else { 1 },
+                    ),
+                ),
+                Method { prefill: false, .. } => (
+                    self.decode_heads_per_task(rows.max(1), keys, plan.splits, fair_tasks),
+                    rows.max(1),
+                ),
+            };
+            let head_chunks = problem.kv_heads.div_ceil(plan.heads_per_task);
+            let together =
+                !method.prefill && self.heads_suffice(head_chunks, fair_tasks, rows, keys);
+            plan.tasks_per_row = if together { 1 } else { plan.splits };
+            (plan.first_task, plan.first_partial) = (tasks, partial_rows);
+            tasks += head_chunks * plan.tasks_per_row * rows.div_ceil(plan.rows_per_task);
+            partial_rows += self.partial_rows(rows, plan.splits);
+            unmerged_rows += self.partial_rows(rows, plan.tasks_per_row);
+        }
+        Schedule { planner: *self, sequences, tasks, workers, unmerged_rows }
+    }
+
+    /// Whether a task for each chunk of heads keeps `workers` busy, and is short enough that a slow
+    /// core costs less than setting up each split and merging them on other cores would.
+    fn heads_suffice(&self, chunks: usize, workers: usize, rows: usize, keys: usize) -> bool {
+        chunks >= 2 * workers
+            && chunks.is_multiple_of(workers)
+            && self.work(rows, keys) / chunks <= 16 * WORK_PER_THREAD
+    }
+
+    /// A sequence's work in multiply-adds. Reading a key costs about as much as four rows' arithmetic on it.
+    fn work(&self, rows: usize, keys: usize) -> usize {
+        let problem = self.problem;
+        let per_key = problem.kv_heads * (problem.head_size + problem.value_size);
+        let rows = if rows == 0 { 0 } else { rows.max(4) };
+        per_key.saturating_mul(rows).saturating_mul(keys + 1)
+    }
+
+    /// Into how many parts a sequence's keys are split: enough to fill a large machine, while a
+    /// part stays long against its merge. Never falls as `keys` grows.
+    fn splits(&self, method: Method, rows: usize, keys: usize) -> usize {
+        if method.top_k || rows == 0 {
+            return 1;
+        }
+        let heads = self.problem.kv_heads;
+        let tasks =
+            if method.prefill { heads * rows.div_ceil(self.limits.panel_rows) } else { heads };
+        // The first 16 tasks are worth a merge of up to a tenth of the work; further ones less.
+        let to_fill = (16 / tasks).min(keys / if rows > 16 { 512 } else { 256 });
+        if method.prefill {
+            return to_fill.max((32 / tasks).min(keys / 1024)).max(1);
+        }
+        // Where heads are not to be parted, only splits can even out the work.
+        let keys_per_row = if self.problem.heads_are_interleaved() { 64 } else { 256 };
+        let to_balance = (64 / tasks).max(16).min(keys / (keys_per_row * rows.max(4)));
+        // The nearest power of two is shared evenly by most pools without parting the heads.
+        let even = 1 << (to_fill.max(to_balance).max(1) * 3 / 2).ilog2();
+        // This bound keeps f32 sums short, and so accurate.
+        keys.div_ceil(4096).max(even)
+    }
+
+    fn partial_rows(&self, rows: usize, splits: usize) -> usize {
+        if splits > 1 { (self.problem.kv_heads * rows).saturating_mul(splits) } else { 0 }
+    }
+
+    /// More rows spread the cost of packing K and V; more tasks even out a
+    /// causal triangle.
+    fn prefill_rows_per_task(&self, rows: usize, splits: usize, tasks: usize) -> usize {
+        let Limits { panel_rows, prefill_rows, .. } = self.limits;
+
+        let chunks =
+            tasks.div_ceil(self.problem.kv_heads * splits).max(rows.div_ceil(prefill_rows));
+        rows.div_ceil(chunks).next_multiple_of(panel_rows)
+    }
+
+    fn mask_varies_by_head(&self) -> bool {
+        self.problem.mask.is_some_and(|mask| mask.shape[1] > 1)
+    }
+
+    fn rows_that_select_alike(&self) -> usize {
+        let group = self.problem.group();
+        if self.mask_varies_by_head() || group > decode::MAX_ROWS { 1 } else { group }
+    }
+
+    fn decode_heads_per_task(
+        &self,
+        rows: usize,
+        keys: usize,
+        splits: usize,
+        tasks: usize,
+    ) -> usize {
+        let problem = self.problem;
+        // Heads that lie apart go together only while one is too short to be worth a task.
+        if !self.problem.heads_are_interleaved() && keys > 128 || self.mask_varies_by_head() {
+            return 1;
+        }
+        // A whole number of tasks for each worker, as near as the heads allow.
+        let heads = problem.kv_heads;
+        let fewest = heads.div_ceil(decode::MAX_ROWS / rows);
+        let even = |chunks: &usize| {
+            heads.is_multiple_of(*chunks) && (chunks * splits).is_multiple_of(tasks.max(1))
+        };
+        let chunks = match fewest * splits >= 4 * tasks {
+            true => fewest,
+            false => (fewest..heads.min(4 * tasks)).find(even).unwrap_or(heads.min(4 * tasks)),
+        };
+        heads.div_ceil(chunks)
+    }
+}
+
+impl SequencePlan {
+    fn keys(&self) -> Range<usize> {
+        self.first_key..self.end_key
+    }
+
+    /// The splits are left for a pass of their own to merge.
+    pub fn needs_merge(&self) -> bool {
+        self.tasks_per_row > 1
+    }
+}
+
+impl<'a> Schedule<'a> {
+    pub fn task(&self, index: usize) -> Task<'a> {
+        let problem = self.planner.problem;
+        let sequence = self.sequences.partition_point(|plan| plan.first_task <= index) - 1;
+        let (plan, sequence) = (&self.sequences[sequence], Sequence::new(problem, sequence));
+        let part = |whole: Range<usize>, len: usize, nth: usize| {
+            let start = (whole.start + nth * len).min(whole.end);
+            start..(start + len).min(whole.end)
+        };
+        let head_chunks = problem.kv_heads.div_ceil(plan.heads_per_task);
+        let index = index - plan.first_task;
+        let (heads, index) = (index % head_chunks, index / head_chunks);
+        let (split, index) = (index % plan.tasks_per_row, index / plan.tasks_per_row);
+        let keys = split_of(plan.keys().len(), split, plan.tasks_per_row);
+        // The last rows of a causal sequence see the most keys, and long tasks should start first.
+        let rows = sequence.rows().div_ceil(plan.rows_per_task) - 1 - index;
+        Task {
+            sequence,
+            heads: part(0..problem.kv_heads, plan.heads_per_task, heads),
+            rows: part(0..sequence.rows(), plan.rows_per_task, rows),
+            keys: plan.first_key + keys.start..plan.first_key + keys.end,
+            split,
+            splits: plan.splits,
+            takes_all_splits: plan.tasks_per_row < plan.splits,
+            method: self.planner.method(sequence.rows(), sequence.keys().len()),
+            first_partial: plan.first_partial,
+        }
+    }
+}
