@@ -201,7 +201,9 @@ impl Context {
     pub(crate) fn attend_untiled(&mut self, problem: &AttentionProblem) -> Result<()> {
         match &mut self.0 {
             #[cfg(feature = "blas")]
-            Inner::Host(cpu) => FloatMode::suspended(|| crate::gemm::attention(&mut cpu.host, problem)),
+            Inner::Host(cpu) => {
+                FloatMode::suspended(|| crate::gemm::attention(&mut cpu.host, problem))
+            }
             #[cfg(not(feature = "blas"))]
             Inner::Host(_) => Err(error!(
                 Unsupported,

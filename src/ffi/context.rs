@@ -197,7 +197,10 @@ unsafe fn create(options: custom_sdpa_context_options) -> Result<Context> {
         (!isa.is_null()).then(|| unsafe { CStr::from_ptr(isa) }.to_str().unwrap_or("<not UTF-8>"));
     Context::cpu(CpuOptions {
         threads: threads as usize,
-        parallel_for: adapt(parallel_for, pool)?, isa, tuning: None })
+        parallel_for: adapt(parallel_for, pool)?,
+        isa,
+        tuning: None,
+    })
 }
 
 fn adapt(parallel_for: custom_sdpa_parallel_for, pool: *mut c_void) -> Result<Option<ParallelFor>> {

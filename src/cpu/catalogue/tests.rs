@@ -147,7 +147,7 @@ fn run_feature(cpu: &mut Cpu, feature: Feature, rows: usize) -> Features {
         Feature::LeftBound => (call.start_pos, call.window_left) = (Some(100), Some(30)),
         Feature::PackedQueries => call.q_offsets = tensor(&offsets, &[2]),
         Feature::PackedKeys => call.k_offsets = tensor(&[21, 230], &[2]),
-Feature::Pages => {
+        Feature::Pages => {
             let pages = tensor(&floats, &[4, 1, KEYS / 4, SIZE]).unwrap().into();
             (call.k, call.v, call.page_table) = (pages, pages, tensor(&[3, 0, 2], &[1, 3]));
         }
@@ -167,7 +167,6 @@ Feature::Pages => {
             call.v = call.k;
         }
         Feature::BatchInvariant => call.batch_invariant = true,
-        #[allow(unreachable_patterns, reason = "CUDA's own features are outside `Feature::ALL`")]
         _ => panic!("no request here needs {}", feature.name()),
     }
     check(cpu, &call, rows, 1e-5)

@@ -51,18 +51,18 @@ impl<'a> Offsets<'a> {
     pub fn locate<V: Vector>(&mut self, view: &View, side: Side, block: &KvBlock) -> *const u8 {
         let (KvBlock { sequence, heads, .. }, problem) = (block, block.sequence.problem);
         assert!(heads.end <= view.shape[1]);
-        let first = match &block.keys {
+        let (page, first) = match &block.keys {
             Keys::Span(span)
                 if block.long && span.len() >= BLOCK && problem.batch.page_table.is_none() =>
             {
-                span.start
+                problem.batch.locate(sequence.index, span.start)
             }
             _ => {
                 self.list_runs::<V>(view, block);
                 return view.at([0, heads.start]);
             }
         };
-        assert!(sequence.index < view.shape[0] && first + BLOCK <= view.shape[2]);
+        assert!(page < view.shape[0] && first + BLOCK <= view.shape[2]);
         // What is prefetched any earlier than its turn has left L1 again by then.
         let (k, v) = (&problem.k.values, &problem.v.values);
         let (following, key) = match side {
@@ -70,9 +70,8 @@ impl<'a> Offsets<'a> {
             Side::Keys => (v, first),
             Side::Values => (k, first + BLOCK),
         };
-        let base = view.at([sequence.index, heads.start, first]);
-        let jump =
-            following.at([sequence.index, heads.start, key]).addr().wrapping_sub(base.addr());
+        let base = view.at([page, heads.start, first]);
+        let jump = following.at([page, heads.start, key]).addr().wrapping_sub(base.addr());
         self.list_evenly::<V>(view.byte_stride(2), block.streams, jump);
         base
     }
