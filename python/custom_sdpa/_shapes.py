@@ -3,14 +3,13 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
-from ._call import broadcast
-from ._framework import Array
+from ._arrays import Array, broadcast
 
 
 def flatten_batch(name: str, array: Array, batch: Sequence[int], inner: int = 3) -> Array:
     """Makes one dimension of all but the last `inner`: a view wherever the strides allow it."""
+    if len(batch) == 1 and array.ndim == inner + 1 and array.shape[0] == batch[0]:
+        return array
     tail = ((1,) * inner + tuple(array.shape))[-inner:]
     return broadcast(name, array, (*batch, *tail)).reshape(math.prod(batch), *tail)
 
@@ -31,15 +30,28 @@ def _head_counts(query: int, key: int, value: int, enable_gqa: bool) -> tuple[in
             raise ValueError(
                 f"query has {query} heads; expected a multiple of key's {key} and value's {value}"
             )
-        return query, math.lcm(key, value)
-    counts = {query, key, value} - {1}
-    if len(counts) > 1:
+        return query, key if key == value else math.lcm(key, value)
+    heads = query if query != 1 else key if key != 1 else value
+    if any(count != 1 and count != heads for count in (key, value)):
         raise ValueError(
             f"query, key and value have {query}, {key} and {value} heads; "
             "expected counts that are equal or 1, or enable_gqa=True"
         )
-    heads = counts.pop() if counts else 1
     return heads, 1 if key == value == 1 else heads
+
+
+def _common_batch(arrays: Sequence[Array]) -> tuple[int, ...]:
+    batches = [tuple(array.shape[:-3]) for array in arrays]
+    common = [1] * max(len(batch) for batch in batches)
+    for batch in batches:
+        for dim, size in enumerate(batch, len(common) - len(batch)):
+            if common[dim] == 1:
+                common[dim] = size
+            elif size != 1 and size != common[dim]:
+                raise ValueError(
+                    f"query, key and value have batch sizes {batches}; expected them to broadcast"
+                )
+    return tuple(common)
 
 
 def to_four_dimensions(
@@ -52,18 +64,12 @@ def to_four_dimensions(
     named = {"query": query, "key": key, "value": value}
     for name, array in named.items():
         if array.ndim != 4 if own_batch else array.ndim < 2:
-            expected = "4 dimensions beside page_table or q_offsets" if own_batch else "[...,S,D]"
+            expected = "4 dimensions beside pages or offsets" if own_batch else "[...,S,D]"
             raise ValueError(f"{name} has shape {tuple(array.shape)}; expected {expected}")
     if own_batch:
         batch = (query.shape[0],)
     else:
-        batches = [tuple(array.shape[:-3]) for array in named.values()]
-        try:
-            batch = np.broadcast_shapes(*batches)
-        except ValueError:
-            raise ValueError(
-                f"query, key and value have batch sizes {batches}; expected them to broadcast"
-            ) from None
+        batch = _common_batch((query, key, value))
         query, key, value = (flatten_batch(name, array, batch) for name, array in named.items())
     heads, kv_heads = _head_counts(query.shape[1], key.shape[1], value.shape[1], enable_gqa)
     leading = (*batch, heads) if any(array.ndim > 2 for array in named.values()) else ()

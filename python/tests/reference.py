@@ -1,4 +1,4 @@
-"""Attention in float64, one batch entry at a time, sharing nothing with the library."""
+"""Attention in float64, one sequence at a time, sharing nothing with the library."""
 
 import numpy as np
 
@@ -19,7 +19,7 @@ def assert_close(actual, expected, bound=BOUNDS["float32"]):
     assert error <= bound * np.linalg.norm(expected[finite])
 
 
-def attend_entry(
+def attend_sequence(
     q,
     k,
     v,
@@ -70,5 +70,7 @@ def attend_entry(
 
 
 def attend(q, k, v, **options):
-    """[B,H,S,D], with the same options for every entry. Returns the output."""
-    return np.stack([attend_entry(*entry, **options)[0] for entry in zip(q, k, v, strict=True)])
+    """[B,H,S,D], with the same options for every sequence. Returns the output."""
+    return np.stack(
+        [attend_sequence(*sequence, **options)[0] for sequence in zip(q, k, v, strict=True)]
+    )

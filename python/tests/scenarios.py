@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from reference import attend_entry
+from reference import attend_sequence
 
 FLOATS = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 
@@ -83,8 +83,8 @@ class Scenario:
                 values -= zero_points[..., None]
             values *= scales.reshape(*shape[:2], -1, 1)
         if stored.dtype != np.int8:
-            for entry, length in enumerate(self.lengths):
-                stored[entry, :, length:] = np.nan
+            for sequence, length in enumerate(self.lengths):
+                stored[sequence, :, length:] = np.nan
         self.arguments[name] = stored
         return values
 
@@ -110,17 +110,17 @@ class Scenario:
 
     def right_results(self, q, k, v):
         out, lse = np.zeros((*q.shape[:3], v.shape[3])), np.zeros(q.shape[:3])
-        for entry, length in enumerate(self.lengths):
-            own = slice(self.offsets[entry], self.offsets[entry + 1])
-            rows = (0, slice(None), own) if self.packed else entry
-            options = dict(self.shared, start_pos=self.starts[entry])
+        for sequence, length in enumerate(self.lengths):
+            own = slice(self.offsets[sequence], self.offsets[sequence + 1])
+            rows = (0, slice(None), own) if self.packed else sequence
+            options = dict(self.shared, start_pos=self.starts[sequence])
             if "attn_mask" in self.arguments:
                 mask = np.broadcast_to(self.arguments["attn_mask"], (*q.shape[:3], self.slots))
                 options["mask"] = mask[rows][..., :length]
             if "key_scores" in self.arguments:
-                options["key_scores"] = self.arguments["key_scores"][entry, :, :length]
-            valid = (entry, slice(None), slice(length))
-            out[rows], lse[rows] = attend_entry(q[rows], k[valid], v[valid], **options)
+                options["key_scores"] = self.arguments["key_scores"][sequence, :, :length]
+            valid = (sequence, slice(None), slice(length))
+            out[rows], lse[rows] = attend_sequence(q[rows], k[valid], v[valid], **options)
         return out, lse
 
     def scatter_into_pages(self):

@@ -18,10 +18,7 @@ from pathlib import Path
 from .. import _library
 
 _SOURCES = Path(__file__).with_name("adapter")
-_INCLUDES = [_SOURCES / "include"]
-if not _SOURCES.exists():  # The package is running from a checkout.
-    _SOURCES = Path(__file__).parents[3] / "executorch/adapter"
-    _INCLUDES = [_SOURCES / "include", _SOURCES.parents[1] / "include"]
+_INCLUDES = [_SOURCES / "include", Path(__file__).parents[1] / "include"]
 _SUFFIX = ".dylib" if sys.platform == "darwin" else ".so"
 _INSTALL_HINT = "`pip install 'executorch>=1.6'`"
 

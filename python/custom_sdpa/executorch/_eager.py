@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from .. import _abi
 from . import _adapter
 
 OP_NAMES = (
@@ -21,14 +20,22 @@ Arguments = dict[str, Any]
 
 # `Argument` of the adapter's ops.h is a head (kind, integer, real) and a custom_sdpa_tensor.
 _HEAD = struct.Struct("qqd")
+_DESCRIPTOR = struct.Struct("Pihh4q4q")
 _NONE, _TENSOR, _INTEGER, _REAL, _BOOL, _OTHER = range(6)
 
 _SCALAR_TYPES = {
-    getattr(torch, name): code
-    # A cache update also takes types that attention does not.
-    for name, code in (
-        _abi.DTYPES | {"uint8": 0, "int16": 2, "float64": 7, "float8_e5m2": 23}
-    ).items()
+    torch.uint8: 0,
+    torch.int8: 1,
+    torch.int16: 2,
+    torch.int32: 3,
+    torch.int64: 4,
+    torch.float16: 5,
+    torch.float32: 6,
+    torch.float64: 7,
+    torch.bool: 11,
+    torch.bfloat16: 15,
+    torch.float8_e5m2: 23,
+    torch.float8_e4m3fn: 24,
 }
 
 
@@ -51,7 +58,7 @@ def _describe(tensor: torch.Tensor) -> bytes:
     # A type or a rank that does not fit is passed on, for the library to refuse by name.
     dtype = _SCALAR_TYPES.get(tensor.dtype, -1)
     shape, strides = ((*sizes, 0, 0, 0, 0)[:4] for sizes in (tensor.shape, tensor.stride()))
-    return _abi.TENSOR.pack(tensor.data_ptr(), dtype, 0, tensor.dim(), *shape, *strides)
+    return _DESCRIPTOR.pack(tensor.data_ptr(), dtype, 0, tensor.dim(), *shape, *strides)
 
 
 def _pack(argument: object) -> bytes:
@@ -63,7 +70,7 @@ def _pack(argument: object) -> bytes:
         head = _HEAD.pack(_REAL, 0, argument)
     else:
         head = _HEAD.pack(_NONE if argument is None else _OTHER, 0, 0)
-    return head + bytes(_abi.TENSOR.size)
+    return head + bytes(_DESCRIPTOR.size)
 
 
 def _kernel(namespace: str, name: str, op: torch._ops.OpOverload) -> Callable[..., torch.Tensor]:

@@ -1,10 +1,14 @@
+import inspect
 import multiprocessing
+import sys
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import custom_sdpa
+from custom_sdpa import _attention, _native
 from custom_sdpa import scaled_dot_product_attention as sdpa
 from foreign import Foreign
 from reference import BOUNDS, assert_close, attend, gaussian
@@ -54,7 +58,7 @@ def test_lists_and_single_numbers_stand_for_arrays():
         np.testing.assert_array_equal(sdpa(Q, K, V, is_causal=True, **options), expected)
 
 
-def test_per_entry_arguments_follow_several_batch_dimensions():
+def test_per_sequence_arguments_follow_several_batch_dimensions():
     q, k, v = (np.stack([x, -x, 2 * x]) for x in (Q, K, V))
     lengths, scores = np.array([[1, 21], [0, 7], [20, 9]]), gaussian(3, 2, 4, 21)
     out, lse = sdpa(q, k, v, kv_lens=lengths, key_scores=scores, keep=5, return_lse=True)
@@ -98,6 +102,66 @@ def test_no_keys_give_zeros():
     out, lse = sdpa(Q, K[:, :, :0], V[:, :, :0], return_lse=True)
     assert (out == 0).all()
     assert (lse == -np.inf).all()
+
+
+@pytest.mark.parametrize("offsets", [[0, 70], [20, 30, 96], [5, 5]])
+def test_packed_rows_that_no_sequence_owns(offsets):
+    q, k = gaussian(1, 2, 96, 16), gaussian(len(offsets) - 1, 2, 21, 16)
+    unowned = ~np.isin(np.arange(96), np.arange(offsets[0], offsets[-1]))
+    for _ in range(2):  # The second results are likely to reuse the memory of the first.
+        out, lse = sdpa(q, k, k, q_offsets=offsets, return_lse=True)
+        assert not out[:, :, unowned].any()
+        assert not lse[:, :, unowned].any()
+        assert out[:, :, ~unowned].all()
+        out[:], lse[:] = 7, 7
+        del out, lse
+    given = sdpa(q, k, k, q_offsets=offsets, out=np.full_like(q, 7))
+    assert (given[:, :, unowned] == 7).all()
+
+
+def test_packed_keys_act_as_lengths_do():
+    packed = [np.concatenate([x[0, :, :13], x[1]], axis=1)[None] for x in (K, V)]
+    out = sdpa(Q, *packed, is_causal=True, k_offsets=[0, 13, 34])
+    for sequence, keys in enumerate((13, 21)):
+        own = np.s_[sequence : sequence + 1, :, :keys]
+        assert_close(out[own], attend(Q[own], K[own], V[own], is_causal=True, start_pos=keys - 9))
+
+
+def test_key_scores_broadcast_over_the_sequences():
+    scores = gaussian(4, 21)
+    expected = attend(Q, K, V, key_scores=scores, keep=5)
+    for given in scores, scores[None]:
+        assert_close(sdpa(Q, K, V, key_scores=given, keep=5), expected)
+
+
+def test_the_binding_takes_every_argument_in_order():
+    bound = tuple(inspect.signature(_native.attention).parameters)
+    assert bound == (*_attention._NAMES, "dispatched", "name_only")
+
+
+def test_arrays_in_the_librarys_form_need_no_conversion(monkeypatch):
+    monkeypatch.delattr(_attention, "_convert")
+    for seed in range(100):
+        scenario = Scenario(seed)
+        assert_close(sdpa(**scenario.arguments)[0], scenario.out, BOUNDS[scenario.dtype])
+
+
+def test_calls_keep_no_references():
+    out, lengths = np.empty_like(Q), np.array([3, 21])
+
+    def calls():
+        for _ in range(500):
+            sdpa(Q, K[:, :, ::-1], V, kv_lens=lengths, start_pos=1000, return_lse=True)
+            sdpa(Q, K, V, kv_lens=5, out=out)
+        return [sys.getrefcount(x) for x in (Q, K, V, out, lengths, Q.dtype)]
+
+    counts = calls()
+    tracemalloc.start()
+    try:
+        assert calls() == counts
+        assert tracemalloc.get_traced_memory()[0] < 16000
+    finally:
+        tracemalloc.stop()
 
 
 def test_dlpack_inputs():

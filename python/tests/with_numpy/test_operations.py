@@ -10,14 +10,14 @@ import pytest
 
 import custom_sdpa
 from custom_sdpa import scaled_dot_product_attention as sdpa
-from reference import assert_close, attend_entry, gaussian
+from reference import assert_close, attend_sequence, gaussian
 
 ROOT = Path(__file__).parents[3]
 KEY, VALUE = gaussian(2, 3, 4, 8), gaussian(2, 3, 4, 6)
 
 
-def caches(entries=2, slots=10, dtype=np.float32):
-    return [np.zeros((entries, 3, slots, size), dtype) for size in (8, 6)]
+def caches(sequences=2, slots=10, dtype=np.float32):
+    return [np.zeros((sequences, 3, slots, size), dtype) for size in (8, 6)]
 
 
 @pytest.mark.parametrize(
@@ -33,13 +33,24 @@ def test_append_writes_the_named_slots_alone(placement, slots):
     written, expected = caches(), caches()
     custom_sdpa.append(KEY, VALUE, *written, **placement)
     for cache, right, tokens in zip(written, expected, (KEY, VALUE), strict=True):
-        for entry in range(2):
-            right[entry][:, slots[entry]] = tokens[entry]
+        for sequence in range(2):
+            right[sequence][:, slots[sequence]] = tokens[sequence]
         np.testing.assert_array_equal(cache, right)
 
 
+def test_append_skips_an_index_or_a_page_of_minus_one():
+    keys, values = caches(sequences=1)
+    custom_sdpa.append(KEY[:1, :, :3], VALUE[:1, :, :3], keys, values, indices=[[2, -1, 5]])
+    np.testing.assert_array_equal(values[0][:, [2, 5]], VALUE[0][:, [0, 2]])
+    assert np.count_nonzero(keys) == 2 * 3 * 8
+    keys, values = caches(sequences=3, slots=2)
+    custom_sdpa.append(KEY[:1], VALUE[:1], keys, values, page_table=[[-1, 1]])
+    np.testing.assert_array_equal(keys[1], KEY[0, :, 2:])
+    assert not keys[[0, 2]].any()
+
+
 def test_packed_tokens_are_appended_to_their_pages():
-    keys, values = caches(entries=5, slots=2)
+    keys, values = caches(sequences=5, slots=2)
     placement = {"q_offsets": [0, 1, 4], "start_pos": [3, 0], "page_table": [[0, 4], [2, 1]]}
     custom_sdpa.append(KEY[:1], VALUE[:1], keys, values, **placement)
     for token, (page, slot) in enumerate([(4, 1), (2, 0), (2, 1), (1, 0)]):
@@ -49,7 +60,7 @@ def test_packed_tokens_are_appended_to_their_pages():
 
 @pytest.mark.parametrize(("dtype", "step"), [(np.int8, 1 / 254), (ml_dtypes.float8_e4m3fn, 1 / 16)])
 @pytest.mark.parametrize("fixed", [False, True])
-def test_append_quantises(dtype, step, fixed):
+def test_append_quantizes(dtype, step, fixed):
     written = caches(slots=4, dtype=dtype)
     scales = np.full((2, 2, 3, 4), 4 / 127 if fixed else np.nan, np.float32)
     options = {"k_scales": scales[0], "v_scales": scales[1], "fixed_scales": fixed}
@@ -81,7 +92,7 @@ def test_merged_parts_equal_the_whole(parts, leading):
         for own in np.array_split(np.arange(140), parts)
     ]
     out, lse = custom_sdpa.merge(*zip(*results, strict=True), return_lse=True)
-    whole = attend_entry(*(x.reshape(-1, 140, 8) for x in (q, k, v)), is_causal=True)
+    whole = attend_sequence(*(x.reshape(-1, 140, 8) for x in (q, k, v)), is_causal=True)
     assert_close(out, whole[0].reshape(q.shape))
     assert_close(lse, whole[1].reshape(q.shape[:-1]))
 
@@ -123,6 +134,6 @@ def test_a_missing_library_is_an_import_error_that_says_what_to_do(tmp_path):
 
 def test_the_snippets_of_the_manual_run_without_torch():
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
-    code = "\n".join(snippet for snippet in snippets if "transformers" not in snippet)
+    code = "\n".join(snippet for snippet in snippets if not re.search("torch|transf", snippet))
     result = run_python(f"{code}\nimport sys; print(last.shape, 'torch' in sys.modules)")
     assert result.stdout == "(1, 32, 1, 64) False\n", result.stderr

@@ -41,6 +41,10 @@ REFUSALS = [
     ({"precision": "fp8"}, NotImplementedError, "fp8"),
     ({"page_table": [[0], [2]]}, ValueError, r"page_table\[1, 0\] is 2"),
     ({"q_offsets": [0, 1, 3]}, ValueError, "q has batch size 2"),
+    ({"k_offsets": [0, 1, 3]}, ValueError, "k has batch size 2"),
+    ({"key_scores": gaussian(3, 4, 5), "keep": 2}, ValueError, r"key_scores has shape \(3, 4, 5\)"),
+    ({"attn_mask": np.ones((1, 1, 1, 3, 5), bool)}, ValueError, "attn_mask has 5 dimensions"),
+    ({"is_causal": Q}, ValueError, "truth value"),
     ({"key": K.astype(np.int8)}, ValueError, "no k_scales"),
 ]
 
@@ -69,7 +73,7 @@ def test_no_argument_is_ignored(name):
     [
         (Q, "overlaps q"),
         (np.broadcast_to(Q.copy(), Q.shape), "out is read-only"),
-        (Q.copy()[::-1], "out is misaligned, reversed"),
+        (Q.copy()[::-1], "out is misaligned or reversed"),
         (np.asfortranarray(Q), "out has a last dimension of stride"),
         (K.copy(), "out has sequence length 5"),
     ],

@@ -56,3 +56,52 @@ def test_a_tensor_left_on_the_host_is_refused():
     q = gaussian(1, 1, 3, 8)
     with pytest.raises(ValueError, match="key is on device cpu; expected cuda:0"):
         sdpa(q, q.cpu(), q)
+
+
+def test_graphs_captured_on_one_stream_replay_together(cuda):
+    calls = [(gaussian(1, 8, 1, 64), *gaussian(2, 1, 8, 20000, 64)) for _ in range(2)]
+    graphs, outs = [torch.cuda.CUDAGraph() for _ in calls], []
+    for graph, operands in zip(graphs, calls, strict=True):
+        with torch.cuda.graph(graph):
+            outs.append(sdpa(*operands))
+    expected = [sdpa(*operands) for operands in calls]
+    streams = [torch.cuda.Stream() for _ in calls]
+    for _ in range(50):
+        torch.cuda.synchronize()
+        for graph, stream in zip(graphs, streams, strict=True):
+            with torch.cuda.stream(stream):
+                graph.replay()
+        torch.cuda.synchronize()
+        assert all(map(torch.equal, outs, expected))
+
+
+def test_a_compiled_step_runs_as_a_graph(cuda):
+    def step(q, k):
+        return sdpa(q * 2, k, k, is_causal=True, start_pos=8999) + 1
+
+    compiled = torch.compile(step, fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):
+        q, k = gaussian(1, 8, 1, 64), gaussian(1, 8, 9000, 64)
+        assert torch.equal(compiled(q, k), step(q, k))
+
+
+def test_scratch_comes_from_pytorchs_allocator(cuda):
+    q, k, v = gaussian(3, 4, 16, 8192, 128)
+    precision = "fp8" if torch.cuda.get_device_capability()[0] == 9 else "int8"
+    out = torch.empty_like(q)
+    torch.cuda.empty_cache()
+    # Leaves all but a few MiB of the device's memory in PyTorch's cache.
+    torch.empty(torch.cuda.mem_get_info()[0] - (8 << 20), dtype=torch.uint8, device=cuda)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    sdpa(q, k, v, precision=precision, out=out)
+    assert torch.cuda.max_memory_allocated() - before >= k.numel()
+    assert torch.cuda.memory_allocated() == before
+    torch.cuda.empty_cache()
+    assert_close(out[:1, :1].float().cpu(), sdpa(q, k, v)[:1, :1].float().cpu(), 0.1)
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = sdpa(q, k, v, precision=precision)
+    graph.replay()
+    assert torch.equal(replayed, out)

@@ -1,5 +1,7 @@
 """torch tensors on either device, with PyTorch's own function in float64 as the reference."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ import torch
 import custom_sdpa
 from custom_sdpa import scaled_dot_product_attention as sdpa
 from foreign import Foreign
-from reference import BOUNDS, assert_close
+from reference import BOUNDS, assert_close, attend_sequence
 from scenarios import Scenario
 
 
@@ -58,17 +60,30 @@ def test_views(device, dtype, rows):
     assert_as_pytorch(q, k[:1].expand_as(k), v[:, :, :1].expand_as(v))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_the_short_cut_gives_the_bits_of_the_general_path(device, dtype, monkeypatch):
-    q = torch.randn(2, 3, 4, 64, dtype=dtype, device=device).transpose(1, 2)
-    k, v = torch.randn(2, 2, 2, 90, 64, dtype=dtype, device=device)[:, :, :, :70]
-    options = {"is_causal": True, "enable_gqa": True, "start_pos": 60, "scale": 0.2}
-    general, _ = sdpa(q, k, v, **options, return_lse=True)
-    monkeypatch.delattr(custom_sdpa._attention, "_translate")
-    out = torch.empty_like(q)
-    assert sdpa(q, k, v, **options, out=out) is out
-    assert torch.equal(out, general)
-    assert torch.equal(sdpa(q, k, v, **options), general)
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_the_result_is_laid_out_as_the_query(device, order):
+    sizes = [(2, 4, 5)[dim] for dim in order]
+    q = torch.randn(*sizes, 16, device=device).permute(*np.argsort(order), 3)
+    k, v = torch.randn(2, 4, 7, 16, device=device), torch.randn(2, 4, 7, 24, device=device)
+    for operands in (q, k, v), (q.to("meta"), k.to("meta"), v.to("meta")):
+        assert sdpa(*operands).permute(*order, 3).is_contiguous()
+    assert sdpa(q[:, :1].expand_as(q), k, v).is_contiguous()
+    assert_as_pytorch(q, k, v)
+
+
+def test_packed_rows_that_no_sequence_owns(device):
+    q, k = torch.randn(1, 2, 96, 16, device=device), torch.randn(1, 2, 9, 16, device=device)
+    offsets = torch.tensor([3, 70], device=device)
+    for needs_gradient in False, False, True, True:
+        out, lse = sdpa(q.requires_grad_(needs_gradient), k, k, q_offsets=offsets, return_lse=True)
+        given = sdpa(q, k, k, q_offsets=offsets, out=torch.full_like(q, 7))
+        assert torch.equal(given[:, :, 3:70], out[:, :, 3:70])
+        for unowned in slice(3), slice(70, None):
+            assert not out[:, :, unowned].any()
+            assert not lse[:, :, unowned].any()
+            assert (given[:, :, unowned] == 7).all()
+        out.detach().fill_(7), lse.detach().fill_(7)  # for the next results to inherit
+        del out, lse
 
 
 def as_tensor(value, device):
@@ -82,7 +97,10 @@ def test_features_in_combination(device):
     for seed in range(300 if device == "cuda" else 30):
         print(f"scenario {seed}")
         scenario = Scenario(seed)
-        out, lse = sdpa(**{name: as_tensor(x, device) for name, x in scenario.arguments.items()})
+        arguments = {name: as_tensor(x, device) for name, x in scenario.arguments.items()}
+        out, lse = sdpa(**arguments)
+        arguments["query"].requires_grad_()  # which takes the call through the dispatcher
+        assert all(map(torch.equal, sdpa(**arguments), (out, lse)))
         assert_close(out.cpu().double(), scenario.out, BOUNDS[scenario.dtype])
         assert_close(lse.cpu(), scenario.lse, BOUNDS[scenario.dtype])
 
@@ -107,13 +125,49 @@ def test_append_and_merge(device):
     assert_close(custom_sdpa.merge(*zip(*parts, strict=True)).cpu(), sdpa(q, k, v).cpu())
 
 
-def test_a_gradient_is_an_error_rather_than_lost():
-    q = torch.randn(1, 1, 3, 8, requires_grad=True)
-    out = sdpa(q, q, q)
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        (out + q).sum().backward()
-    with torch.inference_mode():
-        assert torch.equal(sdpa(q, q, q), out)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rows", [(70, 0, 3, 130), (1, 1, 1, 1)])
+def test_a_variable_length_batch_needs_no_page_table(device, dtype, rows):
+    keys = (70, 5, 300, 200)
+    q = torch.randn(sum(rows), 4, 64, dtype=dtype, device=device)
+    k, v = torch.randn(2, sum(keys), 2, 64, dtype=dtype, device=device)
+    q_offsets, k_offsets = (torch.tensor((0, *n), device=device).cumsum(0) for n in (rows, keys))
+    views = [x.transpose(0, 1)[None] for x in (q, k, v)]
+    options = {
+        "is_causal": True,
+        "enable_gqa": True,
+        "q_offsets": q_offsets,
+        "k_offsets": k_offsets,
+    }
+    out = sdpa(*views, **options)
+    assert torch.equal(sdpa(views[0].requires_grad_(), *views[1:], **options), out)
+    parts = zip(
+        out[0].transpose(0, 1).split(rows), q.split(rows), k.split(keys), v.split(keys), strict=True
+    )
+    for part in parts:
+        result, *operands = (x.detach().transpose(0, 1).double().cpu().numpy() for x in part)
+        start_pos = operands[1].shape[1] - operands[0].shape[1]
+        expected, _ = attend_sequence(*operands, is_causal=True, start_pos=start_pos)
+        assert_close(result, expected, BOUNDS[str(dtype).removeprefix("torch.")])
+
+
+def test_append_skips_an_index_of_minus_one(device):
+    tokens, caches = (
+        torch.ones(1, 1, 3, 8, device=device),
+        torch.zeros(2, 1, 1, 6, 8, device=device),
+    )
+    custom_sdpa.append(tokens, tokens, *caches, indices=[[2, -1, 5]])
+    assert caches.sum((0, 1, 2, 4)).tolist() == [0, 0, 16, 0, 0, 16]
+
+
+def test_numpy_arrays_and_tensors_mix():
+    q, k, mask = torch.randn(1, 2, 3, 8), torch.randn(1, 2, 5, 8), torch.randn(3, 5)
+    expected = sdpa(q, k, k, mask)
+    np.testing.assert_array_equal(sdpa(q.numpy(), k, k, mask), expected.numpy(), strict=True)
+    assert torch.equal(sdpa(q, k.numpy(), k, mask.numpy()), expected)
+    assert torch.equal(sdpa(q.requires_grad_(), k.numpy(), k, mask.numpy()), expected)
+    with pytest.raises(TypeError, match="query is a NumPy array, beside a tensor that needs"):
+        sdpa(k.numpy(), q, q)
 
 
 def test_a_lazily_negated_view_is_read_as_its_values():
@@ -124,7 +178,7 @@ def test_a_lazily_negated_view_is_read_as_its_values():
 
 def test_other_devices_and_types_are_refused():
     q = torch.zeros(1, 1, 3, 8)
-    with pytest.raises(ValueError, match="query is on device meta; expected the CPU or CUDA"):
+    with pytest.raises(ValueError, match="key is on device cpu; expected meta"):
         sdpa(q.to("meta"), q, q)
     with pytest.raises(ValueError, match="value is on device meta; expected cpu"):
         sdpa(q, q, q.to("meta"))

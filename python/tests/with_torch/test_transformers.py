@@ -1,3 +1,4 @@
+from functools import partial
 from pydoc_data.topics import topics
 
 import pytest
@@ -8,6 +9,8 @@ from transformers.models.doge import modeling_doge
 
 import custom_sdpa
 import custom_sdpa.transformers
+import model_sweep
+from custom_sdpa.transformers import _forward
 from reference import assert_close
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -64,6 +67,21 @@ def test_smollm2_on_a_padded_batch(smollm2, side):
     assert_same_logits(model, batch.input_ids, batch.attention_mask)
 
 
+def test_smollm2_compiles_as_one_graph(smollm2):
+    model, tokenizer = smollm2
+    model.set_attn_implementation(custom_sdpa.transformers.register())
+    batch = tokenizer(["Hello", "One, two, three,"], padding=True, return_tensors="pt")
+    ops = []
+
+    def backend(graph, _):
+        ops.extend(node.target for node in graph.graph.nodes)
+        return graph
+
+    logits = torch.compile(model, fullgraph=True, backend=backend)(**batch).logits
+    assert ops.count(torch.ops.custom_sdpa.attention.default) == model.config.num_hidden_layers
+    assert_close(logits, model(**batch).logits, 2e-5)
+
+
 def test_smollm2_perplexity_moves_under_one_percent_in_int8(smollm2):
     model, tokenizer = smollm2
     prose = " ".join(topics["types"].split()[:2000])  # from Python's language reference
@@ -96,6 +114,75 @@ def test_generation_past_the_window(small_model, device, cache):
         small_model, lambda: torch.stack(small_model.generate(prompt, **options).logits).cpu()
     )
     assert_close(actual, expected, 2e-5)
+
+
+SAMPLE = {
+    model_sweep.SERVED: (
+        *("bert", "gemma2", "gpt_oss", "qwen3", "t5"),
+        *("pegasus_x", "splinter"),  # Their modules' `is_causal` is wrong, or absent.
+        "inkling2_text",  # It has a sink for each row.
+        "gemma4_text",  # It slices its queries.
+        "deepseek_v32",  # It passes `indices` beside its mask.
+    ),
+    model_sweep.OWN: ("bloom", "mpnet"),
+    model_sweep.REFUSED: ("minimax_m3_vl_text",),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("model_type", "verdict"), [(name, verdict) for verdict in SAMPLE for name in SAMPLE[verdict]]
+)
+def test_a_model_matches_eager_or_is_refused(model_type, verdict):
+    found, details = model_sweep.judge(model_type)
+    assert found == verdict, details
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The mask's shape, `is_causal` and the window of each call that reaches the library."""
+    seen = []
+
+    def record(*arguments, **options):
+        mask, is_causal = arguments[3], arguments[5]
+        seen.append((None if mask is None else tuple(mask.shape), is_causal, options["window"]))
+        return custom_sdpa.scaled_dot_product_attention(*arguments, **options)
+
+    monkeypatch.setattr(_forward, "scaled_dot_product_attention", record)
+    return seen
+
+
+@pytest.mark.parametrize("padding", [0, 13])
+def test_causal_and_padded_batches_need_no_mask_of_rows_by_keys(
+    small_model, device, calls, padding
+):
+    small_model.set_attn_implementation(custom_sdpa.transformers.register())
+    mask = torch.ones(2, 40, dtype=torch.long, device=device)
+    mask[0, :padding] = 0
+    with torch.inference_mode():
+        small_model(mask, attention_mask=mask)
+    keys = (2, 1, 1, 40) if padding else None
+    assert calls == [(keys, True, (7, 0)), (keys, True, None)]
+
+
+def test_a_mask_that_a_model_has_written_to_is_read(calls):
+    config = transformers.LlamaConfig(attn_implementation=custom_sdpa.transformers.register())
+    with torch.inference_mode():
+        q, padding = torch.randn(1, 2, 6, 8), torch.tensor([[0, 1, 1, 1, 1, 1]])
+        mask = transformers.masking_utils.create_causal_mask(config, q[:, 0], padding, None)
+        custom_sdpa.transformers.attention_forward(None, q, q, q, mask)
+        mask[..., 2, 5] = mask[0, 0, 1, 1].clone()
+        custom_sdpa.transformers.attention_forward(None, q, q, q, mask)
+    assert calls == [((1, 1, 1, 6), True, None), ((1, 1, 6, 6), False, None)]
+
+
+def test_an_unknown_keyword_is_an_error_if_it_holds_a_value():
+    q = torch.randn(1, 2, 6, 8)
+    attend = partial(custom_sdpa.transformers.attention_forward, torch.nn.Identity(), q, q, q, None)
+    assert torch.equal(attend(novelty=None, output_attentions=False)[0], attend()[0])
+    for name in "novelty", "indices", "output_attentions":
+        with pytest.raises(NotImplementedError, match=name):
+            attend(**{name: q})
 
 
 def test_an_encoder_decoder_with_position_biases():

@@ -1,0 +1,165 @@
+"""The ops: their schemas, and their kernels for real tensors, for fake ones and under autocast.
+
+Exported programs store the arguments by position. So an argument is never moved or removed, and a
+new one goes last, with a default.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _native
+from . import _autograd
+
+_POSITIONS = "SymInt? start_pos=None, Tensor? start_positions=None"
+_SCHEMAS = {
+    # On [B,H,S,D], with grouped heads and no other broadcast. Without `return_lse` the second
+    # result is empty.
+    "attention": (
+        "(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, bool is_causal=False, "
+        f"float? scale=None, {_POSITIONS}, Tensor? kv_lens=None, SymInt? window_left=None, "
+        "SymInt? window_right=None, float? softcap=None, Tensor? sinks=None, "
+        'Tensor? key_scores=None, SymInt? keep=None, str precision="exact", bool return_lse=False, '
+        "Tensor? q_offsets=None, Tensor? k_offsets=None, Tensor? page_table=None, "
+        "Tensor? q_scales=None, Tensor? k_scales=None, Tensor? v_scales=None, "
+        "Tensor? q_zero_points=None, Tensor? k_zero_points=None, Tensor? v_zero_points=None, "
+        "bool batch_invariant=False, ScalarType? out_dtype=None) -> (Tensor, Tensor)"
+    ),
+    "append": (
+        f"(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, {_POSITIONS}, "
+        "Tensor? indices=None, Tensor? q_offsets=None, Tensor? page_table=None, "
+        "Tensor? k_fixed_scales=None, Tensor? v_fixed_scales=None, "
+        "Tensor(c!)? k_token_scales=None, Tensor(d!)? v_token_scales=None) -> ()"
+    ),
+    "merge": "(Tensor[] outs, Tensor[] lses) -> (Tensor, Tensor)",
+    "key_scores": "(Tensor value, Tensor dt_weight, Tensor a, Tensor? dt_bias=None) -> Tensor",
+}
+_OPERANDS = ("query", "key", "value")
+_HALF_TYPES = (torch.float16, torch.bfloat16)
+
+Given = dict[str, Any]
+"""An op's arguments by name, defaults included."""
+
+
+def _attention(given: Given) -> tuple[Tensor, Tensor]:
+    out = None
+    if given["out_dtype"] is not None:
+        out = _fake_attention(given)[0]
+        if given["q_offsets"] is not None:
+            out.zero_()
+    del given["out_dtype"]
+    given["window"] = given.pop("window_left"), given.pop("window_right")
+    result = _native.attention(**_one_start_pos(given), enable_gqa=True, out=out, dispatched=True)
+    return result if given["return_lse"] else (result, result.new_empty(0, dtype=torch.float32))
+
+
+def _fake_attention(given: Given) -> tuple[Tensor, Tensor]:
+    query = _check_operands(given, _OPERANDS)
+    dtypes = [given[name].dtype for name in _OPERANDS if given[name].dtype.itemsize > 1]
+    dtype = given["out_dtype"] or (dtypes[0] if dtypes else torch.float32)
+    lse = query.new_empty(query.shape[:3] if given["return_lse"] else 0, dtype=torch.float32)
+    return _new_result(query, given["value"].shape[3], dtype), lse
+
+
+def _append(given: Given) -> None:
+    _native.append(**_one_start_pos(given), dispatched=True)
+
+
+def _fake_append(given: Given) -> None:
+    _check_operands(given, ("key", "value", "key_cache", "value_cache"))
+
+
+def _merge(given: Given) -> tuple[Tensor, Tensor]:
+    return _native.merge(**given, dispatched=True)
+
+
+def _fake_merge(given: Given) -> tuple[Tensor, Tensor]:
+    first = _check_operands({"outs": given["outs"][0]}, ("outs",))
+    lse = first.new_empty(first.shape[:3], dtype=torch.float32)
+    return _new_result(first, first.shape[3], first.dtype), lse
+
+
+def _key_scores(given: Given) -> Tensor:
+    scores: Tensor = _native.key_scores(**given, out=None, dispatched=True)
+    return scores
+
+
+def _fake_key_scores(given: Given) -> Tensor:
+    value = _check_operands(given, ("value",))
+    return value.new_empty(value.shape[:3], dtype=torch.float32)
+
+
+def _one_start_pos(given: Given) -> Given:
+    if (start_positions := given.pop("start_positions")) is not None:
+        if given["start_pos"] is not None:
+            raise ValueError("start_pos and start_positions are both given; expected one")
+        given["start_pos"] = start_positions
+    return given
+
+
+def _check_operands(given: Given, names: tuple[str, ...]) -> Tensor:
+    """Checks what a fake result depends on, and returns the first. The library checks the rest."""
+    first: Tensor = given[names[0]]
+    for name, argument in given.items():
+        if isinstance(argument, Tensor) and argument.device != first.device:
+            raise ValueError(f"{name} is on device {argument.device}; expected {first.device}")
+        if name in names and argument.ndim != 4:
+            raise ValueError(f"{name} has shape {tuple(argument.shape)}; expected [B,H,S,D]")
+    return first
+
+
+def _new_result(like: Tensor, head_size: int, dtype: torch.dtype) -> Tensor:
+    """Laid out as `like` is, by the rule of `strides_like` in the binding."""
+    order = [0, 1, 2]
+    if all(like.stride(dim) != 0 or like.shape[dim] == 1 for dim in order):
+        order.sort(key=lambda dim: -like.stride(dim))
+    shape = (*like.shape[:3], head_size)
+    return torch.empty_permuted(shape, (*order, 3), dtype=dtype, device=like.device)
+
+
+def _autocast_attention(given: Given) -> Any:
+    """Casts the operands as PyTorch does for its own function, which it doesn't for an `out`."""
+    device = given["query"].device.type
+    dtype = torch.get_autocast_dtype(device)
+    if given["out_dtype"] is None:
+        for name in _OPERANDS:
+            if given[name].dtype in (torch.float32, *_HALF_TYPES):
+                given[name] = given[name].to(dtype)
+        for name in ("attn_mask", "sinks", "key_scores"):  # These may stay float32.
+            if given[name] is not None and given[name].dtype in _HALF_TYPES:
+                given[name] = given[name].to(dtype)
+    with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
+        return torch.ops.custom_sdpa.attention.default(**given)
+
+
+_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU).add(
+    torch._C.DispatchKey.AutocastCUDA
+)
+
+
+def _by_name(op: torch._ops.OpOverload, kernel: Callable[[Given], Any]) -> Callable[..., Any]:
+    """The dispatcher passes arguments by position, and leaves out the trailing defaults."""
+    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
+    return lambda *positional: kernel(defaults | dict(zip(defaults, positional, strict=False)))
+
+
+def _define(name: str, kernel: Callable[[Given], Any], fake: Callable[[Given], Any]) -> None:
+    _library.define(name + _SCHEMAS[name], tags=(torch.Tag.pt2_compliant_tag,))
+    op = getattr(torch.ops.custom_sdpa, name).default
+    for device in ("CPU", "CUDA"):
+        _library.impl(op, _by_name(op, kernel), device)
+    torch.library.register_fake(op, _by_name(op, fake), lib=_library)
+    _library.impl(op, _by_name(op, _autograd.without_backward(op)), "Autograd")
+
+
+# The definitions last as long as this object does. ExecuTorch's ops share the namespace.
+_library = torch.library.Library("custom_sdpa", "FRAGMENT")
+_define("attention", _attention, _fake_attention)
+_define("append", _append, _fake_append)
+_define("merge", _merge, _fake_merge)
+_define("key_scores", _key_scores, _fake_key_scores)
+for _key in ("AutocastCPU", "AutocastCUDA"):
+    _op = torch.ops.custom_sdpa.attention.default
+    _library.impl(_op, _by_name(_op, _autocast_attention), _key)
