@@ -73,7 +73,7 @@ impl Cuda {
         let queue = &queue_for(&self.launcher, &problem.out)?;
         let params = &mut Params::new(problem);
         let plan = self.planner.plan(problem, params, &self.launcher.context().device)?;
-        plan.kernels().try_for_each(|kernel| queue.prepare(kernel))?;
+        plan.load(queue)?;
         let scratch = match &problem.workspace {
             Some(workspace) => Scratch::lent(workspace, plan.needs)?,
             None => self.pool.get(queue, plan.needs)?,

@@ -33,6 +33,7 @@ pub struct Plan {
     prepass: Prepass,
     prefill: Option<Prefill>,
     decode: Option<Decode>,
+    is_loaded: bool,
 }
 
 /// Keeps a context's last plan, since the layers of a model make the same call on other memory.
@@ -60,7 +61,7 @@ impl Planner {
         (last.q.data, last.k.data) = (params.q.data, params.k.data);
         (last.v.data, last.out.data) = (params.v.data, params.out.data);
         if self.options != options || last != params {
-            (self.options, self.params, self.plan) = (None, *params, Plan::default());
+            (self.options, self.params) = (None, *params);
             self.plan.choose(problem, params, device)?;
             self.options = options;
         }
@@ -75,6 +76,11 @@ impl Plan {
         params: &mut Params,
         device: &Device,
     ) -> Result<()> {
+        // A plan is large, and a decode loop makes one at every step, so it is cleared in place.
+        let Self { needs, prepass, prefill, decode, is_loaded, features: _, decode_queries: _ } =
+            self;
+        (*needs, *prepass, *is_loaded) = Default::default();
+        (*prefill, *decode) = (None, None);
         if params.most_rows() > i32::MAX as usize / 2 {
             return Err(error!(
                 Unsupported,
@@ -102,8 +108,7 @@ impl Plan {
         if has_prefill {
             let params = params.with_more_than(self.decode_queries);
             let demand = Demand { phase: Phase::Prefill, precision, features, params, device };
-            self.choose_prefill(&demand, invariant)?;
-            if self.prefill.is_none() && !exact {
+            if !self.choose_prefill(&demand, invariant)? && !exact {
                 return Err(demand.refusal());
             }
         } else if !exact {
@@ -119,19 +124,22 @@ impl Plan {
         if self.prefill.is_none() || packed {
             let (params, precision) = (params.with_up_to(self.decode_queries), Precision::Exact);
             let demand = Demand { phase: Phase::Decode, precision, features, params, device };
-            let decode = demand.cheapest(|variant| {
-                Decode::plan(variant, params, keys, invariant, device, &mut self.needs)
+            let planned = demand.try_cheapest(|variant| {
+                self.decode =
+                    Decode::plan(variant, params, keys, invariant, device, &mut self.needs)?;
+                Ok(self.decode.is_some())
             })?;
-            self.decode = Some(decode.ok_or_else(|| demand.refusal())?);
+            if !planned {
+                return Err(demand.refusal());
+            }
         }
         self.prepass.summarize(params.with_up_to(i32::MAX), &mut self.needs)
     }
 
-    fn choose_prefill(&mut self, demand: &Demand, invariant: bool) -> Result<()> {
+    fn choose_prefill(&mut self, demand: &Demand, invariant: bool) -> Result<bool> {
         let Demand { params, device, .. } = *demand;
         let Self { prepass, needs, prefill, .. } = self;
-        // A plan is large, so it is put in its place and not handed back.
-        let planned = demand.cheapest(|variant| {
+        demand.try_cheapest(|variant| {
             *prefill = match variant.family.template.architecture() {
                 Architecture::Sm90 => {
                     sm90::Prefill::plan(variant, params, prepass, invariant, device, needs)
@@ -141,9 +149,8 @@ impl Plan {
                     sm80::Prefill::plan(variant, params, device, needs)?.map(Prefill::Sm80)
                 }
             };
-            Ok(prefill.is_some().then_some(()))
-        });
-        planned.map(drop)
+            Ok(prefill.is_some())
+        })
     }
 
     /// The kernel that does most of the work comes first.
@@ -156,6 +163,15 @@ impl Plan {
         let attention = prefill.into_iter().chain(self.decode.as_ref().map(|plan| plan.function));
         let quantizing = quantizer.into_iter().flat_map(|quantizer| quantizer.kernels());
         attention.chain(quantizing).chain(self.prepass.kernels())
+    }
+
+    /// Loads all the kernels, so that a call which cannot run them fails before it launches any.
+    pub fn load(&mut self, queue: &Queue) -> Result<()> {
+        if !self.is_loaded {
+            self.kernels().try_for_each(|kernel| queue.prepare(kernel))?;
+            self.is_loaded = true;
+        }
+        Ok(())
     }
 
     /// # Safety

@@ -42,17 +42,19 @@ pub struct Demand<'a> {
 }
 
 impl Demand<'_> {
-    /// The plan of the cheapest variant that supports every feature. `plan` returns `None` for one
-    /// whose tiles do not fit the call's sizes or the device, and is then offered the next.
-    pub fn cheapest<P>(
-        &self,
-        mut plan: impl FnMut(Variant) -> Result<Option<P>>,
-    ) -> Result<Option<P>> {
+    /// Offers `plan` the variants that support every feature, cheapest first, until it takes one. It
+    /// declines those whose tiles do not fit the call's sizes or the device.
+    pub fn try_cheapest(&self, mut plan: impl FnMut(Variant) -> Result<bool>) -> Result<bool> {
         let features = self.features;
         let serves = |family: &Family| {
             features.is_within(family.supports) && family.requires.is_within(features)
         };
-        self.variants(serves).find_map(|variant| plan(variant).transpose()).transpose()
+        for variant in self.variants(serves) {
+            if plan(variant)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Whether the device has any kernel for the types and the precision.
@@ -60,7 +62,7 @@ impl Demand<'_> {
         self.variants(|_| true).next().is_some()
     }
 
-    /// Why [`Self::cheapest`] found nothing: what the nearest family lacks.
+    /// Why [`Self::try_cheapest`] found nothing: what the nearest family lacks.
     #[cold]
     pub fn refusal(&self) -> Error {
         let Self { precision, features, params, device, .. } = *self;

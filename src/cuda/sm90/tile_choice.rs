@@ -33,19 +33,21 @@ impl Choice {
         let kernels = variant.kernels_for(params);
         // A tile that is half padding is never the quickest.
         let too_large = 2 * kernels.clone().next()?.tile.value_dim;
-        let kernels = kernels.take_while(|kernel| kernel.tile.value_dim < too_large);
         let mut best: Option<(usize, Self)> = None;
-        for pack in (1..=packable.min(MAX_PACK)).rev().filter(|&pack| packable.is_multiple_of(pack))
-        {
-            let units = heads / pack;
-            for kernel in kernels.clone() {
-                let (choice, tile) = (Self { kernel, pack, units }, kernel.tile);
+        for kernel in kernels.take_while(|kernel| kernel.tile.value_dim < too_large) {
+            let tile = kernel.tile;
+            for pack in
+                (1..packable.min(MAX_PACK) + 1).filter(|&pack| packable.is_multiple_of(pack))
+            {
+                let choice = Self { kernel, pack, units: heads / pack };
                 let cycles = if invariant {
                     (tile.cycles << 20) / (tile.rows * tile.keys)
                 } else {
                     workload.cycles(&choice)
                 };
-                if best.is_none_or(|(least, _)| cycles < least) {
+                // Of equals, the larger pack reads K and V fewer times.
+                let beats = |(least, other): (usize, Self)| (cycles, other.pack) < (least, pack);
+                if best.is_none_or(beats) {
                     best = Some((cycles, choice));
                 }
             }

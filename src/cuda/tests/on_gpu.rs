@@ -38,7 +38,8 @@ fn gpu() -> Option<MutexGuard<'static, ()>> {
         assert!(!required, "CUSTOM_SDPA_REQUIRE_GPU is 1, and there is no usable GPU");
         // Unlike `eprintln!`, this is not captured.
         let name = std::thread::current().name().unwrap_or_default().to_owned();
-        writeln!(std::io::stderr(), "skipped, for want of a GPU: {name}").unwrap();
+        let line = format!("skipped, for want of a GPU: {name}\n");
+        std::io::stderr().write_all(line.as_bytes()).unwrap();
         return None;
     }
     Some(TURN.lock().unwrap_or_else(PoisonError::into_inner))
