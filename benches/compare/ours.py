@@ -60,9 +60,8 @@ def scatter_pages(k: Tensor, v: Tensor, case: Case) -> tuple[Tensor, Tensor, Ten
     table[sequences, pages] = torch.arange(len(used), dtype=torch.int32, device=k.device)
 
     def pool(cache: Tensor) -> Tensor:
-        return (
-            cache.unflatten(2, (-1, case.page_size)).transpose(1, 2)[sequences, pages].contiguous()
-        )
+        by_page: Tensor = cache.unflatten(2, (-1, case.page_size)).transpose(1, 2)
+        return by_page[sequences, pages].contiguous()
 
     return pool(k), pool(v), table
 

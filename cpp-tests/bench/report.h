@@ -30,7 +30,7 @@ struct Result {
 struct Report {
   // A run is incomplete while it lasts, and stays so if it is killed.
   enum Status { kIncomplete, kOk, kFailed } status = kIncomplete;
-  // Why it failed.
+  // Why the run failed.
   std::string error;
   // Lines that describe the library and the machine.
   std::vector<std::string> context;

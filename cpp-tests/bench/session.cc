@@ -48,7 +48,7 @@ Case Miniature(Case spec) {
 
 Runner RunnerOnTheCpu(int threads) {
   auto [status, context] = custom_sdpa::Context::cpu(threads);
-  // Such as a bad CUSTOM_SDPA_ISA.
+  // A bad CUSTOM_SDPA_ISA or CUSTOM_SDPA_THREADS is the request's fault.
   if (status.code() == CUSTOM_SDPA_INVALID_ARGUMENT) throw std::invalid_argument(status.message());
   status.throw_if_error();
   return Runner(std::move(context));

@@ -11,7 +11,7 @@
 namespace sdpa_test {
 namespace {
 
-// The library's own limit.
+// The library's own limit on threads.
 constexpr int64_t kMostThreads = 1024;
 // Far past the library's limit on a head size, which it names itself.
 constexpr int64_t kMostChannels = 1 << 16;

@@ -37,7 +37,7 @@ struct Workload {
 
 const std::vector<Workload>& Workloads();
 
-// In the table's order.
+// The suites' names, in the table's order.
 Names SuiteNames();
 
 // The text of benches/cases.json, in a source file that the build writes.

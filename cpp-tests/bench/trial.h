@@ -22,8 +22,8 @@ class Trial {
   void Time(benchmark::State& state);
   // Whether a run of such calls takes a GPU to its power limit, where it is slower than in a burst.
   bool IsLongGpuCall() const;
-  // Likewise a body, of one iteration: replays for `steady_seconds`, and then without a pause times
-  // as long again, or `least_seconds`.
+  // A benchmark's body of one iteration: replays for `steady_seconds`, and then without a pause
+  // times as long again, or `least_seconds`.
   void TimeSteadily(benchmark::State& state, double steady_seconds, double least_seconds);
 
   const Call& call() const { return call_; }

@@ -109,7 +109,7 @@ class Builder {
     return offsets.back() + spec_.margins.tokens;
   }
 
-  // The slots of a packed cache that hold no valid key.
+  // Puts NaN in the slots of a packed cache that hold no valid key.
   void PoisonBetweenRuns(const Tensor& tensor) const {
     int64_t end = 0;
     for (int64_t b = 0; b < spec_.batch; ++b) {

@@ -7,7 +7,7 @@
 namespace sdpa_test {
 namespace {
 
-// Signs alternate with `position`.
+// The garbage for one element. Its sign alternates with `position`.
 double ValueOf(Garbage garbage, Dtype dtype, int64_t position) {
   if (garbage == Garbage::kNan) return NAN;
   const double size = garbage == Garbage::kInfinity ? INFINITY : -Lowest(dtype);

@@ -20,7 +20,7 @@ void PutGarbage(const Call& call, int64_t b, int64_t kv_head, int64_t key, Garba
                 Operands operands = Operands::kBoth);
 
 // Overwrites every key and value that no row sees, and the key scores that no row could select.
-// Returns how many tokens that were.
+// Returns the number of tokens overwritten.
 int64_t PutGarbageInHiddenKeys(const Call& call, Garbage garbage);
 
 }  // namespace sdpa_test

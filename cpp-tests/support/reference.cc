@@ -134,7 +134,7 @@ class Head {
     return visible;
   }
 
-  // The dynamic mask's choice among them.
+  // The visible keys that the dynamic mask keeps: all of them without one.
   std::vector<Logit> Kept(std::vector<Logit> visible) const {
     if (call_.keep > 0 && static_cast<int64_t>(visible.size()) > call_.keep) {
       std::stable_sort(visible.begin(), visible.end(), [](const Logit& a, const Logit& b) {

@@ -63,7 +63,7 @@ Tensor::Tensor(Dtype dtype, const std::vector<int64_t>& shape)
   int64_t stride = 1;
   for (int axis = 3; axis >= 0; --axis) {
     strides_[axis] = stride;
-    // With room to spare for the element's size.
+    // The limit leaves room to multiply by an element's size.
     if (shape_[axis] > (INT64_MAX >> 4) / stride) throw std::bad_alloc();
     stride *= std::max<int64_t>(shape_[axis], 1);
   }

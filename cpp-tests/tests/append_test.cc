@@ -122,7 +122,7 @@ class Append : public OnDevice {
     append.page_table = runner().OnIfPresent(geometry.page_table);
     Tensor indices;
     if (random_.Chance(0.3)) {
-      // With duplicates.
+      // Some tokens share a slot.
       indices = Tensor(Dtype::kInt64, {geometry.q.size(0), geometry.q.size(2)});
       indices.Fill([&](Index) { return random_.Between(0, 47); });
       append.indices = On(indices);

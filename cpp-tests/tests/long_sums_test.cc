@@ -24,7 +24,8 @@ class LeadingKey {
       v_.Narrowed(2, first, kPattern).CopyFrom(v);
     }
     k_.Set(0, lead);
-    v.ForEach([&](Index at) { sums_.at(at.d) += v.At(at) * static_cast<double>(keys / kPattern); });
+    const int64_t repeats = keys / kPattern;
+    v.ForEach([&](Index at) { sums_.at(at.d) += v.At(at) * static_cast<double>(repeats); });
   }
 
   // The KV heads share their memory. With `keep_all_but_one` the dynamic mask drops the last key.
