@@ -8,7 +8,9 @@
 #include <algorithm>
 #include <array>
 #include <deque>
+#include <optional>
 #include <string>
+#include <string_view>
 
 #include "kernel_keys.h"
 #include "ops.h"
@@ -16,16 +18,16 @@
 namespace custom_sdpa_executorch {
 namespace {
 
-using executorch::aten::Tensor;
 using executorch::runtime::Error;
 using executorch::runtime::EValue;
 using executorch::runtime::Kernel;
 using executorch::runtime::KernelKey;
 using executorch::runtime::KernelRuntimeContext;
+using RuntimeTensor = executorch::aten::Tensor;
 using Stack = executorch::runtime::Span<EValue*>;
 
-custom_sdpa_tensor Describe(const Tensor& tensor) {
-  custom_sdpa_tensor described{};
+Tensor Describe(const RuntimeTensor& tensor) {
+  Tensor described;
   described.data = tensor.mutable_data_ptr();
   described.dtype = static_cast<int32_t>(tensor.scalar_type());
   described.device = static_cast<int16_t>(tensor.device_type());
@@ -39,28 +41,49 @@ custom_sdpa_tensor Describe(const Tensor& tensor) {
 
 Argument Unbox(const EValue& value) {
   using Kind = Argument::Kind;
-  if (value.isTensor()) return {Kind::kTensor, 0, 0, Describe(value.toTensor())};
-  if (value.isInt()) return {Kind::kInteger, value.toInt(), 0, {}};
-  if (value.isDouble()) return {Kind::kReal, 0, value.toDouble(), {}};
-  if (value.isBool()) return {Kind::kBool, value.toBool() ? 1 : 0, 0, {}};
-  return {value.isNone() ? Kind::kNone : Kind::kOther, 0, 0, {}};
+  if (value.isTensor()) return {Kind::kTensor, 0, 0, nullptr, Describe(value.toTensor())};
+  if (value.isInt()) {
+    return {Kind::kInteger, value.toInt(), static_cast<double>(value.toInt()), nullptr, {}};
+  }
+  if (value.isDouble()) return {Kind::kReal, 0, value.toDouble(), nullptr, {}};
+  if (value.isBool()) return {Kind::kBool, value.toBool() ? 1 : 0, 0, nullptr, {}};
+  if (value.isString()) {
+    const auto text = value.toString();
+    return {Kind::kText, static_cast<int64_t>(text.size()), 0, text.data(), {}};
+  }
+  return {value.isNone() ? Kind::kNone : Kind::kOther, 0, 0, nullptr, {}};
 }
 
-// The stack holds the arguments, then `out`, and then `out` again as the result.
-Outcome RunBoxed(const Op& op, Stack stack) {
-  const size_t count = stack.size() - 2;
-  if (stack.size() < 3 || count > kMaxArguments || !stack[0]->isTensor() ||
-      !stack[count]->isTensor()) {
-    return kSchemaMismatch;
+class PlannedOutput final : public Output {
+ public:
+  explicit PlannedOutput(const RuntimeTensor& tensor) : tensor_(tensor) {}
+
+  Result<Tensor> Resize(const Tensor& like) override {
+    using Size = executorch::aten::SizesType;
+    std::array<Size, 4> sizes{};
+    const size_t rank = std::min<size_t>(like.ndim, sizes.size());
+    std::copy_n(like.shape, rank, sizes.begin());
+    const executorch::aten::ArrayRef<Size> shape(sizes.data(), rank);
+    if (executorch::runtime::resize_tensor(tensor_, shape) != Error::Ok) {
+      return {Invalid("out cannot be resized to the shape of the result")};
+    }
+    return {{}, Describe(tensor_)};
   }
-  const Tensor& out = stack[count]->toTensor();
-  if (op.writes_output &&
-      executorch::runtime::resize_tensor(out, stack[0]->toTensor().sizes()) != Error::Ok) {
-    return {CUSTOM_SDPA_INVALID_ARGUMENT, "out cannot be resized to the shape of query"};
+
+ private:
+  const RuntimeTensor& tensor_;
+};
+
+// The stack holds the arguments, then `out`, and then `out` again as the result.
+Status RunBoxed(const Op& op, Stack stack) {
+  const size_t count = stack.size() - 2;
+  if (stack.size() < 3 || count > kMaxArguments || !stack[count]->isTensor()) {
+    return SchemaMismatch();
   }
   std::array<Argument, kMaxArguments> arguments{};
   for (size_t i = 0; i < count; ++i) arguments[i] = Unbox(*stack[i]);
-  return Run(op, arguments.data(), count, Describe(out));
+  PlannedOutput output(stack[count]->toTensor());
+  return Run(op, {arguments.data(), count, output});
 }
 
 Error ToError(int32_t status) {
@@ -78,10 +101,10 @@ Error ToError(int32_t status) {
 
 template <const Op* op>
 void BoxedKernel(KernelRuntimeContext& context, Stack stack) {
-  const Outcome outcome = RunBoxed(*op, stack);
-  if (outcome.status == CUSTOM_SDPA_OK) return;
-  ET_LOG(Error, "custom-sdpa: %s: %s", op->name, outcome.message);
-  context.fail(ToError(outcome.status));
+  const Status status = RunBoxed(*op, stack);
+  if (status.ok()) return;
+  ET_LOG(Error, "custom-sdpa: %s: %s", op->name, status.message().c_str());
+  context.fail(ToError(status.code()));
 }
 
 // The registry keeps pointers to names and keys, and can be read until the process ends.
@@ -100,22 +123,40 @@ void RegisterOnce(const Kernel& kernel) {
   if (!is_known) static_cast<void>(executorch::runtime::register_kernel(kernel));
 }
 
+// A selective build sizes ExecuTorch's registry for the ops that it lists, at one entry each.
+// CMakeLists.txt then names ours among them, with a comma before and after each.
+#ifdef CUSTOM_SDPA_EXECUTORCH_OPS
+constexpr std::optional<std::string_view> kSelectedOps = CUSTOM_SDPA_EXECUTORCH_OPS;
+#else
+constexpr std::optional<std::string_view> kSelectedOps;
+#endif
+
+// With `keys`, the kernel takes precedence over a stock one of the same name.
 template <const Op* op>
-void Register(const KernelKeys& keys) {
-  const std::string overload = std::string(op->name) + ".out";
-  RegisterOnce(Kernel(KeepForEver("custom_sdpa::" + overload), BoxedKernel<op>));
-  const char* const stock_name = KeepForEver("llama::" + overload);
+void Register(const char* name_space, const KernelKeys& keys = {}) {
+  const std::string name = std::string(name_space) + "::" + op->name;
+  if (kSelectedOps && kSelectedOps->find("," + name + ",") == std::string_view::npos) return;
+  const char* const overload = KeepForEver(name + ".out");
+  if (kSelectedOps || keys.empty()) return RegisterOnce(Kernel(overload, BoxedKernel<op>));
   for (const std::string& key : keys) {
-    RegisterOnce(Kernel(stock_name, KernelKey(KeepForEver(key)), BoxedKernel<op>));
+    RegisterOnce(Kernel(overload, KernelKey(KeepForEver(key)), BoxedKernel<op>));
   }
 }
 
+template <const Op* op>
+void RegisterLlamaOp(const KernelKeys& keys) {
+  Register<op>("custom_sdpa");
+  Register<op>("llama", keys);
+}
+
 bool RegisterAll() noexcept {
-  Register<&kCustomSdpa>(AttentionKeys(3));
-  Register<&kSdpaWithKvCache>(AttentionKeys(5));
-  Register<&kCustomQuantizedSdpa>(QuantizedAttentionKeys());
-  Register<&kUpdateCache>(CacheUpdateKeys(false));
-  Register<&kUpdateCacheWithIndices>(CacheUpdateKeys(true));
+  RegisterLlamaOp<&kCustomSdpa>(AttentionKeys(3));
+  RegisterLlamaOp<&kSdpaWithKvCache>(AttentionKeys(5));
+  RegisterLlamaOp<&kCustomQuantizedSdpa>(QuantizedAttentionKeys());
+  RegisterLlamaOp<&kUpdateCache>(CacheUpdateKeys(false));
+  RegisterLlamaOp<&kUpdateCacheWithIndices>(CacheUpdateKeys(true));
+  Register<&kGeneralSdpa>("custom_sdpa");
+  Register<&kUpdateAndAttend>("kvcache");
   return true;
 }
 

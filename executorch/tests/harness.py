@@ -83,11 +83,14 @@ class Function(torch.nn.Module):
         self.forward = function
 
 
-def compile_module(module, inputs, dynamic_shapes=None):
-    """Exports `module`, and returns its `forward` on the ExecuTorch runtime."""
-    exported = torch.export.export(module, tuple(inputs), dynamic_shapes=dynamic_shapes)
+def lower(exported):
+    """Returns the `forward` of an exported program on the ExecuTorch runtime."""
     program = Runtime.get().load_program(to_edge(exported).to_executorch().buffer)
     return lambda *arguments: program.load_method("forward").execute(arguments)
+
+
+def compile_module(module, inputs, dynamic_shapes=None):
+    return lower(torch.export.export(module, tuple(inputs), dynamic_shapes=dynamic_shapes))
 
 
 def run_as_program(function, *inputs):

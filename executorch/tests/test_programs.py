@@ -129,6 +129,48 @@ def test_a_wrong_flag_is_caught_by_the_export():
         torch.export.export(attend, (q, lay_out(k, True), v))
 
 
+def trace(op, *shapes, rest=(0,), **flags):
+    """Runs the op's meta function, as an export does."""
+    return op(*(torch.empty(shape, device="meta") for shape in shapes), *rest, **flags)
+
+
+SQUARE = (1, 4, 4, 8)
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes", "rest"),
+    [
+        (ours.custom_sdpa, [SQUARE] * 3, (0,)),
+        (ours.custom_sdpa, [(1, 8, 2, 8), (1, 2, 4, 8), (1, 2, 4, 8)], (0,)),
+        (ours.sdpa_with_kv_cache, [SQUARE] * 5, (0, 4)),
+        (ours.custom_quantized_sdpa, [SQUARE] * 3, (0,)),
+        (ours.update_cache, [SQUARE] * 2, (0,)),
+        (ours.update_cache_with_indices, [SQUARE] * 2, (0, torch.empty(1, 4, device="meta"))),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_lone_flag_is_refused_where_the_shapes_fit_either_layout(op, shapes, rest):
+    with pytest.raises(RuntimeError, match=r"is_seq_dim_2=True alone .* also fits the other"):
+        trace(op, *shapes, rest=rest, is_seq_dim_2=True)
+    flags = [a.name for a in op.default._schema.arguments if a.name.endswith("seq_dim_2")]
+    trace(op, *shapes, rest=rest, **dict.fromkeys(flags, True))
+    trace(op, *shapes, rest=rest)
+
+
+def test_a_lone_flag_is_accepted_where_the_shapes_fit_one_layout():
+    cache, transposed = (1, 40, 4, 8), (1, 4, 40, 8)
+    trace(ours.custom_sdpa, SQUARE, cache, cache, is_seq_dim_2=True)
+    trace(ours.custom_quantized_sdpa, SQUARE, transposed, transposed, is_seq_dim_2=True)
+    trace(ours.update_cache, SQUARE, transposed, is_seq_dim_2=True)
+
+
+def test_a_lone_flag_is_caught_by_an_export_with_a_dynamic_length():
+    attend = Function(lambda q, k, v: ours.custom_sdpa(q, k, v, 0, is_seq_dim_2=True))
+    rows = {2: torch.export.Dim.AUTO}
+    with pytest.raises(RuntimeError, match="also fits the other layout"):
+        torch.export.export(attend, tuple(torch.randn(3, *SQUARE)), dynamic_shapes=[rows] * 3)
+
+
 def test_the_result_is_the_same_on_any_size_of_executorchs_pool():
     qkv = random_qkv(rows=300, slots=300)
     forward = compile_module(Function(lambda q, k, v: llama.custom_sdpa(q, k, v, 0)), qkv)

@@ -57,13 +57,16 @@ def _compiler_arguments(executorch: Path) -> list[str]:
                 f"and which its wheels have from version 1.6: run {_INSTALL_HINT}"
             )
     # All three libraries are in the process already, so the adapter needs no search path.
-    inputs = [*sorted(_SOURCES.glob("*.cpp")), _library.PATH, *libraries]
+    linked = [_library.PATH, *libraries]
     return [
         *("-std=c++17", "-O2", "-DNDEBUG", "-shared", "-fPIC"),
         *("-DC10_USING_CUSTOM_GENERATED_MACROS", "-DET_EVENT_TRACER_ENABLED"),
         "-DET_USE_THREADPOOL",
         *(f"-I{folder}" for folder in (*_INCLUDES, headers, c10_headers)),
-        *map(str, inputs),
+        # As one translation unit, so that ExecuTorch's headers are parsed once.
+        *(f"-include{source}" for source in sorted(_SOURCES.glob("*.cpp"))),
+        *("-xc++", os.devnull, "-xnone"),
+        *map(str, linked),
     ]
 
 

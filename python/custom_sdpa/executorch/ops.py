@@ -1,15 +1,19 @@
-"""Importing this module defines `torch.ops.custom_sdpa.*`: ExecuTorch's ops with a layout flag for
-each tensor. A flag that is false means [B,S,H,D], true means [B,H,S,D], and None follows the first.
+"""Importing this module defines the ops that the adapter adds to ExecuTorch.
+
+`torch.ops.custom_sdpa.general_sdpa` is attention for any model. Beside it are ExecuTorch's five
+Llama ops, with a seq-dim flag for each tensor: false means [B,S,H,D], true means [B,H,S,D], and
+None follows the first. `kvcache::update_and_attend` gains the out form that lowering needs.
 
 Exported programs store these arguments by position. So an argument is never moved or removed, and
 a new one goes last, with a default.
 """
 
 from collections.abc import Callable
+from typing import NoReturn
 
 import torch
 
-from . import _eager
+from . import _eager, _layouts
 
 _QKV = "Tensor query, Tensor key, Tensor value"
 _OPTIONS = "Tensor? attn_mask=None, float dropout_p=0.0, bool is_causal=False, float? scale=None"
@@ -33,62 +37,52 @@ _PARAMETERS = {
     "update_cache_with_indices": (
         f"Tensor value, Tensor(a!) cache, SymInt start_pos, Tensor indices, {_UPDATE_FLAGS}"
     ),
+    "general_sdpa": (
+        f"{_QKV}, Tensor? attn_mask=None, bool is_causal=False, float? scale=None, "
+        "SymInt? start_pos=None, Tensor? kv_lens=None, int? window_left=None, "
+        "int? window_right=None, float softcap=0.0, Tensor? sinks=None, str layout='BHSD', "
+        "str? key_layout=None, str? value_layout=None, str? out_layout=None, "
+        "int? q_heads=None, int? kv_heads=None"
+    ),
 }
 
 
-def _heads(arguments: _eager.Arguments, tensor: str, flag: str) -> int:
-    """The head count of the argument `tensor`, which the argument `flag` lays out."""
-    shape = arguments[tensor].shape
-    torch._check(len(shape) == 4, lambda: f"{tensor} has {len(shape)} dimensions; expected 4")
-    transposed = arguments["is_seq_dim_2" if arguments[flag] is None else flag]
-    heads: int = shape[1 if transposed else 2]
-    return heads
-
-
-def _check_layouts(arguments: _eager.Arguments) -> None:
-    """Catches a wrong flag during the export, where it is cheapest to mend."""
-    if "cache" in arguments:
-        new = _heads(arguments, "value", "is_seq_dim_2")
-        cached = _heads(arguments, "cache", "is_cache_seq_dim_2")
-        torch._check(
-            new == cached,
-            lambda: f"by their seq-dim flags, value has {new} heads and cache has {cached}",
-        )
-        return
-    key, value = ("key_cache", "value_cache") if "key_cache" in arguments else ("key", "value")
-    q = _heads(arguments, "query", "is_seq_dim_2")
-    k = _heads(arguments, key, "is_k_seq_dim_2")
-    v = _heads(arguments, value, "is_v_seq_dim_2")
-    torch._check(
-        (k == v) & (q % k == 0),
-        lambda: (
-            f"by their seq-dim flags, query, {key} and {value} have {q}, {k} and {v} heads; "
-            "expected the last two to be equal and to divide the first"
-        ),
-    )
-
-
 def _meta_function(op: torch._ops.OpOverload) -> Callable[..., torch.Tensor]:
-    bind = _eager.binder(op)
+    defaults = _eager.defaults_of(op)
 
     def meta(*positional: object) -> torch.Tensor:
-        arguments = bind(positional)
-        _check_layouts(arguments)
+        arguments = _eager.bind(defaults, positional)
+        if "is_seq_dim_2" in arguments:
+            _layouts.check_seq_dim_flags(arguments, defaults)
         return _eager.new_output(arguments)
 
     return meta
 
 
-def _define() -> torch.library.Library:
-    library = torch.library.Library("custom_sdpa", "DEF")
+def _refuse_gradient(_context: object, _gradient: torch.Tensor) -> NoReturn:
+    raise NotImplementedError("custom_sdpa::general_sdpa is for inference, and has no gradient")
+
+
+def _define_ours() -> torch.library.Library:
+    library = torch.library.Library("custom_sdpa", "FRAGMENT")
     for name, parameters in _PARAMETERS.items():
         library.define(f"{name}({parameters}) -> Tensor")
         library.define(f"{name}.out({parameters}, *, Tensor(c!) out) -> Tensor(c!)")
         op = getattr(torch.ops.custom_sdpa, name).default
         torch.library.register_fake(op, _meta_function(op), lib=library)
-    _eager.serve(library)
+    torch.library.register_autograd("custom_sdpa::general_sdpa", _refuse_gradient, lib=library)
+    _eager.serve(library, _PARAMETERS)
     return library
 
 
-# The definitions last as long as this object does.
-_library = _define()
+def _define_update_and_attend_out() -> torch.library.Library:
+    library = torch.library.Library("kvcache", "FRAGMENT")
+    library.define(
+        "update_and_attend.out(Tensor q, Tensor k, Tensor v, Tensor position, SymInt layer_id, "
+        "float scale, ScalarType out_dtype, *, Tensor(a!) out) -> Tensor(a!)"
+    )
+    return library
+
+
+# The definitions last as long as these objects do.
+_libraries = _define_ours(), _define_update_and_attend_out()
