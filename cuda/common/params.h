@@ -91,7 +91,7 @@ struct TopK {
   // all keys are kept.
   View thresholds;
   // [list_index(), KV head, -, step]: the keys to gather for a run of list_queries queries, as
-  // KvTileIterator describes. Absent: the mainloop visits every visible key.
+  // QueryRun describes. Absent: the mainloop visits every visible key.
   View lists;
   int32_t heads_per_threshold;
   int32_t keep;

@@ -10,6 +10,7 @@ struct Interval {
   int begin;
   int end;
 
+  SDPA_INLINE int size() const { return end - begin; }
   SDPA_INLINE bool contains(int i) const { return i >= begin && i < end; }
   SDPA_INLINE bool covers(int first, int count) const {
     return first >= begin && end - first >= count;

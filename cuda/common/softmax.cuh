@@ -38,42 +38,4 @@ struct SoftmaxState {
   SDPA_INLINE float log_sum_exp() const { return max + __logf(sum); }
 };
 
-// The running state of a lane's two rows. With kFolded it takes raw products and each row's
-// positive scale * log2(e), and spends one multiply-add on each; otherwise it takes finished
-// logits.
-template <bool kFolded, class Lanes = MmaLanes>
-struct Softmax {
-  float max[2] = {-INFINITY, -INFINITY};
-  float sum[2] = {0.0f, 0.0f};  // this lane's share
-
-  // Turns scores into probabilities, and gives the factors for the output so far.
-  template <int N>
-  SDPA_INLINE void step(float (&scores)[N], float (&rescale)[2],
-                        const float (&scale_log2)[2] = {}) {
-    float top[2] = {fmaxf(scores[0], scores[1]), fmaxf(scores[2], scores[3])};
-#pragma unroll
-    for (int i = 4; i < N; ++i) top[half_of(i)] = fmaxf(top[half_of(i)], scores[i]);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float previous = max[half];
-      max[half] = fmaxf(previous, row_max<Lanes>(top[half]) * (kFolded ? scale_log2[half] : 1.0f));
-      top[half] = safe_max(max[half]);
-      rescale[half] = kFolded ? fast_exp2(previous - top[half]) : weight(previous, top[half]);
-      sum[half] *= rescale[half];
-    }
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const float shift = top[half_of(i)];
-      scores[i] = kFolded ? fast_exp2(fmaf(scores[i], scale_log2[half_of(i)], -shift))
-                          : weight(scores[i], shift);
-      sum[half_of(i)] += scores[i];
-    }
-  }
-
-  // The whole warp calls this together.
-  SDPA_INLINE SoftmaxState state(int half) const {
-    return {kFolded ? max[half] * kLn2 : max[half], row_sum<Lanes>(sum[half])};
-  }
-};
-
 }  // namespace sdpa

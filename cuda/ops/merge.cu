@@ -14,6 +14,8 @@ extern "C" __global__ void __launch_bounds__(kOpThreads)
     const float top = across_warp(lse, [](float a, float b) { return fmaxf(a, b); });
     const float own_weight = weight(lse, safe_max(top));
     const SoftmaxState state = {top, warp_sum(own_weight)};
+    // Normalised weights keep the sum below from overflowing.
+    const float own_factor = own_weight / state.sum;
     const unsigned counted = __ballot_sync(kAllLanes, lse != -INFINITY);
     if (p.lse.data && lane_id() == 0) write(at(p.lse, batch, head, token), state.log_sum_exp());
 
@@ -22,15 +24,13 @@ extern "C" __global__ void __launch_bounds__(kOpThreads)
       const int64_t byte = (first + lane_id()) * element_size(p.out.dtype);
       float sum = 0.0f;
       for (int part = 0; part < p.parts; ++part) {
-        const float factor = __shfl_sync(kAllLanes, own_weight, part);
+        const float factor = __shfl_sync(kAllLanes, own_factor, part);
         if (exists && (counted >> part & 1)) {
           sum = fmaf(factor,
                      read_float(at(parts.outs[part], batch, head, token) + byte, p.out.dtype), sum);
         }
       }
-      if (exists)
-        write_float(at(p.out, batch, head, token) + byte, p.out.dtype,
-                    counted == 0 ? 0.0f : sum / state.sum);
+      if (exists) write_float(at(p.out, batch, head, token) + byte, p.out.dtype, sum);
     }
   });
 }

@@ -15,7 +15,7 @@ SDPA_INLINE unsigned flags_of(const char* address, int32_t dtype) {
 // One thread block for each mask block. `heads`, `rows` and `columns` count the summary's bytes,
 // which are contiguous.
 extern "C" __global__ void __launch_bounds__(4 * kMaskBlock)
-    summarise_mask(const __grid_constant__ Params p, uint8_t* summary, unsigned heads,
+    summarize_mask(const __grid_constant__ Params p, uint8_t* summary, unsigned heads,
                    unsigned rows, unsigned columns) {
   constexpr int kQueriesAtOnce = 4;
   const unsigned line = blockIdx.x / columns;

@@ -8,7 +8,7 @@
 namespace sdpa {
 
 // A key's rank is higher for a higher score, and then for an earlier key. NaN is highest, so that
-// it is not lost. No key has rank 0.
+// it is not lost. No key has rank 0, which stands for a hidden one.
 using Rank = uint64_t;
 
 SDPA_INLINE Rank rank_of(float score, int key) {
@@ -27,8 +27,8 @@ SDPA_INLINE Threshold threshold_at(Rank bound) {
 // Lives in shared memory. Every method is called by the whole block.
 class RadixSelect {
  public:
-  // A bound that exactly the best `keep` of the items reach; 0 if that is all of them. `rank(i)`
-  // ranks item i. Radix selection, from the highest digit until no more are needed.
+  // A bound that exactly the best `keep` of the items reach; 0 if fewer are not hidden. `rank(i)`
+  // ranks item i. It goes from the highest digit down until no more are needed.
   template <class RankOf>
   SDPA_INLINE Rank bound(int items, int keep, RankOf rank) {
     if (items <= keep) return 0;
@@ -53,20 +53,25 @@ class RadixSelect {
       if (wanted > high && wanted <= high + low) found_ = {digit - 1, wanted - high, low};
       __syncthreads();
       bound |= Rank{static_cast<unsigned>(found_.x)} << shift;
+      if (bound == 0) return 0;  // no key has a highest digit of 0
       settled = ~Rank{0} << shift;
       keep = found_.y;
       if (keep == found_.z || shift == 0) return bound;
     }
   }
 
-  // Calls take(place, i) for each item i that passes `test`, and returns how many did. Places
-  // count up from 0, and are the same on every run. A thread tests kBatch items at a time.
-  template <int kBatch, class Test, class Take>
-  SDPA_INLINE int gather(int items, Test test, Take take) {
+  // Calls take(place, i) for each item i that passes `test` and `confirm`, and returns how many
+  // did. Places count up from 0, and are the same on every run. A thread tests kBatch items at a
+  // time, so that their loads overlap, and then confirms those that passed one by one.
+  template <int kBatch, class Test, class Take, class Confirm = std::nullptr_t>
+  SDPA_INLINE int gather(int items, Test test, Take take, Confirm confirm = nullptr) {
     int total = 0;
 #pragma unroll 1
     for (int left = items; left > 0; left -= kBatch * kTopKThreads) {
       const unsigned first = items - left + threadIdx.x;
+      const auto lowest = [&](unsigned bits) {
+        return static_cast<int>(first) + (__ffs(static_cast<int>(bits)) - 1) * kTopKThreads;
+      };
       unsigned passed = 0;
 #pragma unroll
       for (int j = 0; j < kBatch; ++j) {
@@ -75,10 +80,14 @@ class RadixSelect {
                                         i < static_cast<unsigned>(items))
                   << j;
       }
-      const int2 sum = sums(__popc(passed));
-      for (int place = total + sum.x; passed != 0; passed &= passed - 1, ++place) {
-        take(place, static_cast<int>(first) + (__ffs(static_cast<int>(passed)) - 1) * kTopKThreads);
+      if constexpr (!std::is_null_pointer_v<Confirm>) {
+        for (unsigned rest = passed; rest != 0; rest &= rest - 1) {
+          if (!confirm(lowest(rest))) passed ^= rest & -rest;
+        }
       }
+      const int2 sum = sums(__popc(passed));
+      for (int place = total + sum.x; passed != 0; passed &= passed - 1, ++place)
+        take(place, lowest(passed));
       total += sum.y;
       __syncthreads();
     }

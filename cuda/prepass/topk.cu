@@ -1,5 +1,5 @@
-// The dynamic mask's selection: a threshold for each query and, where queries see nested sets of
-// keys, short lists of the keys that are worth gathering.
+// The dynamic mask's top-k pre-pass: a threshold for each query and, unless a mask differs from row
+// to row, short lists of the keys that are worth gathering.
 #include "common/fragment.cuh"
 #include "radix_select.cuh"
 
@@ -20,169 +20,217 @@ SDPA_INLINE bool find_run(const Params& p, int run_queries, int& run, int& batch
   return true;
 }
 
-// Without a mask or a left bound, a run of queries sees its first query's keys, the early ones, and
-// up to one new key for each further query. Only the best `keep` early keys can be kept at all, and
-// only the worst of those can be pushed out, so the thresholds come from a short contest.
+// Writes a QueryRun's key list and thresholds. A threshold is never a safe key, so it is found by
+// ranking a few borderline keys against each other. A mask must be the same for all rows.
 class RunSelector {
  public:
-  struct Shared {
-    RadixSelect radix_select;
-    Rank candidates[kMaxCandidates];
-    Rank borderline[2 * kMaxListQueries];
-    Rank bounds[kMaxListQueries];  // with so many new keys in sight
+  // The ranks of the keys that a query sees and the one before it does not, and the reverse; or 0.
+  struct alignas(16) Change {
+    Rank entering;
+    Rank leaving;
   };
 
-  SDPA_INLINE RunSelector(const Params& p, const TopK& s, Shared& shared, int batch, int head)
+  struct Shared {
+    RadixSelect radix_select;
+    union {
+      Rank candidates[kMaxCandidates];  // until the list is written
+      Change changes[kMaxListQueries];
+    };
+    Rank borderline[2 * kMaxListQueries];  // the listed keys that are not safe
+    Rank bounds[kMaxListQueries];          // each query's lowest rank to keep
+  };
+
+  SDPA_INLINE RunSelector(const Params& p, const TopK& topk, Shared& shared, int batch, int head,
+                          int first_query)
       : p_(p),
-        s_(s),
+        topk_(topk),
         shared_(shared),
         sequence_(p, batch),
+        run_(topk, sequence_, first_query),
         head_(head),
-        scores_(at(p.key_scores, batch, head)) {}
+        scores_(at(p.key_scores, batch, head)),
+        mask_(at(p.mask, sequence_.q_batch)) {}
 
-  SDPA_INLINE void select(int first_query) {
-    const int queries = min(s_.list_queries, sequence_.queries - first_query);
-    if (queries <= 0) return;
-    const int early = sequence_.visible(first_query).end;
-    const int fresh = sequence_.visible(first_query + queries - 1).end - early;
+  SDPA_INLINE void select() {
+    if (run_.queries <= 0) return;
     shared_.bounds[thread()] = 0;
-    if (early + fresh > s_.keep) {
-      const int safe = min(fresh == 0 ? s_.keep : safe_keys(s_, sequence_, first_query), early);
-      int* list =
-          reinterpret_cast<int*>(at(s_.lists, list_index(s_, sequence_, first_query), head_));
-      list_best(early, safe, list);
-      if (fresh > 0) find_thresholds(early, fresh, safe);
+    if (run_.keys.size() > topk_.keep) {
+      int* list = reinterpret_cast<int*>(
+          at(topk_.lists, list_index(topk_, sequence_, run_.first_query), head_));
+      const int best = list_best(list);
+      for (int i = best + thread(); i < run_.list_size(); i += kTopKThreads)
+        list[i] = i < run_.best ? -1 : run_.keys.begin + (i - run_.best);
+      if (run_.keys.size() > run_.shared.size()) find_thresholds(best);
     }
     __syncthreads();
-    if (thread() < queries) {
-      const int query = first_query + thread();
-      write(at(s_.thresholds, sequence_.q_batch, head_, sequence_.first_row + query),
-            threshold_at(shared_.bounds[sequence_.visible(query).end - early]));
+    if (thread() < run_.queries) {
+      const int row = sequence_.first_row + run_.first_query + thread();
+      write(at(topk_.thresholds, sequence_.q_batch, head_, row),
+            threshold_at(shared_.bounds[thread()]));
     }
   }
 
  private:
   static SDPA_INLINE int thread() { return static_cast<int>(threadIdx.x); }
 
-  SDPA_INLINE Rank rank(int key) const {
+  SDPA_INLINE Rank unmasked_rank(int key) const {
     return rank_of(read_float(scores_ + key * p_.key_scores.row, p_.key_scores.dtype), key);
   }
 
-  // Lists the best `keep` early keys, the best `safe` of them first. The others enter the contest.
-  SDPA_INLINE void list_best(int early, int safe, int* list) {
-    RadixSelect& radix_select = shared_.radix_select;
-    const int candidates = shortlist(early);
-    const int items = candidates > 0 ? candidates : early;
-    const auto item = [&](int i) { return candidates > 0 ? shared_.candidates[i] : rank(i); };
-    const Rank safe_bound = radix_select.bound(items, safe, item);
-    radix_select.gather<4>(
-        items, [&](int i) { return item(i) >= safe_bound; },
-        [&](int place, int i) { list[place] = threshold_at(item(i)).key; });
-    if (safe == s_.keep) return;
-    const Rank bound = radix_select.bound(items, s_.keep, item);
-    radix_select.gather<4>(
-        items, [&](int i) { return item(i) >= bound && item(i) < safe_bound; },
-        [&](int place, int i) {
-          shared_.borderline[place] = item(i);
-          list[safe + place] = threshold_at(item(i)).key;
-        });
+  SDPA_INLINE bool is_masked(int key) const {
+    return p_.mask.data && mask_value(mask_ + key * p_.mask.column, p_.mask.dtype) == -INFINITY;
   }
 
-  // TopK takes several passes, so it pays to make just one over all the keys, with a bound
-  // that a sample suggests. Returns how many candidates that left, or 0 if too few or too many.
-  SDPA_INLINE int shortlist(int early) {
-    if (s_.keep > kMaxCandidates * 5 / 8) return 0;
-    Threshold threshold;
-    if (early > kMaxCandidates) {
-      const int spacing = max(ceil_div(early, kMaxCandidates), 16);
-      const int samples = early / spacing;
+  SDPA_INLINE Rank rank(int key) const {
+    const Rank unmasked = unmasked_rank(key);
+    return is_masked(key) ? 0 : unmasked;
+  }
+
+  // Lists the best shared keys, the safe ones first, and returns how many there are.
+  SDPA_INLINE int list_best(int* list) {
+    RadixSelect& select = shared_.radix_select;
+    const int candidates = shortlist();
+    const int items = candidates >= 0 ? candidates : run_.shared.size();
+    const auto item = [&](int i) {
+      return candidates >= 0 ? shared_.candidates[i] : rank(run_.shared.begin + i);
+    };
+    const Rank safe_bound = max(select.bound(items, run_.safe, item), Rank{1});
+    const int safe = select.gather<4>(
+        items, [&](int i) { return item(i) >= safe_bound; },
+        [&](int place, int i) { list[place] = threshold_at(item(i)).key; });
+    if (run_.safe == run_.best) return safe;
+    const Rank bound = max(select.bound(items, run_.best, item), Rank{1});
+    return safe + select.gather<4>(
+                      items, [&](int i) { return item(i) >= bound && item(i) < safe_bound; },
+                      [&](int place, int i) {
+                        shared_.borderline[place] = item(i);
+                        list[safe + place] = threshold_at(item(i)).key;
+                      });
+  }
+
+  // Radix selection takes several passes, so it pays to make just one over all the shared keys,
+  // with a threshold that a sample suggests. Returns how many candidates that left, or -1 if too
+  // few or too many.
+  SDPA_INLINE int shortlist() {
+    if (topk_.keep > kMaxCandidates * 5 / 8) return -1;
+    const int keys = run_.shared.size();
+    Rank bound = 0;
+    if (keys > kMaxCandidates) {
+      const int spacing = max(ceil_div(keys, kMaxCandidates), 16);
+      const int samples = keys / spacing;
       for (int i = thread(); i < samples; i += kTopKThreads) {
-        const auto jitter =
-            static_cast<int>(__umulhi(i * 0x9e3779b9U, spacing));  // against periodic scores
-        shared_.candidates[i] = rank(i * spacing + jitter);
+        // The jitter guards against periodic scores.
+        const auto jitter = static_cast<int>(__umulhi(i * 0x9e3779b9U, spacing));
+        shared_.candidates[i] = rank(run_.shared.begin + i * spacing + jitter);
       }
-      const float expected = static_cast<float>(s_.keep) / static_cast<float>(spacing);
+      const float expected = static_cast<float>(topk_.keep) / static_cast<float>(spacing);
       const int wanted = static_cast<int>(expected + 4.0f * __fsqrt_rn(expected)) + 5;
-      threshold = threshold_at(shared_.radix_select.bound(
-          samples, wanted, [&](int i) { return shared_.candidates[i]; }));
+      bound =
+          shared_.radix_select.bound(samples, wanted, [&](int i) { return shared_.candidates[i]; });
       __syncthreads();
     }
+    const Threshold threshold = threshold_at(bound);
     const int32_t dtype = p_.key_scores.dtype;
-    const int count = dtype == kF32 ? filter<f32>(early, threshold)
-                                    : (dtype == kF16 ? filter<f16>(early, threshold)
-                                                     : filter<bf16>(early, threshold));
-    if (count < min(s_.keep, early) || count > kMaxCandidates) return 0;
+    const int count = dtype == kF32
+                          ? filter<f32>(threshold)
+                          : (dtype == kF16 ? filter<f16>(threshold) : filter<bf16>(threshold));
+    if ((bound != 0 && count < topk_.keep) || count > kMaxCandidates) return -1;
     for (int i = thread(); i < count; i += kTopKThreads)
-      shared_.candidates[i] = rank(static_cast<int>(shared_.candidates[i]));
+      shared_.candidates[i] = unmasked_rank(static_cast<int>(shared_.candidates[i]));
     __syncthreads();
     return count;
   }
 
+  // Makes candidates of the shared keys that neither the threshold nor the mask drops.
   template <class Score>
-  SDPA_INLINE int filter(int early, Threshold threshold) {
+  SDPA_INLINE int filter(Threshold threshold) {
+    const int begin = run_.shared.begin;
     const auto stride = static_cast<uint64_t>(p_.key_scores.row);
-    const auto passes = [&](int key) {
+    const auto passes = [&](int i) {
+      const int key = begin + i;
       return !threshold.drops(
           static_cast<float>(read<Score>(scores_ + static_cast<uint32_t>(key) * stride)), key);
     };
-    return shared_.radix_select.gather<32>(early, passes, [&](int place, int key) {
-      if (place < kMaxCandidates) shared_.candidates[place] = key;
-    });
+    const auto take = [&](int place, int i) {
+      if (place < kMaxCandidates) shared_.candidates[place] = begin + i;
+    };
+    return shared_.radix_select.gather<32>(run_.shared.size(), passes, take,
+                                           [&](int i) { return !is_masked(begin + i); });
   }
 
-  // A key is the threshold while it is in sight and keep - 1 keys are better.
-  SDPA_INLINE void find_thresholds(int early, int fresh, int safe) {
-    Rank* borderline = shared_.borderline;
-    const int old = min(early, s_.keep) - safe;
-    if (thread() < fresh) borderline[old + thread()] = rank(early + thread());
+  // A key is a query's threshold if the query sees it and keep - 1 better keys. A thread follows
+  // one borderline or entering key through the run. Counting every safe key as better is harmless:
+  // a key that beats one of them cannot reach keep - 1 even so.
+  SDPA_INLINE void find_thresholds(int best) {
+    const int safe = min(run_.safe, best);
+    const int before = run_.shared.begin - run_.keys.begin;
+    const int borderline = best - safe + before;
+    if (thread() < before)
+      shared_.borderline[best - safe + thread()] = rank(run_.keys.begin + thread());
+    if (thread() < run_.queries) {
+      const Interval earlier = sequence_.visible(run_.first_query + max(thread() - 1, 0));
+      const Interval now = sequence_.visible(run_.first_query + thread());
+      shared_.changes[thread()] = {now.end > earlier.end ? rank(earlier.end) : 0,
+                                   now.begin > earlier.begin ? rank(earlier.begin) : 0};
+    }
     __syncthreads();
-    for (int i = thread(); i < old + fresh; i += kTopKThreads) {
-      const Rank mine = borderline[i];
+    for (int i = thread(); i < borderline + run_.queries; i += kTopKThreads) {
+      const Rank own =
+          i < borderline ? shared_.borderline[i] : shared_.changes[i - borderline].entering;
+      if (own == 0) continue;
+      const Interval seen_by = queries_that_see(threshold_at(own).key);
       int better = safe;
 #pragma unroll 8
-      for (int j = 0; j < old; ++j) better += borderline[j] > mine;
-      Interval turn = {0, 0};  // in new keys seen; `better` only grows
+      for (int j = 0; j < borderline; ++j) better += shared_.borderline[j] > own;
 #pragma unroll 8
-      for (int seen = 0; seen <= fresh; ++seen) {
-        turn.begin += better < s_.keep - 1;
-        turn.end += better < s_.keep;
-        better += borderline[old + min(seen, fresh - 1)] > mine;
+      for (int query = 0; query < run_.queries; ++query) {
+        const Change change = shared_.changes[query];
+        better += (change.entering > own) - (change.leaving > own);
+        if (better == topk_.keep - 1 && seen_by.contains(query)) shared_.bounds[query] = own;
       }
-      for (int seen = max(turn.begin, i - old + 1); seen < turn.end; ++seen)
-        shared_.bounds[seen] = mine;
     }
   }
 
+  // Counted from the run's first query.
+  SDPA_INLINE Interval queries_that_see(int key) const {
+    const int64_t offset = int64_t{key} - run_.first_query + 1;
+    return {clamp(offset - sequence_.upper, 0, run_.queries),
+            clamp(offset - sequence_.lower, 0, run_.queries)};
+  }
+
   const Params& p_;
-  const TopK& s_;
+  const TopK& topk_;
   Shared& shared_;
   Sequence sequence_;
+  QueryRun run_;
   int head_;
   const char* scores_;
+  const char* mask_;
 };
 
 }  // namespace
 
 // One block for each KV head and run of list_queries queries.
 extern "C" __global__ void __launch_bounds__(kTopKThreads, 2)
-    select_lists(const __grid_constant__ Params p, const __grid_constant__ TopK s) {
+    topk_lists(const __grid_constant__ Params p, const __grid_constant__ TopK topk) {
   static_assert(kMaxListQueries == kTopKThreads);
   __shared__ RunSelector::Shared shared;
   int run = static_cast<int>((gridDim.x - 1 - blockIdx.x) / p.kv_heads);  // longest first
   int batch;
   await_earlier_kernels();
-  if (!find_run(p, s.list_queries, run, batch)) return;
-  RunSelector(p, s, shared, batch, static_cast<int>(blockIdx.x % p.kv_heads))
-      .select(run * s.list_queries);
+  if (!find_run(p, topk.list_queries, run, batch)) return;
+  RunSelector(p, topk, shared, batch, static_cast<int>(blockIdx.x % p.kv_heads),
+              run * topk.list_queries)
+      .select();
 }
 
-// One block for each threshold, for any mask and window.
+// One block for each threshold, for a mask that differs from row to row.
 extern "C" __global__ void __launch_bounds__(kTopKThreads)
-    select_cutoffs(const __grid_constant__ Params p, const __grid_constant__ TopK s) {
+    topk_thresholds(const __grid_constant__ Params p, const __grid_constant__ TopK topk) {
   __shared__ RadixSelect radix_select;
-  const int heads = p.kv_heads * p.group / s.heads_per_threshold;
+  const int heads = p.kv_heads * p.group / topk.heads_per_threshold;
   const int threshold_head = static_cast<int>(blockIdx.x % heads);
-  const int head = threshold_head * s.heads_per_threshold;
+  const int head = threshold_head * topk.heads_per_threshold;
   int query = static_cast<int>(blockIdx.x / heads);
   int batch;
   await_earlier_kernels();
@@ -191,14 +239,14 @@ extern "C" __global__ void __launch_bounds__(kTopKThreads)
   const Interval keys = sequence.visible(query);
   const char* mask = at(p.mask, sequence.q_batch, head, sequence.first_row + query);
 
-  const Rank bound = radix_select.bound(keys.end - keys.begin, s.keep, [&](int i) -> Rank {
+  const Rank bound = radix_select.bound(keys.end - keys.begin, topk.keep, [&](int i) -> Rank {
     const int key = keys.begin + i;
     if (p.mask.data && mask_value(mask + key * p.mask.column, p.mask.dtype) == -INFINITY) return 0;
     return rank_of(read_float(at(p.key_scores, batch, head / p.group, key), p.key_scores.dtype),
                    key);
   });
   if (threadIdx.x == 0)
-    write(at(s.thresholds, sequence.q_batch, threshold_head, sequence.first_row + query),
+    write(at(topk.thresholds, sequence.q_batch, threshold_head, sequence.first_row + query),
           threshold_at(bound));
 }
 

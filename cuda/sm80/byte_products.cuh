@@ -4,6 +4,8 @@
 // products take Q's dimensions in the order in which K's arrive, and leave the output's permuted.
 #pragma once
 
+#include <cfloat>
+
 #include "products.cuh"
 #include "score_modifiers.cuh"
 
@@ -103,28 +105,34 @@ SDPA_INLINE void add_byte_values(float (&out)[kOut], const float (&p)[N], Tile v
   }
 }
 
-// Multiplies probabilities by their values' scales. The products could underflow an f16, so they
-// are counted in a unit that follows the largest scale so far, as is the output.
-template <int N>
-SDPA_INLINE void apply_value_scales(float (&p)[N], float (&rescale)[2], float& unit, Tile v) {
-  constexpr float kHeadroom = 16384;
-  float scales[N];
-  float largest = 0;
+// Multiplies probabilities by their values' scales. The products could leave the range of f16, so
+// each row counts them, and its output, in a unit that follows its largest product so far. The unit
+// also takes in the softmax's `rescale`. A hidden key's product is 0, and does not move it.
+template <int N, int kOut>
+SDPA_INLINE void apply_value_scales(float (&p)[N], const float (&rescale)[2], float (&unit)[2],
+                                    float (&out)[kOut], Tile v) {
+  constexpr float kMost = 32768;    // units in a product
+  constexpr float kAtFirst = 2048;  // units in the product that sets a new unit
+  unit[0] *= rescale[0];
+  unit[1] *= rescale[1];
+  float largest[2] = {kMost * FLT_MIN, kMost * FLT_MIN};  // so that a unit has an inverse
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    scales[i] = v.metadata<KeyMetadata>(2 * MmaLanes::quad() + column_of(i)).scale;
-    largest = fmaxf(largest, fabsf(scales[i]));
+    p[i] *= v.metadata<KeyMetadata>(2 * MmaLanes::quad() + column_of(i)).scale;
+    largest[half_of(i)] = fmaxf(largest[half_of(i)], fabsf(p[i]));
   }
-  const float needed = row_max(largest) / kHeadroom;
-  if (needed > unit) {
-    const float grown = 2 * needed;
-    rescale[0] *= __fdividef(unit, grown);
-    rescale[1] *= __fdividef(unit, grown);
-    unit = grown;
-  }
-  const float inverse = __fdividef(1.0f, unit);
+  if (__any_sync(kAllLanes, largest[0] > kMost * unit[0] || largest[1] > kMost * unit[1])) {
+    float factor[2] = {1.0f, 1.0f};
 #pragma unroll
-  for (int i = 0; i < N; ++i) p[i] *= scales[i] * inverse;
+    for (int half = 0; half < 2; ++half) {
+      const float top = row_max(largest[half]);
+      if (top <= kMost * unit[half]) continue;
+      factor[half] = unit[half] * fast_inverse(top / kAtFirst);
+      unit[half] = top / kAtFirst;
+    }
+    scale_rows(out, factor);
+  }
+  scale_rows(p, {fast_inverse(unit[0]), fast_inverse(unit[1])});
 }
 
 }  // namespace sdpa

@@ -35,7 +35,7 @@ SDPA_INLINE void decode(const Params& p, const Tiling& t, const Split& split, ch
                                 S::kRows * kPitch << log_row_warps, warps >> log_row_warps};
         save_fragment<S>(parts.at(mainloop.first_row(), warp_id() >> log_row_warps), kPitch,
                          rows.count - mainloop.first_row(), mainloop.softmax[0], mainloop.out[0],
-                         mainloop.out_unit);
+                         mainloop.out_units);
         combiner.run(rows, kv_split, first_column, parts);
       });
 }

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "combine.cuh"
+#include "nonfinite_values.cuh"
 #include "shape.cuh"
 
 namespace sdpa {
@@ -18,12 +19,17 @@ class BaseDecodeMainloop {
   static constexpr int kTileBytes = S::kKeys * S::kKeyBytes;
   static constexpr int kPipelineBytes = S::kStages * 2 * kTileBytes;
 
-  Softmax<false> softmax;
+  Softmax<typename S::Type> softmax[1];
   float out[1][S::kDim / 2] = {};
 
   SDPA_INLINE BaseDecodeMainloop(const Params& p, const Tiling& t, const RowTile& rows,
                                  const KvTileIterator& kv_iter, char* stages)
-      : p_(p), t_(t), rows_(rows), kv_iter_(kv_iter), stages_(stages) {}
+      : p_(p),
+        t_(t),
+        rows_(rows),
+        kv_iter_(kv_iter),
+        stages_(stages),
+        headroom_(headroom<T>(rows.sequence)) {}
 
   SDPA_INLINE void run() {
     // Unsigned, since the last tiles may lie past 2^31.
@@ -124,18 +130,31 @@ class BaseDecodeMainloop {
     __syncwarp();
     Products<T>::add_scores(scores[0], q_, tile(stage, 0));
 #pragma unroll
-    for (float& score : scores[0]) score *= p_.scale;
-    if (SDPA_RARELY(present != kAllKeys || !kv_iter_.full.covers(first, S::kKeys)))
+    for (float& score : scores[0]) score = __fmul_rn(score, p_.scale);
+    if (SDPA_RARELY(present != kAllKeys || !kv_iter_.full.covers(first, S::kKeys))) {
       hide(scores[0], first, present);
+      // The keys hidden from a single query were never loaded.
+      if (rows_.first_query != rows_.last_query) hand_out_nonfinite(scores, tile(stage, 1));
+    }
 
     float rescale[2];
-    softmax.step(scores[0], rescale);
+    softmax[0].step(scores[0], rescale, headroom_);
     if (__any_sync(kAllLanes, rescale[0] != 1.0f || rescale[1] != 1.0f))
       scale_rows(out[0], rescale);
     await_copies<2>();
     __syncwarp();
     Products<T>::add_values(out, scores, tile(stage, 1));
     __syncwarp();
+  }
+
+  SDPA_INLINE void hand_out_nonfinite(const float (&scores)[1][S::kKeys / 2], Tile v) {
+    using Nonfinite = NonfiniteValues<S>;
+    await_copies<2>();
+    __syncwarp();
+    if (!SDPA_RARELY(__any_sync(kAllLanes, Nonfinite::template found<S::kKeys>(v)))) return;
+    Nonfinite::add_to_rows(out, softmax, scores, v);
+    __syncwarp();
+    Nonfinite::template clear<S::kKeys>(v);
   }
 
   SDPA_INLINE void hide(float (&scores)[S::kKeys / 2], int first, unsigned present) const {
@@ -152,6 +171,7 @@ class BaseDecodeMainloop {
   const RowTile& rows_;
   const KvTileIterator& kv_iter_;
   char* stages_;
+  int headroom_;
   uint4 q_[S::kDim / 16];
 };
 
@@ -173,7 +193,7 @@ SDPA_INLINE void base_decode(const Params& p, const Tiling& t, const Split& spli
         float* own = parts.at(0, warp_id());
         WarpMainloop mainloop(p, t, rows, kv_iter, reinterpret_cast<char*>(own));
         mainloop.run();
-        save_fragment<S>(own, parts.row_pitch, rows.count, mainloop.softmax, mainloop.out[0]);
+        save_fragment<S>(own, parts.row_pitch, rows.count, mainloop.softmax[0], mainloop.out[0]);
         combiner.run(rows, kv_split, 0, parts);
       });
 }

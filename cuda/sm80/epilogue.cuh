@@ -5,12 +5,16 @@
 
 namespace sdpa {
 
-// Adds the sink, writes the log-sum-exp if this thread `reports`, and returns the output's factor.
+// Adds the sink, writes the log-sum-exp if this thread `reports`, and returns the factor that
+// normalises the output. T is the type that chose the probabilities' headroom.
+template <class T>
 SDPA_INLINE float finish_row(const Params& p, const RowTile& rows, Row row, SoftmaxState state,
                              bool reports) {
+  const float unscale = power_of_two(headroom<T>(rows.sequence));
+  state.sum *= unscale;
   const float factor = state.finish(p, row.head);
   if (reports && p.lse.data) write(rows.in(p.lse, row), state.log_sum_exp());
-  return factor;
+  return factor * unscale;
 }
 
 // Writes those of columns `column` and `column + 1` that exist.
@@ -40,7 +44,8 @@ SDPA_INLINE void store_fragment(const Params& p, const Tiling& t, const RowTile&
     const int index = first_row + Lanes::row() + 8 * half;
     if (index >= rows.count) continue;
     const Row row = rows.row(t, index);
-    const float factor = finish_row(p, rows, row, state, first_column + Lanes::quad() == 0);
+    const float factor =
+        finish_row<Operand>(p, rows, row, state, first_column + Lanes::quad() == 0);
     char* to = rows.in(p.out, row) + first_column * sizeof(T);
 #pragma unroll
     for (int i = 2 * half; i < kOut; i += 4) {

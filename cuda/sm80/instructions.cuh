@@ -16,6 +16,17 @@ SDPA_INLINE int operator%(int number, const Divisor& by) { return number - numbe
 // uniform registers, and knows that branches on it do not diverge.
 SDPA_INLINE int uniform(int x) { return __shfl_sync(kAllLanes, x, 0); }
 
+// A block-wide barrier that also tells whether `condition` holds in any thread. The second vote
+// shows the compiler that branches on the answer do not diverge.
+SDPA_INLINE bool any_in_block(bool condition) {
+  return __any_sync(kAllLanes, __syncthreads_or(condition));
+}
+
+// A barrier for some of a block's warps. Barrier 0 is that of __syncthreads().
+SDPA_INLINE void named_barrier(int id, int warps) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(32 * warps) : "memory");
+}
+
 // Starts copying 16 bytes that the L2 cache should give up first. ptxas 13.0 makes an illegal
 // instruction of this if it can split a uniform part off `to`: derive that from per_lane().
 SDPA_INLINE void copy_once(uint32_t to, const void* from) {
@@ -79,6 +90,12 @@ SDPA_INLINE void mma(int* c, const uint4& a, uint32_t b0, uint32_t b1) {
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+SDPA_INLINE float fast_inverse(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
 }
 
 SDPA_INLINE int inclusive_sum(int x) {

@@ -8,12 +8,18 @@
 namespace sdpa {
 
 struct alignas(16) KeyMetadata {
-  float bias;   // of K: the key's score, or -inf if there is no such key
+  // Of K: the key's score. Of V: its element of a gathered mask. -inf if there is no such key.
+  float bias;
   int key;      // of K
   float scale;  // of 8-bit rows
   float zero;
 };
 static_assert(sizeof(KeyMetadata) == kKeyMetadataBytes);
+
+// Beside key lists a mask is the same for all rows, and is gathered with the keys.
+SDPA_INLINE bool gathers_mask(const Params& p, const Tiling& t) {
+  return p.mask.data && t.topk.lists.data;
+}
 
 // A warp loads kCount keys of each tile, lane i the i-th. Keys past the iterator's end, or whose
 // page does not exist, are not read: they become hidden zeros.
@@ -29,10 +35,11 @@ class KvLoader {
         first_column_(first_column),
         k_head_(at(p.k, 0, rows.kv_head)),
         v_head_(at(p.v, 0, rows.kv_head) + first_column * stored_size(p.v)),
-        in_granules_(t.has_runs && kv_iter.listed == 0 &&
-                             (p.page_size == 0 || kv_iter.steps.begin % kGranule == 0)
-                         ? kAllKeys
-                         : 0) {}
+        in_granules_(
+            t.whole_granules && kv_iter.listed == 0 &&
+                    (p.page_size == 0 || (kv_iter.steps.begin + kv_iter.skipped) % kGranule == 0)
+                ? kAllKeys
+                : 0) {}
 
   // Starts reading a tile's entries in the key list and the page table. Call it ahead of the
   // previous tile's copies, or the reads queue behind them.
@@ -71,6 +78,11 @@ class KvLoader {
       fetch_score(metadata, found.key);
     } else {
       metadata.bias = exists ? 0.0f : -INFINITY;
+    }
+    if (gathers_mask(p_, t_)) {
+      const char* element = at(p_.mask, rows_.sequence.q_batch) + found.key * p_.mask.column;
+      v.metadata<KeyMetadata>(lane_id()).bias =
+          exists ? mask_value(element, p_.mask.dtype) : -INFINITY;
     }
     if (p_.k_scale.data) fetch_scale(metadata, p_.k_scale, p_.k_zero, slot, exists);
     if (p_.v_scale.data)

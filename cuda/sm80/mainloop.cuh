@@ -5,9 +5,10 @@
 // more warps than the rows need, the keys of each tile too.
 #pragma once
 
-#include "byte_products.cuh"
+#include "nonfinite_values.cuh"
 #include "score_modifiers.cuh"
 #include "shape.cuh"
+#include "two_level_sums.cuh"
 
 namespace sdpa {
 
@@ -17,9 +18,9 @@ class Mainloop {
   using T = typename S::Type;
   using Lanes = typename Products<T>::Lanes;
 
-  Softmax<false, Lanes> softmax[S::kFragments];
+  Softmax<T, Lanes> softmax[S::kFragments];
   float out[S::kFragments][S::kColumns / 2] = {};
-  float out_unit = 1e-30f;  // of `out`, if V is widened in registers
+  float out_units[2] = {};  // of the rows of `out`, if V is widened in registers
 
   // `row_warps` is a power of two.
   SDPA_INLINE Mainloop(const Params& p, const Tiling& t, const RowTile& rows, int first_column,
@@ -31,6 +32,7 @@ class Mainloop {
         warp_(uniform(warp_id())),
         row_warps_(row_warps),
         tile_keys_(warps * kWarpKeys),
+        headroom_(headroom<T>(rows.sequence)),
         q_(Tile::padded(shared, S::kQueryBytes, kQueryMetadataBytes)) {}
 
   SDPA_INLINE int first_row() const { return (warp_ & (row_warps_ - 1)) * S::kRows; }
@@ -44,6 +46,9 @@ class Mainloop {
     KeyTile next = tiles.next();
     PageLookup next_keys = loader.look_up(next.first + own);
     if (owns_rows) fetch_queries<S>(p_, t_, rows_, first_row(), q_.from(first_row()));
+
+    typename TwoLevelSums<S>::Totals totals;
+    TwoLevelSums<S> sums(totals);
 
     // The rounds before 0 only fill the pipeline.
     KeyTile in_flight[S::kStages] = {};
@@ -69,21 +74,31 @@ class Mainloop {
       if (SDPA_RARELY(t_.widens && (round == 0 || !S::kBytes)))
         widen(round, own, round == 0 && owns_rows);
       synchronize(round == 0);
+      const int keys = min(tile_keys_, kv_iter.steps.end - tile.first);
+      bool has_nonfinite = false;
+      if (SDPA_RARELY(tile.masked || !kv_iter.full.covers(tile.first, keys)))
+        has_nonfinite = vote(Nonfinite::template found<kWarpKeys>(v_tile(round).from(own)));
+
       const int begin = (warp_ & -row_warps_) * kWarpKeys;
-      const int end = min(begin + row_warps_ * kWarpKeys, kv_iter.steps.end - tile.first);
+      const int end = min(begin + row_warps_ * kWarpKeys, keys);
 #pragma unroll 1
       for (int key = begin; key < end && has_rows; key += S::kKeys) {
         const int first = tile.first + key;
         attend(k_tile(round).from(key), v_tile(round).from(key),
-               {first, rows_.sequence.keys, tile.masked, !kv_iter.full.covers(first, S::kKeys)});
+               {first, rows_.sequence.keys, tile.masked, !kv_iter.full.covers(first, S::kKeys)},
+               has_nonfinite, sums);
+        if (key + S::kKeys < end || kv_iter.steps.end - tile.first > tile_keys_)
+          sums.flush_if_due(out, softmax);
         if (kWarpKeys < S::kKeys) break;  // it took the whole tile
       }
       synchronize(false);
     }
     await_copies<0>();
+    sums.finish(out, softmax);
   }
 
  private:
+  using Nonfinite = NonfiniteValues<S>;
   using Scores = float[S::kFragments][S::kKeys / 2];
 
   // A stage's tile of K or V, which starts `offset` bytes for each key into the stage.
@@ -99,14 +114,19 @@ class Mainloop {
     return tile_at(round, S::kKeyBytes + kKeyMetadataBytes, S::kValueBytes);
   }
 
-  // If one warp spans the rows, each warp uses just the keys that it loaded, and needs no block-
-  // wide barrier.
+  // If one warp spans the rows, each warp uses just the keys that it loaded, and waits for no
+  // other.
   SDPA_INLINE void synchronize(bool whole_block) const {
     if (whole_block || row_warps_ > 1) {
       __syncthreads();
     } else {
       __syncwarp();
     }
+  }
+
+  // Whether `condition` holds in any thread of the warps that share this one's keys.
+  SDPA_INLINE bool vote(bool condition) const {
+    return row_warps_ > 1 ? any_in_block(condition) : __any_sync(kAllLanes, condition);
   }
 
   // Widens the 8-bit rows that this warp loaded. The scales of Q and K multiply the scores later,
@@ -130,7 +150,20 @@ class Mainloop {
     }
   }
 
-  SDPA_INLINE void attend(Tile k, Tile v, const TileMasking& masking) {
+  // Gives the elements of V that are not finite to the rows that see them, and clears them. The
+  // warps that have rows and share these keys call this together.
+  SDPA_INLINE void hand_out_nonfinite(const Scores& scores, Tile v) {
+    const int barrier = kWarpKeys < S::kKeys ? 1 : 1 + (warp_ & -row_warps_);
+    const int warps = ceil_div(rows_.count, S::kRows);
+    Nonfinite::add_to_rows(out, softmax, scores, v);
+    named_barrier(barrier, warps);
+    if (first_row() == 0) Nonfinite::template clear<S::kKeys>(v);
+    named_barrier(barrier, warps);
+  }
+
+  // Takes S::kKeys keys into the warp's rows.
+  SDPA_INLINE void attend(Tile k, Tile v, const TileMasking& masking, bool has_nonfinite,
+                          TwoLevelSums<S>& sums) {
     const Tile q = q_.from(first_row());
     Scores scores = {};
     if constexpr (!S::kBytes) {
@@ -138,25 +171,26 @@ class Mainloop {
     } else {
       add_byte_scores<S::kCache, S::kDim>(scores[0], q, k);
     }
-    apply_score_modifiers<S>(p_, scores, q, k, masking);
+    apply_score_modifiers<S>(p_, t_, scores, q, k, v, masking);
+    if (SDPA_RARELY(has_nonfinite)) hand_out_nonfinite(scores, v);
+    sums.count(scores, masking.masked || masking.partial);
 
     float rescale[S::kFragments][2];
     bool rescales = false;
 #pragma unroll
     for (int m = 0; m < S::kFragments; ++m) {
-      softmax[m].step(scores[m], rescale[m]);
-      if constexpr (S::kBytes) apply_value_scales(scores[m], rescale[m], out_unit, v);
+      softmax[m].step(scores[m], rescale[m], headroom_);
       rescales |= rescale[m][0] != 1.0f || rescale[m][1] != 1.0f;
     }
-    if (__any_sync(kAllLanes, rescales)) {
-#pragma unroll
-      for (int m = 0; m < S::kFragments; ++m) scale_rows(out[m], rescale[m]);
-    }
-
-    if constexpr (!S::kBytes) {
-      Products<T>::add_values(out, scores, v);
-    } else {
+    if constexpr (S::kBytes) {
+      apply_value_scales(scores[0], rescale[0], out_units, out[0], v);
       add_byte_values<S::kCache>(out[0], scores[0], v);
+    } else {
+      if (__any_sync(kAllLanes, rescales)) {
+#pragma unroll
+        for (int m = 0; m < S::kFragments; ++m) scale_rows(out[m], rescale[m]);
+      }
+      Products<T>::add_values(out, scores, v);
     }
   }
 
@@ -167,6 +201,7 @@ class Mainloop {
   int warp_;
   int row_warps_;
   int tile_keys_;
+  int headroom_;
   Tile q_;
 };
 

@@ -29,7 +29,8 @@ struct Tiling {
   Divisor group;
   Divisor page_size;  // a dense cache is one page of 2^31 - 1
   int32_t widens;     // some 8-bit input is widened in shared memory
-  int32_t has_runs;   // K and V have aligned rows that need no padding, and pages of whole granules
+  // K and V have aligned rows that need no padding, and pages of whole granules.
+  int32_t whole_granules;
   int32_t has_extras;  // keys have scores, zero points, or scales that the kernel is not made for
   int32_t section;     // prefill: the heads that run together, because their keys fit in L2
   View mask_blocks;    // the mask's summary, if one was made

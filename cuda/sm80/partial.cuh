@@ -43,6 +43,7 @@ struct Partial {
         total.state.sum += factor * states[i].y;
         total.add(outs[i], factor);
       }
+
       first += kAtOnce;
     } while (first < parts);
     return total;
@@ -62,7 +63,7 @@ struct Partial {
   template <class T>
   SDPA_INLINE void store(const Params& p, const RowTile& rows, Row row, char* to,
                          int column) const {
-    const float factor = finish_row(p, rows, row, state, column == 0);
+    const float factor = finish_row<T>(p, rows, row, state, column == 0);
     if (SDPA_RARELY(!p.out.vectorizable)) {
       store_pair<T, false>(to, column, p.value_dim, out.x * factor, out.y * factor);
       store_pair<T, false>(to, column + 2, p.value_dim, out.z * factor, out.w * factor);
@@ -73,10 +74,10 @@ struct Partial {
   }
 };
 
-// Writes the first `rows` of a warp's fragment as partial rows. `unit` is that of sums of 8-bit V.
+// Writes the first `rows` of a warp's fragment as partial rows. `units` are the rows', for 8-bit V.
 template <class S, class Lanes>
-SDPA_INLINE void save_fragment(float* to, int pitch, int rows, const Softmax<false, Lanes>& softmax,
-                               const float (&out)[S::kColumns / 2], float unit = 1.0f) {
+SDPA_INLINE void save_fragment(float* to, int pitch, int rows, const RunningState<Lanes>& softmax,
+                               const float (&out)[S::kColumns / 2], const float (&units)[2] = {}) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     if (8 * half >= rows) return;
@@ -87,6 +88,7 @@ SDPA_INLINE void save_fragment(float* to, int pitch, int rows, const Softmax<fal
 #pragma unroll
     for (int i = 2 * half; i < S::kColumns / 2; i += S::kBytes ? 8 : 4) {
       if constexpr (S::kBytes) {
+        const float unit = units[half];
         write(row + byte_value_column(i),
               float4{out[i] * unit, out[i + 4] * unit, out[i + 1] * unit, out[i + 5] * unit});
       } else {

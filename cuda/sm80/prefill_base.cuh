@@ -5,6 +5,7 @@
 #pragma once
 
 #include "epilogue.cuh"
+#include "nonfinite_values.cuh"
 #include "shape.cuh"
 
 namespace sdpa {
@@ -69,12 +70,13 @@ struct ExactOperands {
     Products<T>::template add_scores<S::kDim>(scores, q, k);
   }
 
-  // What turns the products of one of the lane's rows into base-2 logits.
-  SDPA_INLINE float scale(int) const { return p.scale * kLog2e; }
+  // What turns multiply()'s scores into base-2 logits.
+  SDPA_INLINE float scale() const { return p.scale * kLog2e; }
 
   template <int kOut>
   SDPA_INLINE void store(const Tiling& t, const RowTile& rows, int first_row,
-                         Softmax<true>& softmax, const float (&out)[kOut]) const {
+                         FoldedSoftmax& softmax, const float (&out)[kOut]) const {
+    for (float& max : softmax.max) max *= p.scale;
     store_fragment<T, true>(p, t, rows, first_row, 0, softmax, out);
   }
 };
@@ -82,6 +84,23 @@ struct ExactOperands {
 struct alignas(kKeyMetadataBytes) RowMetadata {
   Interval visible;
 };
+
+// The barrier after a partial tile's V has landed. Each warp scans what it copied, and if any finds
+// an element that is not finite, that goes to the rows that see it and is cleared.
+template <class S, int M, int N, int kOut>
+SDPA_INLINE void hand_out_nonfinite(float (&out)[M][kOut], FoldedSoftmax (&softmax)[M],
+                                    const float (&scores)[M][N], Tile v) {
+  using Nonfinite = NonfiniteValues<S>;
+  constexpr int kRows = S::kKeys / kPrefillWarps;
+  constexpr int kStride = kPrefillWarps * kRowsAtOnce;
+  const int first = warp_id() * kRowsAtOnce;
+  __syncwarp();
+  if (!SDPA_RARELY(any_in_block(Nonfinite::template found<kRows, kStride>(v, first)))) return;
+  Nonfinite::add_to_rows(out, softmax, scores, v);
+  __syncthreads();
+  Nonfinite::template clear<kRows, kStride>(v, first);
+  __syncthreads();
+}
 
 template <class S, class Operands>
 SDPA_INLINE void base_prefill(const Params& p, const Tiling& t, Operands operands) {
@@ -118,7 +137,8 @@ SDPA_INLINE void base_prefill(const Params& p, const Tiling& t, Operands operand
   }
   operands.begin(t, rows, first_row);
 
-  Softmax<true> softmax[S::kFragments];
+  const int headroom_bits = headroom<typename S::Type>(rows.sequence);
+  FoldedSoftmax softmax[S::kFragments];
   float out[S::kFragments][S::kColumns / 2] = {};
   for (int left = keys.end - keys.begin; left > 0; left -= kKeys) {
     const int first = keys.end - left;
@@ -138,12 +158,16 @@ SDPA_INLINE void base_prefill(const Params& p, const Tiling& t, Operands operand
     }
 
     await_copies<0>();
-    __syncthreads();
+    if (full.covers(first, min(left, kKeys))) {
+      __syncthreads();
+    } else {
+      hand_out_nonfinite<S>(out, softmax, scores, v);
+    }
     if (left > kKeys) k_reader.fetch(k, first + kKeys, keys.end);
 #pragma unroll
     for (int m = 0; m < S::kFragments; ++m) {
       float rescale[2];
-      softmax[m].step(scores[m], rescale, {operands.scale(2 * m), operands.scale(2 * m + 1)});
+      softmax[m].step(scores[m], rescale, operands.scale(), headroom_bits);
       scale_rows(out[m], rescale);
     }
     Products<typename S::Type>::add_values(out, scores, v);

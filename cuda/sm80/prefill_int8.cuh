@@ -1,8 +1,6 @@
 // SageAttention on the quantised copies: Q·K in int8, and P·V in bf16.
 #pragma once
 
-#include <cfloat>
-
 #include "prefill_base.cuh"
 #include "prepass/params.h"
 
@@ -32,29 +30,32 @@ class Int8Operands {
       row_scales_[i] = row_metadata(t, rows, first_row + 8 * i).x;
   }
 
-  // Sums that start from the bits of 1.5 * 2^23 are floats already, but for that offset.
+  // Gives base-2 logits. Sums that start from the bits of 1.5 * 2^23 are floats already, so one FMA
+  // scales them and takes that offset off. A scale of 22 bits keeps offset * scale exact.
   template <int M, int N>
   SDPA_INLINE void multiply(float (&scores)[M][N], Tile q, Tile k, int first_key) {
     constexpr float kOffset = 12582912.0f;
-    key_scale_ = read<float>(key_scales_ + first_key / kByteTile * z_.k_scales.row);
+    const float key_scale = read<float>(key_scales_ + first_key / kByteTile * z_.k_scales.row);
     int sums[M][N];
 #pragma unroll
     for (int i = 0; i < M * N; ++i) sums[i / N][i % N] = __float_as_int(kOffset);
     Products<int8_t>::add_scores<kByteTile>(sums, q, k);
 #pragma unroll
-    for (int i = 0; i < M * N; ++i)
-      scores[i / N][i % N] = __int_as_float(sums[i / N][i % N]) - kOffset;
+    for (int i = 0; i < M * N; ++i) {
+      const float exact = row_scales_[i / N * 2 + half_of(i)] * key_scale;
+      const float scale = __uint_as_float(__float_as_uint(exact) & ~3U);
+      scores[i / N][i % N] = fmaf(__int_as_float(sums[i / N][i % N]), scale, -kOffset * scale);
+    }
   }
 
-  // Never 0, which would turn a hidden key's -inf into NaN.
-  SDPA_INLINE float scale(int row) const { return fmaf(row_scales_[row], key_scale_, FLT_MIN); }
+  SDPA_INLINE float scale() const { return 1.0f; }
 
   template <int kOut>
   SDPA_INLINE void store(const Tiling& t, const RowTile& rows, int first_row,
-                         Softmax<true>& softmax, const float (&out)[kOut]) const {
-    // The logits get back what K's mean took from them.
-    softmax.max[0] += kLog2e * row_metadata(t, rows, first_row).y;
-    softmax.max[1] += kLog2e * row_metadata(t, rows, first_row + 8).y;
+                         FoldedSoftmax& softmax, const float (&out)[kOut]) const {
+    // The logits get back what K smoothing took from them.
+    softmax.max[0] = fmaf(softmax.max[0], kLn2, row_metadata(t, rows, first_row).y);
+    softmax.max[1] = fmaf(softmax.max[1], kLn2, row_metadata(t, rows, first_row + 8).y);
     if (p_.out.dtype == kF32)
       store_fragment<f32, true, bf16>(p_, t, rows, first_row, 0, softmax, out);
     if (p_.out.dtype == kF16)
@@ -70,7 +71,6 @@ class Int8Operands {
   const Params& p_;
   const Quantized& z_;
   const char* key_scales_ = nullptr;
-  float key_scale_ = 0.0f;
   float row_scales_[2 * S::kFragments] = {};
 };
 

@@ -2,7 +2,7 @@
 // the queries, so K and V are read once for the whole group.
 #pragma once
 
-#include "common/softmax.cuh"
+#include "online_softmax.cuh"
 #include "params.h"
 #include "products.cuh"
 

@@ -48,17 +48,82 @@ SDPA_INLINE void write_query_metadata(const Params& p, const Tiling& t, const Ro
 
 // Which of the modifiers that hide keys apply to a tile.
 struct TileMasking {
-  int first_key;  // for the mask, which is never used with a list
-  int keys;
-  bool masked;
-  bool partial;
+  int first_key;  // the mask's column for the tile's first key
+  int keys;       // of the sequence
+  bool masked;    // the mask has to be applied
+  bool partial;   // some row's interval or top-k threshold may hide a key
 };
+
+// Hides the keys outside each row's interval. The fragment's column 0 is `first_key`.
+template <class Lanes = MmaLanes, int N>
+SDPA_INLINE void hide_outside(float (&scores)[N], int first_key, const Interval (&visible)[2]) {
+  const int origin = first_key + 2 * Lanes::quad();
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const Interval& row = visible[half_of(i)];
+    if (column_of(i) < row.begin - origin || column_of(i) >= row.end - origin) {
+      scores[i] = -INFINITY;
+    }
+  }
+}
+
+// tanh to about 1e-7 of its value. The hardware's tanh is off by 5e-4, which a cap of 50 would turn
+// into 2.5% of a probability.
+SDPA_INLINE float precise_tanh(float x) {
+  const float square = x * x;
+  const float series = fmaf(fmaf(-17.0f / 315, square, 2.0f / 15), square, -1.0f / 3);
+  const float far = 1.0f - __fdividef(2.0f, fast_exp2(2 * kLog2e * x) + 1.0f);
+  return square < 0.04f ? fmaf(series * square, x, x) : far;
+}
+
+// scores = cap * tanh(scores / cap)
+template <int N>
+SDPA_INLINE void apply_softcap(float (&scores)[N], float cap) {
+  const float inverse = __frcp_rn(cap);
+#pragma unroll
+  for (int i = 0; i < N; ++i) scores[i] = cap * precise_tanh(scores[i] * inverse);
+}
+
+// Applies an element of the mask. Hiding replaces the score: a sum would keep a NaN.
+SDPA_INLINE float masked(float score, float mask) {
+  return mask == -INFINITY ? mask : score + mask;
+}
+
+template <class M, class Lanes, int N>
+SDPA_INLINE void apply_mask_of(float (&scores)[N], const char* const (&rows)[2], int64_t stride,
+                               const TileMasking& masking) {
+  const int origin = masking.first_key + 2 * Lanes::quad();
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    // Columns past the last key read that key, and are hidden afterwards.
+    const char* element = rows[half_of(i)] + min(origin + column_of(i), masking.keys - 1) * stride;
+    if constexpr (std::is_same_v<M, bool>) {
+      if (read<uint8_t>(element) == 0) scores[i] = -INFINITY;
+    } else {
+      scores[i] = masked(scores[i], mask_value<M>(element));
+    }
+  }
+}
+
+// Applies a bool, f32 or T mask, given the address of key 0 in each of the lane's rows.
+template <class T, class Lanes, int N>
+SDPA_INLINE void apply_mask(float (&scores)[N], const View& mask, const char* const (&rows)[2],
+                            const TileMasking& masking) {
+  if (mask.dtype == kBool) {
+    apply_mask_of<bool, Lanes>(scores, rows, mask.column, masking);
+  } else if (mask.dtype == kF32) {
+    apply_mask_of<float, Lanes>(scores, rows, mask.column, masking);
+  } else if constexpr (!std::is_same_v<T, float>) {
+    apply_mask_of<T, Lanes>(scores, rows, mask.column, masking);
+  }
+}
 
 // The metadata of the row and of the key of element i of a lane's fragment.
 template <class Lanes>
 struct FragmentMetadata {
   Tile q;
   Tile k;
+  Tile v;
 
   SDPA_INLINE const QueryMetadata& row(int i) const {
     return q.metadata<QueryMetadata>(Lanes::row() + 8 * half_of(i));
@@ -66,17 +131,37 @@ struct FragmentMetadata {
   SDPA_INLINE const KeyMetadata& key(int i) const {
     return k.metadata<KeyMetadata>(2 * Lanes::quad() + column_of(i));
   }
+  SDPA_INLINE float key_mask(int i) const {
+    return v.metadata<KeyMetadata>(2 * Lanes::quad() + column_of(i)).bias;
+  }
 };
 
-template <class T, class Lanes, int N>
-SDPA_INLINE void modify_fragment(const Params& p, float (&scores)[N],
-                                 FragmentMetadata<Lanes> metadata, const TileMasking& masking) {
+// The modifiers that every tile needs.
+template <class Lanes, int N>
+SDPA_INLINE void scale_and_bias(float (&scores)[N], FragmentMetadata<Lanes> metadata) {
 #pragma unroll
-  for (int i = 0; i < N; ++i) scores[i] *= metadata.row(i).scale;
-  if (p.softcap != 0.0f) apply_softcap(scores, p.softcap);
-  if (masking.masked) {
-    add_mask<T, Lanes>(scores, p.mask, {metadata.row(0).mask, metadata.row(2).mask},
-                       masking.first_key, masking.keys);
+  for (int i = 0; i < N; ++i)
+    scores[i] = fmaf(scores[i], metadata.row(i).scale, metadata.key(i).bias);
+}
+
+// Every modifier, in order. Those that hide come last, so that nothing can undo them.
+template <class T, class Lanes, int N>
+SDPA_INLINE void modify_fragment(const Params& p, const Tiling& t, float (&scores)[N],
+                                 FragmentMetadata<Lanes> metadata, const TileMasking& masking) {
+  if (p.softcap == 0.0f) {
+    scale_and_bias(scores, metadata);
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) scores[i] *= metadata.row(i).scale;
+    apply_softcap(scores, p.softcap);
+#pragma unroll
+    for (int i = 0; i < N; ++i) scores[i] += metadata.key(i).bias;
+  }
+  if (masking.masked && gathers_mask(p, t)) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) scores[i] = masked(scores[i], metadata.key_mask(i));
+  } else if (masking.masked) {
+    apply_mask<T, Lanes>(scores, p.mask, {metadata.row(0).mask, metadata.row(2).mask}, masking);
   }
   if (masking.partial) {
 #pragma unroll
@@ -88,16 +173,15 @@ SDPA_INLINE void modify_fragment(const Params& p, float (&scores)[N],
       if (!visible.contains(key.key)) scores[i] = -INFINITY;
     }
   }
-#pragma unroll
-  for (int i = 0; i < N; ++i) scores[i] += metadata.key(i).bias;
 }
 
+// Turns a tile's products into logits, which are -inf for hidden keys.
 template <class S, int M, int N>
-SDPA_INLINE void apply_score_modifiers(const Params& p, float (&scores)[M][N], Tile q, Tile k,
-                                       const TileMasking& masking) {
+SDPA_INLINE void apply_score_modifiers(const Params& p, const Tiling& t, float (&scores)[M][N],
+                                       Tile q, Tile k, Tile v, const TileMasking& masking) {
   using T = typename S::Type;
   const auto metadata = [&](int m) {
-    return FragmentMetadata<typename Products<T>::Lanes>{q.from(16 * m), k};
+    return FragmentMetadata<typename Products<T>::Lanes>{q.from(16 * m), k, v};
   };
   if (S::kBytes || SDPA_RARELY(p.k_scale.data)) {
 #pragma unroll
@@ -105,14 +189,11 @@ SDPA_INLINE void apply_score_modifiers(const Params& p, float (&scores)[M][N], T
   }
   if (SDPA_RARELY(p.softcap != 0.0f || masking.masked || masking.partial)) {
 #pragma unroll
-    for (int m = 0; m < M; ++m) modify_fragment<T>(p, scores[m], metadata(m), masking);
+    for (int m = 0; m < M; ++m) modify_fragment<T>(p, t, scores[m], metadata(m), masking);
     return;
   }
 #pragma unroll
-  for (int i = 0; i < M * N; ++i) {
-    float& score = scores[i / N][i % N];
-    score = fmaf(score, metadata(i / N).row(i % N).scale, metadata(i / N).key(i % N).bias);
-  }
+  for (int m = 0; m < M; ++m) scale_and_bias(scores[m], metadata(m));
 }
 
 }  // namespace sdpa

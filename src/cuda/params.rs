@@ -194,6 +194,14 @@ impl Params {
         }
     }
 
+    /// The most keys that the window leaves one query.
+    pub fn window_keys(&self) -> usize {
+        if self.has_left == 0 || self.has_right == 0 {
+            return usize::MAX;
+        }
+        (self.left as usize).saturating_add(self.right as usize).saturating_add(1)
+    }
+
     /// The size of the first dimension of q and out.
     pub fn query_batches(&self) -> usize {
         if self.q_offsets.is_present() { 1 } else { self.batch as usize }

@@ -1,8 +1,8 @@
-//! The small kernels that tell the attention kernels which keys to leave out: the dynamic mask's
-//! selection, and the summary of a mask.
+//! The pre-passes that tell the attention kernels which keys to leave out: the dynamic mask's
+//! top-k, and the mask summary.
 
 use super::params::{MASK_BLOCK, MAX_LIST_QUERIES, Params, TOP_K_THREADS, TopK, View};
-use super::runtime::compiled::{Function, SELECT_CUTOFFS, SELECT_LISTS, SUMMARISE_MASK};
+use super::runtime::compiled::{Function, SUMMARIZE_MASK, TOPK_LISTS, TOPK_THRESHOLDS};
 use super::runtime::launch::{Queue, Shape, arg};
 use super::runtime::scratch::{Needs, Scratch};
 use crate::error::Result;
@@ -23,33 +23,34 @@ pub struct Prepass {
 struct Select {
     kernel: Function,
     shape: Shape,
-    selection: TopK,
+    topk: TopK,
 }
 
 struct Summary {
     shape: Shape,
-    cells: View,
-    /// Heads, rows and columns of cells.
+    blocks: View,
+    /// Heads, rows and columns of mask blocks.
     extent: [u32; 3],
 }
 
 impl Prepass {
-    /// Plans the dynamic mask's selection, unless every key is kept.
+    /// Plans the dynamic mask's top-k, unless every key is kept.
     pub fn select(&mut self, params: &Params, keep: usize, needs: &mut Needs) -> Result<()> {
-        if keep >= params.most_keys() {
+        if keep >= params.most_keys().min(params.window_keys()) {
             return Ok(());
         }
         let Params { mask, group, kv_heads, .. } = *params;
-        let nested = !mask.is_present() && params.has_left == 0;
+        // Rows can share a key list only if they share the mask.
+        let has_lists = mask.head == 0 && (mask.row == 0 || params.queries == 1);
         let heads_per_threshold = if mask.head == 0 { group } else { 1 };
         let heads = (kv_heads * group / heads_per_threshold) as usize;
         let thresholds =
             needs.reserve_rows([params.query_batches(), heads, params.queries as usize], 8);
-        let mut selection =
+        let mut topk =
             TopK { thresholds, heads_per_threshold, keep: keep as i32, ..TopK::default() };
 
-        // A run adds its length to the keys of each of its tiles, and costs a list.
-        let run = if nested {
+        // A longer run of queries needs fewer lists, but adds more keys to each of its tiles.
+        let run = if has_lists {
             (keep / 32)
                 .next_multiple_of(MIN_LIST_QUERIES)
                 .clamp(MIN_LIST_QUERIES, MAX_LIST_QUERIES as usize)
@@ -57,38 +58,41 @@ impl Prepass {
             1
         };
         let runs = params.query_batches() * params.tiles(1, run);
-        if nested {
-            selection.lists = needs.reserve_rows([runs, heads, 1], keep * size_of::<i32>());
-            selection.list_queries = run as i32;
+        if has_lists {
+            let list_size = keep + if params.has_left == 0 { 0 } else { run };
+            topk.lists = needs.reserve_rows([runs, heads, 1], list_size * size_of::<i32>());
+            topk.list_queries = run as i32;
             if !params.q_offsets.is_present() {
-                selection.lists_per_sequence = params.tiles(1, run) as i32;
+                topk.lists_per_sequence = params.tiles(1, run) as i32;
             }
         }
-        let kernel = if nested { SELECT_LISTS } else { SELECT_CUTOFFS };
+        let kernel = if has_lists { TOPK_LISTS } else { TOPK_THRESHOLDS };
         let shape = Shape::new(runs * heads, TOP_K_THREADS as usize, 0)?;
-        self.select = Some(Select { kernel, shape, selection });
+        self.select = Some(Select { kernel, shape, topk });
         Ok(())
     }
 
     /// Plans the summary of the mask, if there is one and the call is large enough.
     pub fn summarize(&mut self, params: &Params, needs: &mut Needs) -> Result<()> {
         let Params { mask, queries, keys, .. } = *params;
-        let (queries, keys, cell) = (queries as usize, keys as usize, MASK_BLOCK as usize);
+        let (queries, keys, block) = (queries as usize, keys as usize, MASK_BLOCK as usize);
         let heads = params.kv_heads as usize * params.group as usize;
         let pairs = (params.query_batches() * heads * queries).saturating_mul(keys);
-        if mask.column == 0 || keys < SUMMARY_MIN_KEYS || pairs < SUMMARY_MIN_PAIRS {
+        // Beside key lists the mask is gathered with the keys.
+        let gathered = self.lists();
+        if gathered || mask.column == 0 || keys < SUMMARY_MIN_KEYS || pairs < SUMMARY_MIN_PAIRS {
             return Ok(());
         }
         let unless_broadcast = |stride, size| if stride == 0 { 1 } else { size };
         let lines = [
             unless_broadcast(mask.batch, params.query_batches()),
             unless_broadcast(mask.head, heads),
-            unless_broadcast(mask.row, queries.div_ceil(cell)),
+            unless_broadcast(mask.row, queries.div_ceil(block)),
         ];
-        let columns = keys.div_ceil(cell);
+        let columns = keys.div_ceil(block);
         self.summary = Some(Summary {
-            shape: Shape::new(lines.iter().product::<usize>() * columns, 4 * cell, 0)?,
-            cells: needs.reserve_rows(lines, columns),
+            shape: Shape::new(lines.iter().product::<usize>() * columns, 4 * block, 0)?,
+            blocks: needs.reserve_rows(lines, columns),
             extent: [lines[1], lines[2], columns].map(|count| count as u32),
         });
         Ok(())
@@ -98,9 +102,9 @@ impl Prepass {
         self.select.is_some()
     }
 
-    /// TopK also lists the keys that are worth gathering.
+    /// Whether the top-k pre-pass also lists the keys that are worth gathering.
     pub fn lists(&self) -> bool {
-        self.select.as_ref().is_some_and(|select| select.selection.list_queries > 0)
+        self.select.as_ref().is_some_and(|select| select.topk.list_queries > 0)
     }
 
     /// Empty unless keys are selected.
@@ -108,11 +112,13 @@ impl Prepass {
         self.select.as_ref().map_or_else(TopK::default, |select| select.placed(scratch))
     }
 
-    /// The most keys that a row tile walks.
+    /// The most keys that a row tile visits.
     pub fn most_keys(&self, params: &Params) -> usize {
         match &self.select {
-            Some(Select { selection: TopK { keep, list_queries: run @ 1.., .. }, .. }) => {
-                params.most_keys().min(*keep as usize + *run.min(&params.queries) as usize - 1)
+            Some(Select { topk: TopK { keep, list_queries: run @ 1.., .. }, .. }) => {
+                let edges = 1 + usize::from(params.has_left != 0);
+                let edge_keys = *run.min(&params.queries) as usize - 1;
+                params.most_keys().min(*keep as usize + edges * edge_keys)
             }
             _ => params.most_keys(),
         }
@@ -122,12 +128,12 @@ impl Prepass {
         self.select
             .iter()
             .map(|select| select.kernel)
-            .chain(self.summary.iter().map(|_| SUMMARISE_MASK))
+            .chain(self.summary.iter().map(|_| SUMMARIZE_MASK))
     }
 
     /// Absent unless a summary is made.
     pub fn mask_blocks(&self, scratch: Scratch) -> View {
-        self.summary.as_ref().map_or_else(View::default, |summary| scratch.place(summary.cells))
+        self.summary.as_ref().map_or_else(View::default, |summary| scratch.place(summary.blocks))
     }
 
     /// # Safety
@@ -143,11 +149,11 @@ impl Prepass {
                 )
             }?;
         }
-        if let Some(Summary { shape, cells, extent: [heads, rows, columns] }) = &self.summary {
-            let cells = scratch.place(*cells).data;
-            let arguments = [arg(params), arg(&cells), arg(heads), arg(rows), arg(columns)];
+        if let Some(Summary { shape, blocks, extent: [heads, rows, columns] }) = &self.summary {
+            let blocks = scratch.place(*blocks).data;
+            let arguments = [arg(params), arg(&blocks), arg(heads), arg(rows), arg(columns)];
             // SAFETY: the caller's promise.
-            unsafe { queue.launch(SUMMARISE_MASK, *shape, &arguments) }?;
+            unsafe { queue.launch(SUMMARIZE_MASK, *shape, &arguments) }?;
         }
         Ok(())
     }
@@ -155,8 +161,8 @@ impl Prepass {
 
 impl Select {
     fn placed(&self, scratch: Scratch) -> TopK {
-        let TopK { thresholds, lists, list_queries, .. } = self.selection;
+        let TopK { thresholds, lists, list_queries, .. } = self.topk;
         let lists = if list_queries > 0 { scratch.place(lists) } else { lists };
-        TopK { thresholds: scratch.place(thresholds), lists, ..self.selection }
+        TopK { thresholds: scratch.place(thresholds), lists, ..self.topk }
     }
 }

@@ -43,7 +43,7 @@ impl Tiling {
         let copies_whole = |view: &View, dim| {
             as_stored(view) && view.vectorizable != 0 && dim as usize == kernel.tile.key_dim
         };
-        let has_runs = copies_whole(&params.k, params.key_dim)
+        let whole_granules = copies_whole(&params.k, params.key_dim)
             && copies_whole(&params.v, params.value_dim)
             && params.page_size % GRANULE == 0;
         let has_extras =
@@ -58,7 +58,7 @@ impl Tiling {
             value_slices: Divisor::new(value_slices),
             group: Divisor::new(params.group as usize),
             page_size: Divisor::new(page_size as usize),
-            has_runs: has_runs.into(),
+            whole_granules: whole_granules.into(),
             has_extras: has_extras.into(),
             widens: [params.q, params.k, params.v]
                 .iter()
