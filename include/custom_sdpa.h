@@ -70,6 +70,14 @@
 #define CUSTOM_SDPA_FP8_E4M3 24
 
 /**
+ * ggml's block formats, for caches: 32 values in 18 or 34 bytes. An element is a byte, so the
+ * last dimension is a row's bytes. The address and the strides are even.
+ */
+#define CUSTOM_SDPA_Q4_0 104
+
+#define CUSTOM_SDPA_Q8_0 108
+
+/**
  * Device: the CPU.
  */
 #define CUSTOM_SDPA_HOST 0
@@ -187,7 +195,8 @@ typedef struct custom_sdpa_attention_args {
    */
   uint32_t flags;
   /**
-   * [B,Hq,Sq,D]. Each of q, k and v has out's type, or is int8 or e4m3 with scales.
+   * [B,Hq,Sq,D]. Each of q, k and v has out's type, or is int8 or e4m3 with scales. k and v may
+   * also be in a block format, or be f16 or bf16 where out is f32.
    */
   const custom_sdpa_tensor *q;
   /**
@@ -207,7 +216,7 @@ typedef struct custom_sdpa_attention_args {
    */
   const custom_sdpa_tensor *lse;
   /**
-   * Additive (f32 or out's type) or bool (true: visible); broadcast against [B,Hq,Sq,Sk] from
+   * Additive (of any float type) or bool (true: visible); broadcast against [B,Hq,Sq,Sk] from
    * the right.
    */
   const custom_sdpa_tensor *attn_mask;
@@ -307,7 +316,7 @@ typedef struct custom_sdpa_append_args {
    */
   uint32_t flags;
   /**
-   * [B,H,S,D]: the cache's type, or a float type to be quantised into int8 or e4m3.
+   * [B,H,S,D]: the cache's type, or a float type to be quantised into int8, e4m3 or a block format.
    */
   const custom_sdpa_tensor *key;
   /**

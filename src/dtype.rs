@@ -4,7 +4,8 @@ use std::fmt;
 
 use half::{bf16, f16};
 
-/// The type of a tensor's elements. The values are PyTorch's and ExecuTorch's `ScalarType` codes.
+/// The type of a tensor's elements. The values are PyTorch's and ExecuTorch's `ScalarType` codes,
+/// but for the block formats, which they lack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum DType {
@@ -24,7 +25,14 @@ pub enum DType {
     Bf16 = 15,
     /// See [`E4m3`].
     E4m3 = 24,
+    /// ggml's block format: an f16 scale and 32 4-bit codes in 18 bytes. An element is a byte.
+    Q4_0 = 104,
+    /// ggml's block format: an f16 scale and 32 int8 in 34 bytes. An element is a byte.
+    Q8_0 = 108,
 }
+
+/// The values in a block of a block format.
+pub const BLOCK_VALUES: usize = 32;
 
 impl DType {
     pub(crate) const FLOATS: [Self; 3] = [Self::F32, Self::F16, Self::Bf16];
@@ -32,15 +40,17 @@ impl DType {
 
     pub(crate) fn from_code(code: i32) -> Option<Self> {
         use DType::*;
-        [F32, Bf16, F16, I8, I32, I64, Bool, E4m3].into_iter().find(|&dtype| dtype as i32 == code)
+        [F32, Bf16, F16, I8, I32, I64, Bool, E4m3, Q8_0, Q4_0]
+            .into_iter()
+            .find(|&dtype| dtype as i32 == code)
     }
 
     /// Bytes per element.
     #[inline(always)]
     pub(crate) const fn size(self) -> usize {
         // Every address needs this, and a match on such sparse codes becomes an indirect jump.
-        const SIZES: [u8; 32] = {
-            let mut sizes = [1; 32];
+        const SIZES: [u8; 128] = {
+            let mut sizes = [1; 128];
             (sizes[DType::F16 as usize], sizes[DType::Bf16 as usize]) = (2, 2);
             (sizes[DType::I32 as usize], sizes[DType::F32 as usize]) = (4, 4);
             sizes[DType::I64 as usize] = 8;
@@ -49,6 +59,22 @@ impl DType {
         SIZES[self as usize] as usize
     }
 
+    /// The bytes of a block, if this is a block format.
+    #[inline(always)]
+    pub(crate) const fn block_bytes(self) -> Option<usize> {
+        match self {
+            Self::Q4_0 => Some(18),
+            Self::Q8_0 => Some(34),
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) const fn is_block_format(self) -> bool {
+        self.block_bytes().is_some()
+    }
+
+    /// Whether this is an 8-bit type, which needs scales beside it.
     pub(crate) fn is_quantized(self) -> bool {
         matches!(self, Self::I8 | Self::E4m3)
     }
@@ -65,6 +91,8 @@ impl fmt::Display for DType {
             Self::Bool => "bool",
             Self::Bf16 => "bf16",
             Self::E4m3 => "fp8 e4m3",
+            Self::Q4_0 => "q4_0",
+            Self::Q8_0 => "q8_0",
         })
     }
 }

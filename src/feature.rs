@@ -43,6 +43,7 @@ features! {
     PackedKeys => "k_offsets",
     Pages => "page_table",
     Mask => "attn_mask",
+    MaskOfOtherType => "a 16-bit attn_mask of another type than out",
     Softcap => "softcap",
     NonPositiveScale => "a scale of 0 or less",
     Sinks => "sinks",
@@ -51,6 +52,8 @@ features! {
     TopK => "a keep below the cache's length",
     QuantizedQueries => "an 8-bit q",
     QuantizedCache => "an 8-bit k or v",
+    NarrowerCache => "a 16-bit k or v under an f32 out",
+    BlockCache => "k or v in a block format",
     ZeroPoints => "zero points",
     BatchInvariant => "batch_invariant",
 

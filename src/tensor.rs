@@ -87,6 +87,11 @@ impl<'a> Tensor<'a> {
         Self::over(data.as_ptr().cast_mut(), data.len(), shape, Some(strides))
     }
 
+    /// A row-major cache in a block format, whose last dimension is a row's bytes.
+    pub fn blocks(data: &'a [u8], format: DType, shape: &[usize]) -> Result<Self> {
+        Self::over_blocks(data.as_ptr().cast_mut(), data.len(), format, shape)
+    }
+
     /// A tensor over foreign memory, such as a GPU's.
     ///
     /// # Safety
@@ -145,6 +150,11 @@ impl<'a> Tensor<'a> {
         Ok(self)
     }
 
+    fn over_blocks(data: *mut u8, len: usize, format: DType, shape: &[usize]) -> Result<Self> {
+        require!(format.is_block_format(), "format is {format}; expected q8_0 or q4_0");
+        Ok(Self { dtype: format, ..Self::over(data.cast::<i8>(), len, shape, None)? })
+    }
+
     fn over<T: Element>(
         data: *mut T,
         len: usize,
@@ -197,6 +207,11 @@ impl<'a> TensorMut<'a> {
         strides: &[usize],
     ) -> Result<Self> {
         Tensor::over(data.as_mut_ptr(), data.len(), shape, Some(strides)).map(Self)
+    }
+
+    /// See [`Tensor::blocks`].
+    pub fn blocks(data: &'a mut [u8], format: DType, shape: &[usize]) -> Result<Self> {
+        Tensor::over_blocks(data.as_mut_ptr(), data.len(), format, shape).map(Self)
     }
 
     /// See [`Tensor::from_raw`].

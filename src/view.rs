@@ -6,7 +6,7 @@ use std::slice;
 use bytemuck::pod_read_unaligned as read;
 use half::{bf16, f16};
 
-use crate::dtype::DType;
+use crate::dtype::{BLOCK_VALUES, DType};
 use crate::tensor::Device;
 
 /// Always four dimensions. A dimension of size 1 has stride 0, so any index broadcasts along it.
@@ -28,6 +28,12 @@ impl View {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.shape.contains(&0)
+    }
+
+    /// The values in a row: its elements, unless it is in a block format.
+    #[inline(always)]
+    pub fn head_size(&self) -> usize {
+        self.dtype.block_bytes().map_or(self.shape[3], |bytes| self.shape[3] / bytes * BLOCK_VALUES)
     }
 
     /// The addresses from the first element to the end of the last.

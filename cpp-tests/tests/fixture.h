@@ -64,6 +64,9 @@ class OnDevice : public testing::TestWithParam<Device> {
   // Holds outputs that are already there against the reference.
   void Verify(const Call& call, Entry entry = Entry::kGeneral);
 
+  // Likewise, against `expected`, for a call that ran on `kernel`.
+  void Record(const std::string& kernel, const Call& call, const Expected& expected);
+
   // Holds the call against `expected` in every way that it can run here: on the CPU, on each
   // instruction set, and by the GEMM algorithm if that takes it.
   void CheckOnEachPath(const Call& call, const Expected& expected);
@@ -76,7 +79,6 @@ class OnDevice : public testing::TestWithParam<Device> {
 
  private:
   bool RunOn(const Runner& runner, const Call& call, Entry entry);
-  void Record(const std::string& kernel, const Call& call, const Expected& expected);
   void Report(const std::string& kernel, const Call& call, const std::string& problem);
 
   // For each kernel, so that one broken kernel does not flood the log or hide another.

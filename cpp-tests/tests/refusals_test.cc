@@ -54,7 +54,7 @@ TEST_P(Refusals, BadTensors) {
           {{"out", "null"}, [](Attention& a) { a.out.data = nullptr; }},
           {{"attn_mask", "null"}, [](Attention& a) { a.attn_mask->data = nullptr; }},
           {{"k", "dtype", "99"}, [](Attention& a) { a.k.dtype = 99; }},
-          {{"v", "dtype", "f16"}, [](Attention& a) { a.v.dtype = CUSTOM_SDPA_F16; }},
+          {{"v", "dtype", "int32"}, [](Attention& a) { a.v.dtype = CUSTOM_SDPA_INT32; }},
           {{"out", "dtype", "bf16"}, [](Attention& a) { a.out.dtype = CUSTOM_SDPA_BF16; }},
           {{"attn_mask", "dtype"}, [](Attention& a) { a.attn_mask->dtype = CUSTOM_SDPA_INT32; }},
           {{"k", "scales"}, [](Attention& a) { a.k.dtype = CUSTOM_SDPA_INT8; }},

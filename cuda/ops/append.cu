@@ -43,6 +43,45 @@ SDPA_INLINE void quantize_row(const Transfer& t, const char* from, char* to, cha
   }
 }
 
+// ggml's reference encoder, byte for byte. A lane takes values j and j + 16 of each block.
+SDPA_INLINE void encode_blocks(const Transfer& t, const char* from, char* to) {
+  const unsigned lanes = 0xffffU << (lane_id() - row_lane());
+  const bool q8 = t.cache.dtype == kQ8_0;
+  for (int64_t first = row_lane(); first < t.dim; first += 2 * kRowLanes) {
+    float values[2];
+    unsigned magnitudes[2];
+    for (int half = 0; half < 2; ++half) {
+      values[half] =
+          read_float(from + (first + half * kRowLanes) * t.tokens.column, t.tokens.dtype);
+      magnitudes[half] = __float_as_uint(values[half]) & INT32_MAX;
+    }
+    const unsigned largest = __reduce_max_sync(lanes, max(magnitudes[0], magnitudes[1]));
+    // The first value of that magnitude gives its sign, in the low bit beside its index.
+    unsigned first_largest = UINT32_MAX;
+    for (int half = 1; half >= 0; --half) {
+      if (magnitudes[half] == largest)
+        first_largest = (half * kRowLanes + row_lane()) << 1 | (values[half] < 0.0f);
+    }
+    const unsigned sign = __reduce_min_sync(lanes, first_largest) << 31;
+    const float scale =
+        q8 ? __uint_as_float(largest) / 127.0f : __uint_as_float(largest | sign) / -8.0f;
+    const float inverse = scale == 0.0f ? 0.0f : 1.0f / scale;
+
+    if (row_lane() == 0) write(to, __float2half_rn(scale));
+    char* codes = to + sizeof(f16) + row_lane();
+    if (q8) {
+      for (int half = 0; half < 2; ++half)
+        write<int8_t>(codes + half * kRowLanes, static_cast<int>(roundf(values[half] * inverse)));
+    } else {
+      const auto code = [&](float value) {
+        return min(15, static_cast<int>(__fadd_rn(__fmul_rn(value, inverse), 8.5f)));
+      };
+      write<uint8_t>(codes, code(values[0]) | code(values[1]) << 4);
+    }
+    to += q8 ? kQ8BlockBytes : kQ4BlockBytes;
+  }
+}
+
 template <class Piece>
 SDPA_INLINE void copy_row(const char* from, char* to, int64_t bytes) {
   for (int64_t i = row_lane() * int64_t{sizeof(Piece)}; i < bytes; i += kRowLanes * sizeof(Piece))
@@ -103,6 +142,8 @@ SDPA_INLINE void append_token(const Append& p, int tensor_batch, int token) {
     char* to = at(t.cache, slot.block, head, slot.row);
     if (t.scales.data) {
       quantize_row(t, from, to, at(t.scales, slot.block, head, slot.row));
+    } else if (t.tokens.dtype != t.cache.dtype) {
+      encode_blocks(t, from, to);
     } else if (t.tokens.vectorizable && t.cache.vectorizable) {
       copy_row<uint4>(from, to, t.row_bytes);
     } else {

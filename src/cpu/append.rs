@@ -5,6 +5,7 @@ use crate::arena::Arena;
 use crate::error::Result;
 use crate::host::Host;
 use crate::problem::{AppendProblem, Quantize, Transfer};
+use crate::simd::blocks::{self, with_block_format};
 use crate::simd::{Vector, floats, rows, vectorized};
 
 pub fn append<V: Vector>(host: &mut Host, problem: &AppendProblem) -> Result<()> {
@@ -55,8 +56,11 @@ unsafe fn write_row<V: Vector>(
     let Some(quantize) = quantize else { return slot.copy_from_slice(token) };
     vectorized!(V, {
         rows::widen(tokens.dtype, token, widened);
-        let values = &floats(widened)[..slot.len()];
+        let values = &floats(widened)[..tokens.shape[3]];
         let scale = match quantize {
+            Quantize::Blocks => {
+                return with_block_format!(cache.dtype, F => blocks::encode_row::<F>(values, slot));
+            }
             Quantize::Fixed(scales) => scales.float(to),
             Quantize::PerToken(scales) => {
                 let scale = rows::symmetric_scale(cache.dtype, values);

@@ -9,7 +9,7 @@ use crate::cpu::microkernels::Format;
 use crate::dtype::DType;
 use crate::problem::{AttentionProblem, Input};
 use crate::simd::stored::I8Pairs;
-use crate::simd::{Vector, floats, floats_mut, rows, vectorized};
+use crate::simd::{Vector, blocks, floats, floats_mut, rows, vectorized};
 
 /// What an encoded row stands for: `(x - zero) * scale`. For integer rows `q` and `k`,
 ///
@@ -53,6 +53,9 @@ pub fn multiplies_as_stored(problem: &AttentionProblem) -> bool {
 #[inline(always)]
 pub fn real_values<V: Vector>(input: &Input, at: [usize; 3], factor: f32, to: &mut [V]) {
     let (dtype, row) = (input.values.dtype, input.values.row(at));
+    if dtype.is_block_format() {
+        return blocks::widen(dtype, row, factor, to);
+    }
     if input.scales.is_none() {
         return rows::widen_scaled(dtype, row, factor, to);
     }

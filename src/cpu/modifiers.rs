@@ -5,8 +5,13 @@ use crate::problem::AttentionProblem;
 use crate::simd::{Vector, math};
 
 /// The features that [`apply`] serves.
-pub const FEATURES: &[Feature] =
-    &[Feature::NonPositiveScale, Feature::Softcap, Feature::KeyScores, Feature::Mask];
+pub const FEATURES: &[Feature] = &[
+    Feature::NonPositiveScale,
+    Feature::Softcap,
+    Feature::KeyScores,
+    Feature::Mask,
+    Feature::MaskOfOtherType,
+];
 
 /// Lines up what belongs to rows and keys with a run of scores. In prefill a vector holds one key's
 /// scores for several rows, and in decode one row's scores for several keys.

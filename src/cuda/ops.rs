@@ -5,6 +5,7 @@ use super::params::{
 };
 use super::runtime::compiled::{APPEND, KEY_SCORES, MERGE};
 use super::runtime::launch::{Queue, Shape, arg};
+use crate::dtype::DType;
 use crate::error::Result;
 use crate::problem::{self, AppendProblem, KeyScoresProblem, MergeProblem, Quantize};
 
@@ -68,10 +69,18 @@ pub fn key_scores(problem: &KeyScoresProblem, queue: &Queue) -> Result<()> {
     unsafe { queue.launch(KEY_SCORES, shape, &[arg(&params)]) }
 }
 
+const _: () = assert!(
+    Q8_0 == DType::Q8_0 as i32
+        && DType::Q8_0.block_bytes().unwrap() == Q8_BLOCK_BYTES as usize
+        && DType::Q4_0.block_bytes().unwrap() == Q4_BLOCK_BYTES as usize
+);
+
 fn transfer(transfer: &problem::Transfer) -> Transfer {
-    let scales =
-        transfer.quantize.map(|(Quantize::Fixed(scales) | Quantize::PerToken(scales))| scales);
-    let dim = transfer.cache.shape[3];
+    let scales = match transfer.quantize {
+        Some(Quantize::Fixed(scales) | Quantize::PerToken(scales)) => Some(scales),
+        Some(Quantize::Blocks) | None => None,
+    };
+    let dim = transfer.tokens.shape[3];
     Transfer {
         tokens: View::new(&transfer.tokens),
         cache: View::new(&transfer.cache),

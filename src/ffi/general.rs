@@ -31,7 +31,8 @@ pub struct custom_sdpa_attention_args {
     pub struct_size: u32,
     /// Any of the flags above. A field that has a flag must be zero without it.
     pub flags: u32,
-    /// [B,Hq,Sq,D]. Each of q, k and v has out's type, or is int8 or e4m3 with scales.
+    /// [B,Hq,Sq,D]. Each of q, k and v has out's type, or is int8 or e4m3 with scales. k and v may
+    /// also be in a block format, or be f16 or bf16 where out is f32.
     pub q: Descriptor,
     /// [B,Hkv,Sk,D], or [pages,Hkv,page size,D] with page_table. Hq is a multiple of Hkv.
     pub k: Descriptor,
@@ -41,7 +42,7 @@ pub struct custom_sdpa_attention_args {
     pub out: Descriptor,
     /// Receives each row's natural log-sum-exp: f32 [B,Hq,Sq].
     pub lse: Descriptor,
-    /// Additive (f32 or out's type) or bool (true: visible); broadcast against [B,Hq,Sq,Sk] from
+    /// Additive (of any float type) or bool (true: visible); broadcast against [B,Hq,Sq,Sk] from
     /// the right.
     pub attn_mask: Descriptor,
     /// Multiplies Q*K; 1/sqrt(D) by default.
@@ -98,7 +99,7 @@ pub struct custom_sdpa_append_args {
     pub struct_size: u32,
     /// Must be 0.
     pub flags: u32,
-    /// [B,H,S,D]: the cache's type, or a float type to be quantised into int8 or e4m3.
+    /// [B,H,S,D]: the cache's type, or a float type to be quantised into int8, e4m3 or a block format.
     pub key: Descriptor,
     /// [B,H,slots,D], or [pages,H,page size,D] with page_table.
     pub key_cache: Descriptor,

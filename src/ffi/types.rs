@@ -32,6 +32,10 @@ mod codes {
     pub const CUSTOM_SDPA_BOOL: i32 = 11;
     pub const CUSTOM_SDPA_BF16: i32 = 15;
     pub const CUSTOM_SDPA_FP8_E4M3: i32 = 24;
+    /// ggml's block formats, for caches: 32 values in 18 or 34 bytes. An element is a byte, so the
+    /// last dimension is a row's bytes. The address and the strides are even.
+    pub const CUSTOM_SDPA_Q4_0: i32 = 104;
+    pub const CUSTOM_SDPA_Q8_0: i32 = 108;
 
     /// Device: the CPU.
     pub const CUSTOM_SDPA_HOST: i32 = 0;
@@ -113,7 +117,8 @@ impl Descriptor {
         let dtype = DType::from_code(raw.dtype).ok_or_else(|| {
             error!(
                 InvalidArgument,
-                "{name} has unknown dtype {}; expected 1, 3, 4, 5, 6, 11, 15 or 24", raw.dtype
+                "{name} has unknown dtype {}; expected 1, 3, 4, 5, 6, 11, 15, 24, 104 or 108",
+                raw.dtype
             )
         })?;
         let rank = raw.ndim as usize;

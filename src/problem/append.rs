@@ -9,8 +9,8 @@ use crate::request::{Append, CacheWrite};
 use crate::tensor::Device;
 use crate::view::View;
 
-/// How float tokens enter an 8-bit cache: divided by a scale, rounded to nearest even, and
-/// saturated at ±127 or ±448. The scales are f32, indexed as the cache's rows are.
+/// How float tokens enter a quantised cache. For an 8-bit one they are divided by a scale, rounded
+/// to nearest even, and saturated at ±127 or ±448; the scales are f32, indexed as its rows are.
 #[derive(Clone, Copy, Debug)]
 pub enum Quantize {
     /// The scales are read.
@@ -18,6 +18,9 @@ pub enum Quantize {
     /// The scales are written: the token's largest magnitude over 127 or 448. A token of zeros
     /// gets scale 0, and one that holds a NaN gets NaN.
     PerToken(View),
+    /// The cache is in a block format, and is encoded as ggml does it. A block that holds a NaN gets
+    /// a scale of NaN.
+    Blocks,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -214,7 +217,7 @@ pub fn require_room(name: &str, start: i64, count: usize, slots: usize) -> Resul
 fn views(transfer: Option<&Transfer>) -> [Option<&View>; 4] {
     let Some(Transfer { tokens, cache, quantize }) = transfer else { return [None; 4] };
     match quantize {
-        None => [Some(tokens), Some(cache), None, None],
+        None | Some(Quantize::Blocks) => [Some(tokens), Some(cache), None, None],
         Some(Quantize::Fixed(scales)) => [Some(tokens), Some(cache), Some(scales), None],
         Some(Quantize::PerToken(scales)) => [Some(tokens), Some(cache), None, Some(scales)],
     }
@@ -224,8 +227,13 @@ fn transfer(write: &CacheWrite, names: Names, device: Device) -> Result<(Transfe
     let [tokens_name, cache_name, fixed_name, per_token_name] = names;
     let tokens = Arg::new(tokens_name, &write.tokens, device)?.rows()?;
     let cache = Arg::new(cache_name, &write.cache.0, device)?.rows()?;
-    let [pages, heads, page_size, head_size] = cache.view.shape;
-    tokens.size(1, "head count", heads, cache_name)?.size(3, "head size", head_size, cache_name)?;
+    let ([pages, heads, page_size, _], head_size) = (cache.view.shape, cache.view.head_size());
+    tokens.size(1, "head count", heads, cache_name)?;
+    if cache.view.dtype.is_block_format() {
+        cache.head_size(tokens.view.head_size(), tokens_name)?;
+    } else {
+        tokens.head_size(head_size, cache_name)?;
+    }
 
     let rows = [pages, heads, page_size, 1];
     let scales = |name, tensor| {
@@ -245,11 +253,13 @@ fn transfer(write: &CacheWrite, names: Names, device: Device) -> Result<(Transfe
             "{per_token_name} has shape {shape:?}; expected {rows:?}, a scale for each cached token"
         );
     }
-    let quantize = fixed.map(Quantize::Fixed).or(per_token.map(Quantize::PerToken));
+    let mut quantize = fixed.map(Quantize::Fixed).or(per_token.map(Quantize::PerToken));
     if quantize.is_some() {
         tokens.dtype(&DType::FLOATS)?;
         cache.dtype(&[DType::I8, DType::E4m3])?;
         require!(head_size > 0, "{cache_name} has head size 0; expected 1 or more to quantise");
+    } else if cache.view.dtype.is_block_format() && DType::FLOATS.contains(&tokens.view.dtype) {
+        quantize = Some(Quantize::Blocks);
     } else {
         let (given, kept) = (tokens.view.dtype, cache.view.dtype);
         require!(

@@ -13,7 +13,8 @@ use crate::visibility::{VisibleKeys, Window};
 /// Q, K or V as `[B,H,S,D]`, with contiguous rows.
 #[derive(Clone, Copy, Debug)]
 pub struct Input {
-    /// The output's type, int8 or e4m3.
+    /// The output's type, int8 or e4m3. A cache may also be in a block format, or hold 16-bit floats
+    /// where the output is f32.
     pub values: View,
     /// f32, indexed as the rows of `values` are. Present exactly when they are 8-bit.
     pub scales: Option<View>,
@@ -51,7 +52,7 @@ pub struct AttentionProblem {
     pub out: View,
     /// f32, indexed as the rows of `out` are.
     pub lse: Option<View>,
-    /// Indexed as the rows of `out` are, and then by key: bool, f32 or the output's type.
+    /// Indexed as the rows of `out` are, and then by key: bool, or any float type.
     pub mask: Option<View>,
     /// Every sequence's valid keys, or with `kv_lens` or `k_offsets` their upper bound.
     pub max_kv_len: usize,
@@ -78,14 +79,14 @@ impl AttentionProblem {
         let k = Arg::new("k", &request.k.values, device)?.rows()?;
         let v = Arg::new("v", &request.v.values, device)?.rows()?;
         let out = Arg::new("out", &request.out.0, device)?.rows()?.dtype(&DType::FLOATS)?;
-        if DType::FLOATS.contains(&q.view.dtype) {
-            out.dtype(&[q.view.dtype])?;
+        if !q.view.dtype.is_quantized() {
+            out.dtype(&[q.dtype(&DType::FLOATS)?.view.dtype])?;
         }
         check_shapes(&q, &k, &v, &out, device)?;
         let batch = Batch::new(device, q, k, placement(request)?)?;
 
         let [_, q_heads, _, head_size] = q.view.shape;
-        let [_, kv_heads, _, value_size] = v.view.shape;
+        let (kv_heads, value_size) = (v.view.shape[1], v.view.head_size());
         require!(
             request.start_pos.is_none() || request.start_positions.is_none(),
             "start_pos and start_positions are both given; expected at most one"
@@ -167,7 +168,7 @@ impl AttentionProblem {
                 || operand.scales.is_some()
                 || operand.zero_points.is_some()
             {
-                *input = scaled_input(operand, names, dtype, self.kv_heads, device)?;
+                *input = converted_input(operand, names, dtype, self.kv_heads, device)?;
             }
         }
         let [q_batch, q_heads, tokens, _] = self.out.shape;
@@ -176,8 +177,8 @@ impl AttentionProblem {
             self.lse = Some(lse.shape(&[q_batch, q_heads, tokens])?.view);
         }
         if let Some(mask) = &request.attn_mask {
-            let mask =
-                Arg::new("attn_mask", mask, device)?.dtype(&[DType::F32, dtype, DType::Bool])?;
+            let types = [DType::F32, DType::F16, DType::Bf16, DType::Bool];
+            let mask = Arg::new("attn_mask", mask, device)?.dtype(&types)?;
             self.mask =
                 Some(mask.broadcast_from_right([q_batch, q_heads, tokens, batch.slots])?.view);
         }
@@ -276,7 +277,7 @@ fn placement<'a>(request: &'a Attention) -> Result<Placement<'a>> {
 fn check_shapes(q: &Arg, k: &Arg, v: &Arg, out: &Arg, device: Device) -> Result<()> {
     let [q_batch, q_heads, tokens, head_size] = q.view.shape;
     let [pages, kv_heads, page_size, _] = k.view.shape;
-    let value_size = v.view.shape[3];
+    let value_size = v.view.head_size();
     let limit = if device == Device::Host { 4096 } else { 512 };
     for (name, size) in [("q", head_size), ("v", value_size)] {
         require!(
@@ -284,7 +285,7 @@ fn check_shapes(q: &Arg, k: &Arg, v: &Arg, out: &Arg, device: Device) -> Result<
             "{name} has head size {size}; expected 1 to {limit} on {device}"
         );
     }
-    k.size(3, "head size", head_size, "q")?;
+    k.head_size(head_size, "q")?;
     v.size(0, "batch size", pages, "k")?.size(1, "head count", kv_heads, "k")?.size(
         2,
         "sequence length",
@@ -302,7 +303,8 @@ fn check_shapes(q: &Arg, k: &Arg, v: &Arg, out: &Arg, device: Device) -> Result<
     Ok(())
 }
 
-fn scaled_input(
+/// An input whose type is not simply the output's.
+fn converted_input(
     operand: &Operand,
     [name, scales_name, zero_points_name]: [&'static str; 3],
     float: DType,
@@ -318,7 +320,12 @@ fn scaled_input(
                 values.name,
                 values.view.dtype
             );
-            values.dtype(&[float])?
+            match float {
+                DType::F32 => {
+                    values.dtype(&[float, DType::F16, DType::Bf16, DType::Q8_0, DType::Q4_0])?
+                }
+                _ => values.dtype(&[float, DType::Q8_0, DType::Q4_0])?,
+            }
         }
         (Some(_), None) => values.dtype(&[DType::I8, DType::E4m3])?,
         (scales, Some(_)) => {

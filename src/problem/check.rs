@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::dtype::DType;
+use crate::dtype::{BLOCK_VALUES, DType};
 use crate::error::{Result, require};
 use crate::tensor::{Device, Tensor};
 use crate::view::View;
@@ -93,6 +93,44 @@ impl Arg {
             view.strides[3] == 1 || view.shape[3] == 1 || view.is_empty(),
             "{name} has a last dimension of stride {}; expected it contiguous (stride 1)",
             view.strides[3]
+        );
+        match view.dtype.block_bytes() {
+            Some(block_bytes) => self.whole_blocks(block_bytes),
+            None => Ok(self),
+        }
+    }
+
+    fn whole_blocks(self, block_bytes: usize) -> Result<Self> {
+        let Self { name, view, .. } = self;
+        let (format, bytes, [pages, heads, slots, _]) = (view.dtype, view.shape[3], view.strides);
+        require!(
+            bytes.is_multiple_of(block_bytes),
+            "{name} has rows of {bytes} bytes; expected a multiple of the {block_bytes} bytes of a {format} block"
+        );
+        require!(
+            view.is_empty() || (view.data.addr() | pages | heads | slots).is_multiple_of(2),
+            "{name} has data at {:p} and strides {:?}; expected each {format} block aligned to 2 bytes",
+            view.data,
+            view.strides
+        );
+        Ok(self)
+    }
+
+    /// A row holds as many values as one of `source` does.
+    #[inline(always)]
+    pub fn head_size(self, expected: usize, source: &str) -> Result<Self> {
+        let (name, format, bytes) = (self.name, self.view.dtype, self.view.shape[3]);
+        let Some(block_bytes) = format.block_bytes() else {
+            return self.size(3, "head size", expected, source);
+        };
+        require!(
+            expected.is_multiple_of(BLOCK_VALUES),
+            "{source} has head size {expected}; expected a multiple of {BLOCK_VALUES}, as {name} is {format}"
+        );
+        require!(
+            self.view.head_size() == expected,
+            "{name} has rows of {bytes} bytes; expected {}, for {source}'s head size of {expected} in {format}",
+            expected / BLOCK_VALUES * block_bytes
         );
         Ok(self)
     }

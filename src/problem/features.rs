@@ -3,6 +3,7 @@
 use super::attention::{AttentionProblem, DynamicMask, Input};
 use super::batch::Batch;
 use crate::feature::{Feature, Features};
+use crate::view::View;
 use crate::visibility::Window;
 
 impl AttentionProblem {
@@ -18,7 +19,7 @@ impl AttentionProblem {
             q,
             k,
             v,
-            out: _,
+            out,
             lse,
             mask,
             max_kv_len,
@@ -51,6 +52,8 @@ impl AttentionProblem {
                 (scales.is_some(), zero_points.is_some())
             });
         let drops_keys = |DynamicMask { scores: _, keep }: &DynamicMask| keep < max_kv_len;
+        let other_half = |view: &View| view.dtype.size() == 2 && view.dtype != out.dtype;
+        let caches = [&k.values, &v.values];
         Features::NONE
             .with_if(Feature::Lengths, kv_lens.is_some())
             .with_if(Feature::StartPositions, start_positions.is_some())
@@ -60,6 +63,7 @@ impl AttentionProblem {
             .with_if(Feature::PackedKeys, k_offsets.is_some())
             .with_if(Feature::Pages, page_table.is_some())
             .with_if(Feature::Mask, mask.is_some())
+            .with_if(Feature::MaskOfOtherType, mask.as_ref().is_some_and(other_half))
             .with_if(Feature::Softcap, softcap.is_some())
             .with_if(Feature::NonPositiveScale, *scale <= 0.0)
             .with_if(Feature::Sinks, sinks.is_some())
@@ -68,6 +72,8 @@ impl AttentionProblem {
             .with_if(Feature::TopK, dynamic_mask.as_ref().is_some_and(drops_keys))
             .with_if(Feature::QuantizedQueries, q_scaled)
             .with_if(Feature::QuantizedCache, k_scaled || v_scaled)
+            .with_if(Feature::NarrowerCache, caches.into_iter().any(other_half))
+            .with_if(Feature::BlockCache, caches.iter().any(|cache| cache.dtype.is_block_format()))
             .with_if(Feature::ZeroPoints, q_shifted || k_shifted || v_shifted)
             .with_if(Feature::BatchInvariant, *batch_invariant)
     }

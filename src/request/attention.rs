@@ -22,7 +22,8 @@ pub enum Precision {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Operand<'a> {
-    /// The output's type, int8 or e4m3.
+    /// The output's type, int8 or e4m3. K and V may also be in a block format, or be 16-bit floats
+    /// where the output is f32.
     pub values: Tensor<'a>,
     /// For 8-bit values: f32, broadcast against `[B,H,S]` from the left.
     pub scales: Option<Tensor<'a>>,

@@ -150,6 +150,25 @@ impl Vector for Avx2 {
     }
 
     #[inline(always)]
+    unsafe fn load_quads(from: impl Fn(usize) -> *const u8) -> Self {
+        Self::from_bits(unsafe { _mm256_loadu2_m128i(from(1).cast(), from(0).cast()) })
+    }
+
+    #[inline(always)]
+    fn transpose_quads([a, b, c, d]: [Self; 4]) -> [Self; 4] {
+        unsafe {
+            let (ab_low, ab_high) = (_mm256_unpacklo_ps(a.0, b.0), _mm256_unpackhi_ps(a.0, b.0));
+            let (cd_low, cd_high) = (_mm256_unpacklo_ps(c.0, d.0), _mm256_unpackhi_ps(c.0, d.0));
+            [
+                Self(_mm256_shuffle_ps::<0x44>(ab_low, cd_low)),
+                Self(_mm256_shuffle_ps::<0xee>(ab_low, cd_low)),
+                Self(_mm256_shuffle_ps::<0x44>(ab_high, cd_high)),
+                Self(_mm256_shuffle_ps::<0xee>(ab_high, cd_high)),
+            ]
+        }
+    }
+
+    #[inline(always)]
     unsafe fn load_e4m3(from: *const u8) -> Self {
         Self(unsafe { _mm256_cvtph_ps(_mm256_castsi256_si128(e4m3_as_f16(_mm_loadu_si64(from)))) })
             * Self::splat(256.0)

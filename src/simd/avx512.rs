@@ -150,6 +150,42 @@ impl Vector for Avx512 {
     }
 
     #[inline(always)]
+    unsafe fn load_nibbles(from: *const u8, shift: u32, scale: Self) -> Self {
+        // A permutation looks at the low four bits of each index alone.
+        let values = (Self::lane_numbers() - Self::splat(8.0)) * scale;
+        unsafe {
+            let bytes = _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()));
+            Self(_mm512_permutexvar_ps(
+                _mm512_srlv_epi32(bytes, _mm512_set1_epi32(shift as i32)),
+                values.0,
+            ))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_quads(from: impl Fn(usize) -> *const u8) -> Self {
+        Self::from_bits(unsafe {
+            let low = _mm256_loadu2_m128i(from(1).cast(), from(0).cast());
+            let high = _mm256_loadu2_m128i(from(3).cast(), from(2).cast());
+            _mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high)
+        })
+    }
+
+    #[inline(always)]
+    fn transpose_quads([a, b, c, d]: [Self; 4]) -> [Self; 4] {
+        unsafe {
+            let (ab_low, ab_high) = (_mm512_unpacklo_ps(a.0, b.0), _mm512_unpackhi_ps(a.0, b.0));
+            let (cd_low, cd_high) = (_mm512_unpacklo_ps(c.0, d.0), _mm512_unpackhi_ps(c.0, d.0));
+            [
+                Self(_mm512_shuffle_ps::<0x44>(ab_low, cd_low)),
+                Self(_mm512_shuffle_ps::<0xee>(ab_low, cd_low)),
+                Self(_mm512_shuffle_ps::<0x44>(ab_high, cd_high)),
+                Self(_mm512_shuffle_ps::<0xee>(ab_high, cd_high)),
+            ]
+        }
+    }
+
+    #[inline(always)]
     unsafe fn load_e4m3(from: *const u8) -> Self {
         Self(unsafe { _mm512_cvtph_ps(e4m3_as_f16(_mm_loadu_si128(from.cast()))) })
             * Self::splat(256.0)

@@ -10,6 +10,7 @@ pub mod amx;
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+pub mod blocks;
 pub mod dot;
 pub mod math;
 #[cfg(target_arch = "aarch64")]
@@ -87,6 +88,51 @@ pub trait Vector:
     unsafe fn load_i8_pairs(from: *const u8) -> Self;
     unsafe fn store_f16(self, to: *mut u8);
     unsafe fn store_bf16(self, to: *mut u8);
+
+    /// `(nibble - 8) * scale`, for the nibbles from bit `shift` on of `LANES` bytes.
+    ///
+    /// # Safety
+    /// The bytes are in bounds.
+    #[inline(always)]
+    unsafe fn load_nibbles(from: *const u8, shift: u32, scale: Self) -> Self {
+        let mut codes = Self::zero();
+        for (i, code) in
+            bytemuck::cast_slice_mut(std::slice::from_mut(&mut codes)).iter_mut().enumerate()
+        {
+            // SAFETY: the caller's promise.
+            *code = (i32::from(unsafe { *from.add(i) }) >> shift & 15) - 8;
+        }
+        codes.ints_to_floats() * scale
+    }
+
+    /// Fills each quad with the 16 bytes at `from(its number)`.
+    ///
+    /// # Safety
+    /// The bytes are in bounds.
+    #[inline(always)]
+    unsafe fn load_quads(from: impl Fn(usize) -> *const u8) -> Self {
+        const { assert!(Self::LANES == 4) };
+        // SAFETY: the caller's promise.
+        unsafe { from(0).cast::<Self>().read_unaligned() }
+    }
+
+    /// Transposes the square of 4 × 4 lanes that each quad makes across the vectors.
+    #[inline(always)]
+    fn transpose_quads([a, b, c, d]: [Self; 4]) -> [Self; 4] {
+        const { assert!(Self::LANES == 4) };
+        let ((ac_low, ac_high), (bd_low, bd_high)) = (a.zip(c), b.zip(d));
+        let (low, high) = (ac_low.zip(bd_low), ac_high.zip(bd_high));
+        [low.0, low.1, high.0, high.1]
+    }
+
+    /// Applies a few integer operations to each lane, which the compiler makes vector instructions.
+    #[inline(always)]
+    fn map_bits(mut self, map: impl Fn(u32) -> u32) -> Self {
+        for lane in bytemuck::cast_slice_mut(std::slice::from_mut(&mut self)) {
+            *lane = map(*lane);
+        }
+        self
+    }
 
     #[inline(always)]
     fn zero() -> Self {

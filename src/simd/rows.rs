@@ -100,9 +100,14 @@ fn store_with<V: Vector>(
 /// holds one.
 #[inline(always)]
 pub fn symmetric_scale(dtype: DType, row: &[f32]) -> f32 {
+    largest_magnitude(row) / if dtype == DType::I8 { 127.0 } else { E4m3::MAX }
+}
+
+/// NaN if the row holds one.
+#[inline(always)]
+pub fn largest_magnitude(row: &[f32]) -> f32 {
     // As integers, magnitudes keep their order and a NaN is above them all.
-    let largest = row.iter().fold(0, |largest: u32, value| largest.max(value.abs().to_bits()));
-    f32::from_bits(largest) / if dtype == DType::I8 { 127.0 } else { E4m3::MAX }
+    f32::from_bits(row.iter().fold(0, |largest: u32, value| largest.max(value.abs().to_bits())))
 }
 
 /// Divides by `scale` and rounds to int8 or e4m3, saturating. A scale of 0 gives zeros.

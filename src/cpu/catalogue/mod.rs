@@ -33,6 +33,10 @@ pub enum Operands {
     Bytes,
     /// int8 by int8, as stored or as `precision` asks.
     Int8,
+    /// A cache in a block format, by floats.
+    Blocks,
+    /// The same, by queries that `precision` allows to be quantised.
+    Int8Blocks,
 }
 
 /// The rows and keys of a register tile.
@@ -86,6 +90,8 @@ const GENERAL: Features = LAYOUT.with(modifiers::FEATURES).with(&[
     Feature::TopK,
     Feature::QuantizedQueries,
     Feature::QuantizedCache,
+    Feature::NarrowerCache,
+    Feature::BlockCache,
     Feature::ZeroPoints,
 ]);
 
@@ -93,7 +99,7 @@ const GENERAL: Features = LAYOUT.with(modifiers::FEATURES).with(&[
 /// the exponential for free. Scores are then in other units, so nothing may modify them.
 pub const FOLDED_SCALE: FastPath = FastPath {
     name: c"folded scale",
-    features: LAYOUT.with(&[Feature::QuantizedCache, Feature::ZeroPoints]),
+    features: LAYOUT.with(&[Feature::QuantizedCache, Feature::BlockCache, Feature::ZeroPoints]),
 };
 
 /// Decode reads a block's keys out of order, so a key may have no scale or bias of its own. Blocks
@@ -104,7 +110,10 @@ pub const INTERLEAVED_STREAMS: FastPath = FastPath {
         Feature::Mask,
         Feature::Softcap,
         Feature::NonPositiveScale,
+        Feature::MaskOfOtherType,
         Feature::QuantizedQueries,
+        Feature::NarrowerCache,
+        Feature::BlockCache,
         Feature::ZeroPoints,
     ]),
 };
@@ -146,6 +155,13 @@ const DECODE: Kernel = Kernel {
     name: c"cpu-decode-f32",
     family: Family::Decode,
     paths: ANY_PATH,
+    operands: &[
+        Operands::Floats,
+        Operands::Bf16,
+        Operands::Bytes,
+        Operands::Blocks,
+        Operands::Int8Blocks,
+    ],
     tile: Tile { rows: Some(4), keys: 4, depth: 1 },
     min_rows: 1,
     ..PREFILL
@@ -234,7 +250,7 @@ static KERNELS: [Kernel; 12] = [
         name: c"cpu-decode-int8",
         microkernel: Microkernel::Int8,
         paths: &[Path::Avx2Vnni, Path::Avx512Vnni, Path::Avx512Bf16, Path::Amx, Path::NeonDotprod],
-        operands: &[Operands::Int8],
+        operands: &[Operands::Int8, Operands::Int8Blocks],
         cost: 8,
         ..DECODE
     },

@@ -10,7 +10,7 @@ use super::*;
 use crate::backend::Backend;
 use crate::cpu::Cpu;
 use crate::cpu::tuning::Tuning;
-use crate::dtype::Element;
+use crate::dtype::{DType, Element};
 use crate::host::Host;
 use crate::request::{Attention, Operand};
 use crate::tensor::{Device, Tensor, TensorMut};
@@ -41,6 +41,11 @@ fn reference(problem: &AttentionProblem, rows: usize) -> Vec<f64> {
     let real = |input: &crate::problem::Input, [page, slot]: [usize; 2], channel: usize| {
         let per_row =
             |view: Option<crate::view::View>| view.map(|view| view.float([page, 0, slot]));
+        if input.values.dtype == DType::Q8_0 {
+            let block = &input.values.row([page, 0, slot])[channel / 32 * 34..];
+            let scale = half::f16::from_le_bytes([block[0], block[1]]);
+            return scale.to_f64() * f64::from(block[2 + channel % 32] as i8);
+        }
         let stored = input.values.float([page, 0, slot, channel]);
         f64::from(stored - per_row(input.zero_points).unwrap_or(0.0))
             * f64::from(per_row(input.scales).unwrap_or(1.0))
@@ -128,6 +133,10 @@ fn every_kernel_for_this_processor_is_reached() {
 fn run_feature(cpu: &mut Cpu, feature: Feature, rows: usize) -> Features {
     let (shape, cache_shape) = ([1, 1, rows, SIZE], [1, 1, KEYS, SIZE]);
     let (floats, bytes) = (random(KEYS * SIZE, |x| x), random(KEYS * SIZE, |x| (x * 127.0) as i8));
+    let halves = random(KEYS * SIZE, bf16::from_f32);
+    // 0x2000 is a scale of 2^-7.
+    let blocks: Vec<u8> =
+        bytes.chunks(32).flat_map(|codes| [&[0, 0x20], codes].concat()).map(|x| x as u8).collect();
     let (mut out, mut lse) = (vec![0.0f32; rows * SIZE], vec![0.0f32; rows]);
     let (q, offsets) = (random(rows * SIZE, |x| x), [0, rows as i32]);
     let cache = tensor(&floats, &cache_shape).unwrap();
@@ -165,6 +174,11 @@ fn run_feature(cpu: &mut Cpu, feature: Feature, rows: usize) -> Features {
         Feature::ZeroPoints => {
             call.k = Operand { zero_points: tensor(&[9i8], &[1]), ..quantized(cache_shape) };
             call.v = call.k;
+        }
+        Feature::MaskOfOtherType => call.attn_mask = tensor(&halves[..rows * KEYS], &[rows, KEYS]),
+        Feature::NarrowerCache => call.v = tensor(&halves, &cache_shape).unwrap().into(),
+        Feature::BlockCache => {
+            call.k = Tensor::blocks(&blocks, DType::Q8_0, &[1, 1, KEYS, 68]).unwrap().into()
         }
         Feature::BatchInvariant => call.batch_invariant = true,
         _ => panic!("no request here needs {}", feature.name()),

@@ -10,8 +10,9 @@ use crate::cpu::catalogue::{Kernel, is_avx512};
 use crate::cpu::microkernels::cache_rows::{CacheRows, STEP};
 use crate::cpu::microkernels::gemv::{self, Dots, Tiles, WeightedSums};
 use crate::cpu::microkernels::many_rows::{self, Widener, pack_rows};
-use crate::cpu::microkernels::{Instruction, Microkernel, short_rows};
+use crate::cpu::microkernels::{Instruction, Microkernel, block_rows, block_rows_int8, short_rows};
 use crate::dtype::DType;
+use crate::simd::blocks::with_block_format;
 use crate::simd::dot::DotI16;
 use crate::simd::prefetch::Level;
 use crate::simd::stored::{I8Pairs, Stored, ViaL2, with_stored};
@@ -25,6 +26,7 @@ enum Multiplier<V: Vector> {
     ManyRows,
     Int16,
     Int8(V::Int8Dot),
+    Int8Blocks(V::Int8Dot),
 }
 
 impl<V: Vector> Multiplier<V> {
@@ -32,10 +34,14 @@ impl<V: Vector> Multiplier<V> {
         let short = kernel.microkernel == Microkernel::ShortRows;
         match Instruction::<V>::new(kernel.microkernel, target.isa) {
             Instruction::Int16 => Self::Int16,
+            Instruction::Int8(dot) if dtype.is_block_format() => Self::Int8Blocks(dot),
             Instruction::Int8(dot) => Self::Int8(dot),
             _ if kernel.microkernel == Microkernel::ManyRows => {
                 assert!(is_avx512::<V>() && rows >= many_rows::MIN_ROWS);
                 Self::ManyRows
+            }
+            _ if dtype.is_block_format() => {
+                Self::Floats(with_block_format!(dtype, F => block_rows::tiles::<V, F>()))
             }
             // Prefetching into L2 doubles the code, so it is built only where it is known to pay:
             // an 8-bit cache is bound by arithmetic, and Zen 4 has AVX-512.
@@ -92,7 +98,8 @@ impl<'a, V: Vector> CacheReader<'a, V> {
             Multiplier::Int8(_) => 4,
             _ => view.dtype.size(),
         };
-        let padded_bytes = vectors * V::LANES * lane_bytes;
+        let blocks = view.dtype.is_block_format();
+        let padded_bytes = if blocks { view.shape[3] } else { vectors * V::LANES * lane_bytes };
         let whole = padded_bytes == view.shape[3] * view.dtype.size();
         let padded = arena.take(if whole { 0 } else { BLOCK * vectors * lane_bytes / 4 });
         padded.fill(V::zero());
@@ -105,7 +112,7 @@ impl<'a, V: Vector> CacheReader<'a, V> {
         // Two steps of long rows, one read and one prefetched, fill L1. Many queries would rather
         // have their sums stored half as often.
         let crowded = 2 * STEP * padded_bytes >= target.tuning.l1_bytes && rows <= 16;
-        let step = if aliased || crowded { STEP / 2 } else { STEP };
+        let step = if (aliased || crowded) && !blocks { STEP / 2 } else { STEP };
         let (offsets, staging) = (Offsets::new(arena), arena.take(STEP * vectors));
         Self { view, multiplier, rows, vectors, padded_bytes, padded, offsets, step, staging }
     }
@@ -116,6 +123,9 @@ impl<'a, V: Vector> CacheReader<'a, V> {
         // SAFETY: each passes its caller's promise on.
         let widen: unsafe fn(&CacheRows, *const f32, *mut V) = unsafe {
             match shifted {
+                false if dtype.is_block_format() => with_block_format!(dtype, F => |rows, _, to| {
+                    vectorized!(V, { many_rows::decode::<V, F>(*rows, to) })
+                }),
                 false => with_stored!(dtype, T => |rows, zeros, to| {
                     vectorized!(V, { many_rows::widen::<V, T, false>(*rows, zeros, to) })
                 }),
@@ -125,7 +135,17 @@ impl<'a, V: Vector> CacheReader<'a, V> {
             }
         };
         let (widen, staging) = ((dtype != DType::F32).then_some(widen), self.staging.as_mut_ptr());
-        Widener { element_bytes: dtype.size(), widen, staging }
+        Widener { row_bytes: self.padded_bytes, widen, staging }
+    }
+
+    /// Finishes float queries for [`Self::dots`], if that takes them in another form.
+    #[inline(always)]
+    pub fn quantize_queries(&self, queries: &mut [V]) {
+        if let Multiplier::Int8Blocks(_) = self.multiplier {
+            with_block_format!(self.view.dtype, F => {
+                block_rows_int8::quantize_queries::<V, F, V::Int8Dot>(queries)
+            })
+        }
     }
 
     /// `scores[head][row][key] = queries[head][row] · key`.
@@ -135,6 +155,7 @@ impl<'a, V: Vector> CacheReader<'a, V> {
         assert!(queries.len() >= heads * query_len && scores.len() >= heads * rows * BLOCK);
         let widener = matches!(multiplier, Multiplier::ManyRows).then(|| self.widener(false));
         assert!(widener.is_none() || rows.is_multiple_of(pack_rows::<V>()));
+        let dtype = self.view.dtype;
         self.for_each_part(Side::Keys, block, |head, keys| {
             let (queries, scores) = (
                 queries[head * query_len..].as_ptr().cast(),
@@ -148,6 +169,9 @@ impl<'a, V: Vector> CacheReader<'a, V> {
                     (Multiplier::Int16, _) => gemv::dots::<V, I8Pairs, _>(DotI16, &job),
                     // Four stored int8 are a word as they are, like an f32.
                     (Multiplier::Int8(dot), _) => gemv::dots::<V, f32, _>(dot, &job),
+                    (Multiplier::Int8Blocks(dot), _) => {
+                        with_block_format!(dtype, F => block_rows_int8::dots::<V, F, _>(dot, &job))
+                    }
                     (_, Some(widener)) if const { is_avx512::<V>() } => {
                         vectorized!(V, { many_rows::dots(job, widener) })
                     }

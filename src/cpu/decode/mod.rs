@@ -30,6 +30,7 @@ use crate::dtype::DType;
 use crate::error::Result;
 use crate::feature::Features;
 use crate::problem::{AttentionProblem, Input};
+use crate::request::Precision;
 use crate::simd::{Vector, floats, vectorized};
 
 use cache::CacheReader;
@@ -101,10 +102,15 @@ impl<'a, V: Vector> Decode<'a, V> {
         let widened = |cache: &Input| match cache.values.dtype {
             DType::Bf16 => Operands::Bf16,
             DType::F32 | DType::F16 => Operands::Floats,
+            DType::Q8_0 | DType::Q4_0 => Operands::Blocks,
             _ => Operands::Bytes,
         };
         let integer = encode::multiplies_as_stored(problem);
-        let keys = if integer { Operands::Int8 } else { widened(&problem.k) };
+        let keys = match widened(&problem.k) {
+            _ if integer => Operands::Int8,
+            Operands::Blocks if problem.precision == Precision::Int8 => Operands::Int8Blocks,
+            operands => operands,
+        };
         let qk = target.kernels.candidates(Family::Decode, keys, features)?;
         let format = match integer {
             true => Instruction::<V>::new(qk.cheapest().microkernel, target.isa).format(),
@@ -288,7 +294,7 @@ impl<'a, V: Vector> Decode<'a, V> {
                             many_rows::interleave(buffers.pack, pack);
                         }
                     }
-                    _ => {}
+                    _ => buffers.keys.quantize_queries(queries),
                 }
             }
         })

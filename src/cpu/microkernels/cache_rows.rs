@@ -20,7 +20,7 @@ pub struct CacheRows {
     /// In bytes, as the offsets are.
     pub head_stride: usize,
     /// The rows' distances from `base`, up to `AHEAD` past the last whole step. Those of `count`,
-    /// rounded up to a tile of 4, must be readable. The rest are only prefetched, and may wrap.
+    /// rounded up to a step, must be readable. The rest are only prefetched, and may wrap.
     pub offsets: *const usize,
     pub count: usize,
     pub vectors: usize,
@@ -67,6 +67,24 @@ impl Lookahead {
         }
     }
 
+    /// Where each of a step's rows starts.
+    ///
+    /// # Safety
+    /// `self` came from [`CacheRows::steps`].
+    #[inline(always)]
+    pub unsafe fn starts(self, row_bytes: usize) -> [*const u8; STEP] {
+        let mut starts = [std::ptr::null(); STEP];
+        for (key, start) in starts.iter_mut().enumerate() {
+            *start = match self {
+                Self::Contiguous(start) => start.wrapping_add(key * row_bytes),
+                // SAFETY: `AHEAD` offsets follow each step.
+                Self::Rows(base, offsets) => base.wrapping_add(unsafe { *offsets.add(key) }),
+                Self::Nothing => break,
+            };
+        }
+        starts
+    }
+
     /// A range for each of a step's rows.
     ///
     /// # Safety
@@ -74,13 +92,8 @@ impl Lookahead {
     #[inline(always)]
     pub unsafe fn ranges(self, row_bytes: usize) -> [PrefetchRange; STEP] {
         let mut ranges = [[0; 2]; STEP];
-        for (key, range) in ranges.iter_mut().enumerate() {
-            let start = match self {
-                Self::Contiguous(start) => start.wrapping_add(key * row_bytes),
-                // SAFETY: `AHEAD` offsets follow each step.
-                Self::Rows(base, offsets) => base.wrapping_add(unsafe { *offsets.add(key) }),
-                Self::Nothing => break,
-            };
+        // SAFETY: the caller's promise.
+        for (range, start) in ranges.iter_mut().zip(unsafe { self.starts(row_bytes) }) {
             *range = [start.addr(), start.addr().wrapping_add(row_bytes)];
         }
         ranges

@@ -171,22 +171,38 @@ unsafe fn dot_tiles<V: Vector, T: Stored, S: Dot<V>, const ROWS: usize, const KE
                 }
                 add_column::<V, T, S, ROWS, KEYS>(dot, &mut sums, keys, queries, vectors - 1);
             }
-            // Four sums are reduced at once: a row's four keys, or two rows' two.
-            for group in 0..(ROWS * KEYS).div_ceil(4) {
-                let mut four = [V::zero(); 4];
-                for i in 0..4.min(ROWS * KEYS - 4 * group) {
-                    let sum = sums.as_flattened()[4 * group + i];
-                    four[i] = if S::INTEGER { sum.ints_to_floats() } else { sum };
-                }
-                let four = V::sums(four);
-                for i in 0..4.min(ROWS * KEYS - 4 * group) {
-                    let (row, key) = ((4 * group + i) / KEYS, i % KEYS);
-                    *job.scores.add((first_row + row) * SCORE_STRIDE + first_key + key) = four[i];
+            if S::INTEGER {
+                for sum in sums.as_flattened_mut() {
+                    *sum = sum.ints_to_floats();
                 }
             }
+            store_scores(job.scores.add(first_row * SCORE_STRIDE + first_key), &sums);
         }
     }
     ROWS
+}
+
+/// Adds up the lanes of a tile's sums, four sums at once: a row's four keys, or two rows' two.
+///
+/// # Safety
+/// The tile's scores, from `scores` on, are in bounds.
+#[inline(always)]
+pub(super) unsafe fn store_scores<V: Vector, const ROWS: usize, const KEYS: usize>(
+    scores: *mut f32,
+    sums: &[[V; KEYS]; ROWS],
+) {
+    for group in 0..(ROWS * KEYS).div_ceil(4) {
+        let mut four = [V::zero(); 4];
+        for i in 0..4.min(ROWS * KEYS - 4 * group) {
+            four[i] = sums.as_flattened()[4 * group + i];
+        }
+        let four = V::sums(four);
+        for i in 0..4.min(ROWS * KEYS - 4 * group) {
+            let (row, key) = ((4 * group + i) / KEYS, i % KEYS);
+            // SAFETY: the caller's promise.
+            unsafe { *scores.add(row * SCORE_STRIDE + key) = four[i] };
+        }
+    }
 }
 
 #[inline(always)]

@@ -7,11 +7,14 @@
 
 #![allow(clippy::needless_range_loop, reason = "the indices are the maths")]
 
+use std::slice;
+
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::cache_rows::{CacheRows, Lookahead, STEP};
 use super::gemv::{Dots, SCORE_STRIDE, WeightedSums, weighted_tile};
 use crate::simd::Vector;
+use crate::simd::blocks::{self, BlockFormat, vectors_per_block};
 use crate::simd::prefetch::Prefetcher;
 use crate::simd::stored::Stored;
 
@@ -40,8 +43,9 @@ pub fn interleave<V: Vector>(rows: &[V], pack: &mut [V]) {
 /// How a step of a cache becomes f32.
 #[derive(Clone, Copy)]
 pub struct Widener<V> {
-    pub element_bytes: usize,
-    /// An instance of [`widen`]. Without one, the cache is f32 and is read in place.
+    /// The bytes of a stored row.
+    pub row_bytes: usize,
+    /// An instance of [`widen`] or [`decode`]. Without one, the cache is f32 and is read in place.
     pub widen: Option<unsafe fn(&CacheRows, *const f32, *mut V)>,
     /// Room for [`STEP`] rows.
     pub staging: *mut V,
@@ -68,6 +72,23 @@ pub unsafe fn widen<V: Vector, T: Stored, const SHIFTED: bool>(
     }
 }
 
+/// [`widen`], for a block format.
+///
+/// # Safety
+/// The rows, and room for them in `to`, are in bounds.
+#[inline(always)]
+pub unsafe fn decode<V: Vector, F: BlockFormat>(rows: CacheRows, to: *mut V) {
+    let row_bytes = rows.vectors / vectors_per_block::<V>() * F::BYTES;
+    for key in 0..rows.count {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let row = slice::from_raw_parts(rows.base.add(*rows.offsets.add(key)), row_bytes);
+            let to = slice::from_raw_parts_mut(to.add(key * rows.vectors), rows.vectors);
+            blocks::decode_row::<V, F>(row, 1.0, to);
+        }
+    }
+}
+
 impl<V: Vector> Widener<V> {
     /// Calls `visit(head, first key, rows of f32, prefetcher)` for each step of each head.
     #[inline(always)]
@@ -78,7 +99,7 @@ impl<V: Vector> Widener<V> {
         tiles_per_step: usize,
         mut visit: impl FnMut(usize, usize, CacheRows, &mut Prefetcher),
     ) {
-        let row_bytes = cache.vectors * V::LANES * self.element_bytes;
+        let row_bytes = self.row_bytes;
         let staged: [_; STEP] = std::array::from_fn(|key| key * cache.vectors * size_of::<V>());
         // SAFETY: the promise of `dots` or `weighted_sums`.
         unsafe {

@@ -2,10 +2,12 @@
 //! int8.
 //!
 //! Prefill multiplies packed blocks (`matmul`). Decode reads the cache in place (`gemv`, and its
-//! variants `short_rows` and `many_rows`). Each is written once, for any [`Instruction`].
+//! variants `short_rows`, `many_rows` and `block_rows`). Each is written once, for any [`Instruction`].
 
 #[cfg(target_arch = "x86_64")]
 mod amx;
+pub mod block_rows;
+pub mod block_rows_int8;
 pub mod cache_rows;
 pub mod gemv;
 pub mod many_rows;

@@ -13,7 +13,7 @@ use crate::cpu::topk;
 use crate::dtype::DType;
 use crate::problem::Input;
 use crate::simd::stored::{Stored, with_stored};
-use crate::simd::{Vector, floats, rows, transpose, vectorized};
+use crate::simd::{Vector, blocks, floats, rows, transpose, vectorized};
 
 pub struct Block<'a, V> {
     /// Rows of encoded keys.
@@ -185,7 +185,7 @@ impl<'a, V: Vector> Block<'a, V> {
     /// Packs V as bf16, transposed, a square of words at a time: two vectors' worth of keys, by one of channels.
     fn pair_values(&mut self, task: &Task, keys: &Keys, staging: &mut [V]) {
         let input = &task.sequence.problem.v;
-        let (vectors, stride) = (input.values.shape[3].div_ceil(V::LANES), self.value_stride);
+        let (vectors, stride) = (input.values.head_size().div_ceil(V::LANES), self.value_stride);
         let (staging, values) = (&mut staging[..2 * V::LANES * vectors], &mut *self.values);
         vectorized!(V, {
             for square in 0..keys.len().div_ceil(2 * V::LANES) {
@@ -219,7 +219,12 @@ impl<'a, V: Vector> Block<'a, V> {
 /// The real values of these keys' rows of a cache, `stride` vectors apart.
 #[inline(never)]
 fn widen<V: Vector>(task: &Task, input: &Input, keys: &Keys, to: &mut [V], stride: usize) {
-    let (cache, vectors) = (&input.values, input.values.shape[3].div_ceil(V::LANES));
+    let (cache, vectors) = (&input.values, input.values.head_size().div_ceil(V::LANES));
+    if cache.dtype.is_block_format() {
+        return keys.for_each(&task.sequence, cache, task.heads.start, |nth, _, row| {
+            blocks::widen(cache.dtype, row, 1.0, &mut to[nth * stride..][..vectors])
+        });
+    }
     with_stored!(cache.dtype, T => vectorized!(V, {
         keys.for_each(&task.sequence, cache, task.heads.start, #[inline(always)] |nth, at, row| {
             let to = &mut to[nth * stride..][..vectors];

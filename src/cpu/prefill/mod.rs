@@ -108,7 +108,8 @@ impl<'a, V: Vector> Prefill<'a, V> {
             _ => Operands::Floats,
         })?;
         // Beside int8's error, rounding V to bf16 is nothing.
-        let pv = product(if v == DType::Bf16 || int8 { Operands::Bf16 } else { Operands::Floats })?;
+        let in_bf16 = [v, problem.out.dtype] == [DType::Bf16; 2];
+        let pv = product(if in_bf16 || int8 { Operands::Bf16 } else { Operands::Floats })?;
         let depth = qk.format.words(problem.head_size).next_multiple_of(qk.kernel.tile.depth);
         let value_rows = problem.value_size.next_multiple_of(pv.kernel.tile.keys);
         let task_rows = (target.tuning.task_bytes / (4 * (depth + value_rows))).clamp(1, 512);

@@ -12,6 +12,8 @@ use crate::{Attention, DType, Device, Precision, Tensor, TensorMut};
 pub const WINDOW_LEFT: usize = 150;
 pub const KEEP: usize = 100;
 pub const SOFTCAP: f64 = 3.0;
+/// What no CUDA kernel supports.
+pub const CPU_ONLY: Features = Features::NONE.with(&[MaskOfOtherType, NarrowerCache, BlockCache]);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Case {
@@ -117,7 +119,8 @@ impl Case {
         let mut features = Features::NONE.with_if(RightBound, rng.bool());
         for _ in 0..rng.usize(..4) {
             let list = if rng.usize(..4) == 0 { Feature::OF_CUDA } else { Feature::ALL };
-            let feature = *rng.choice(list).unwrap();
+            let served = list.iter().copied().filter(|&feature| !CPU_ONLY.contains(feature));
+            let feature = rng.choice(served.collect::<Vec<_>>()).unwrap();
             features = features.with(&[feature]).with(prerequisites(feature));
         }
         if [Mask, KeyScores, Pages].into_iter().any(|other| features.contains(other)) {

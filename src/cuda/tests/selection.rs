@@ -1,6 +1,6 @@
 //! Selection, from descriptions of GPUs.
 
-use super::case::Case;
+use super::case::{CPU_ONLY, Case};
 use super::coverage::{assert_all_reached, plan, seeded_plans};
 use crate::cuda::declaration::Phase;
 use crate::cuda::runtime::device::tests::{A100, H100, RTX_4090};
@@ -34,7 +34,7 @@ fn walk_the_catalogue(devices: &[Device]) {
                 reached.push(kernel);
             }
         }
-        let all = Features::NONE.with(Feature::ALL).with(Feature::OF_CUDA);
+        let all = Features::NONE.with(Feature::ALL).with(Feature::OF_CUDA).outside(CPU_ONLY);
         for (phase, features) in served {
             assert!(all.is_within(features), "no {phase:?} case had {}", all.outside(features));
         }
