@@ -87,7 +87,7 @@ check-android: ## Check that the crate compiles for Android
 
 LINT_BIN := $(TOOLS)/lint/bin
 CXX_FILES = $(filter-out include/custom_sdpa.h cpp-tests/abi/frozen/%,\
-	$(shell find cpp-tests cuda examples executorch include python -type f | grep -E '\.(c|cc|cpp|h|hpp|cu|cuh)$$'))
+	$(shell find cpp-tests cuda examples executorch ggml include python -type f | grep -E '\.(c|cc|cpp|h|hpp|cu|cuh)$$'))
 
 .PHONY: lint lint-tools lint-rust lint-format format
 lint: lint-format lint-rust lint-cpp lint-python ## Run every linter
@@ -146,3 +146,4 @@ help: ## Print this list
 include cpp-tests/cpp-tests.mk
 -include python/python.mk
 -include executorch/executorch.mk
+-include ggml/ggml.mk
