@@ -9,6 +9,7 @@ namespace sdpa {
 constexpr int32_t kByteTile = 128;
 constexpr int32_t kQuantizeThreads = 512;
 constexpr int32_t kMaxStatisticsParts = 32;
+constexpr int32_t kTileQualityBytes = 16;
 
 struct Quantized {
   View q;
@@ -16,6 +17,7 @@ struct Quantized {
   View v;           // bf16; or e4m3, with each tile transposed
   View q_metadata;  // for each row: its scale times scale * log2(e), and scale * q . mean(K)
   View k_scales;    // [batch, KV head, tile]
+  View quality;     // [batch, KV head, tile]: a TileQuality
   View v_scales;    // [batch, KV head, -, channel]
   View
       statistics;  // [batch, KV head, part, channel]: sums of K; in the next `parts`, maxima of |V|

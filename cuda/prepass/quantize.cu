@@ -4,91 +4,16 @@
 // then rotated by the same signed Hadamard matrix, which keeps their products and spreads outliers
 // over all channels. A block takes a tile, and four lanes a row.
 #include <cfloat>
-#include <cstring>
 
-#include "bytes.cuh"
-#include "common/fragment.cuh"
-#include "params.h"
+#include "quality.cuh"
+#include "source.cuh"
 
 namespace sdpa {
 namespace {
 
-constexpr int kOwn = kByteTile / 4;  // channels in a lane
 constexpr int kWarps = kQuantizeThreads / 32;
 
-using Channels = float[kOwn];
-
 SDPA_INLINE int tile_row() { return static_cast<int>(threadIdx.x / 4); }
-SDPA_INLINE int channel(int i) { return i / 8 * 32 + MmaLanes::quad() * 8 + i % 8; }
-
-// Q, K or V as the caller gave it.
-struct Source {
-  const View& values;
-  const View& scales;
-  const View& zeros;
-  int dim;
-  int heads_per_scale;
-
-  SDPA_INLINE float scale(int batch, int head, int row) const {
-    return scales.data ? read_or(1.0f, scales, batch, head / heads_per_scale, row) : 1.0f;
-  }
-
-  // Gives zeros for a row that does not exist, and past the end of one that does.
-  SDPA_INLINE void load(Channels& x, bool exists, int batch, int head, int row) const {
-    const char* from = at(values, batch, head, row);
-    const int columns = exists ? dim : 0;
-    if (values.vectorizable && values.dtype == kBf16) return load_as<bf16>(x, from, columns);
-    if (values.vectorizable && values.dtype == kF16) return load_as<f16>(x, from, columns);
-    if (values.vectorizable && values.dtype == kF32) return load_as<f32>(x, from, columns);
-    if (values.vectorizable && values.dtype == kInt8) {
-      load_as<int8_t>(x, from, columns);
-    } else if (values.vectorizable) {
-      load_as<Fp8>(x, from, columns);
-    } else {
-      const int size = element_size(values.dtype);
-#pragma unroll
-      for (int i = 0; i < kOwn; ++i) {
-        x[i] = channel(i) < columns ? load_one(from + channel(i) * size, values.dtype) : 0.0f;
-      }
-    }
-    if (!exists) return;
-    const float zero = read_or(0.0f, zeros, batch, head / heads_per_scale, row);
-    const float factor = scale(batch, head, row);
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i) x[i] = channel(i) < columns ? (x[i] - zero) * factor : 0.0f;
-  }
-
- private:
-  static __device__ __noinline__ float load_one(const char* address, int32_t dtype) {
-    return read_float(address, dtype);
-  }
-
-  template <class T>
-  static SDPA_INLINE void load_as(Channels& x, const char* from, int columns) {
-    constexpr int kAtOnce = sizeof(T) == 4 ? 4 : 8;
-    struct alignas(kAtOnce * sizeof(T)) Chunk {
-      T values[kAtOnce];
-    };
-    using Bits = std::conditional_t<sizeof(Chunk) == 16, uint4, uint2>;
-    Bits bits[kOwn / kAtOnce];
-#pragma unroll
-    for (int i = 0; i < kOwn; i += kAtOnce) {
-      bits[i / kAtOnce] = channel(i) < columns ? read<Bits>(from + channel(i) * sizeof(T)) : Bits{};
-    }
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i) {
-      Chunk chunk;
-      memcpy(&chunk, &bits[i / kAtOnce], sizeof(chunk));
-      x[i] = static_cast<float>(chunk.values[i % kAtOnce]);
-    }
-  }
-};
-
-SDPA_INLINE Source queries(const Params& p) {
-  return {p.q, p.q_scale, p.q_zero, p.key_dim, p.heads_per_q_scale};
-}
-SDPA_INLINE Source keys(const Params& p) { return {p.k, p.k_scale, p.k_zero, p.key_dim, 1}; }
-SDPA_INLINE Source values(const Params& p) { return {p.v, p.v_scale, p.v_zero, p.value_dim, 1}; }
 
 SDPA_INLINE float combine(bool maxima, float a, float b) {
   return maxima ? fmaxf(a, fabsf(b)) : a + b;
@@ -98,6 +23,7 @@ SDPA_INLINE float combine(bool maxima, float a, float b) {
 SDPA_INLINE void finish_statistics(float* result, const Params& p, const Quantized& z, bool maxima,
                                    const Sequence& sequence, int kv_head) {
   if (threadIdx.x < kByteTile) {
+    const Interval copied = quantized_keys(sequence);
     const char* first = at(z.statistics, sequence.batch, kv_head, maxima ? z.parts : 0);
     float total = 0.0f;
 #pragma unroll 8
@@ -105,7 +31,7 @@ SDPA_INLINE void finish_statistics(float* result, const Params& p, const Quantiz
       total =
           combine(maxima, total, read<float>(first + part * z.statistics.row + 4 * threadIdx.x));
     }
-    total /= maxima ? kFp8Max : static_cast<float>(max(sequence.keys, 1));
+    total /= maxima ? kFp8Max : static_cast<float>(max(copied.end - copied.begin, 1));
     result[threadIdx.x] = maxima && z.keeps_v ? values(p).scale(sequence.batch, kv_head, 0) : total;
   }
   __syncthreads();
@@ -120,20 +46,20 @@ SDPA_INLINE float inverse_gain(const Params& p) { return (repeats(p) ? 0.5f : 1.
 SDPA_INLINE void rotate(const Params& p, Channels& x) {
   if (repeats(p)) {
 #pragma unroll
-    for (int i = 0; i < kOwn / 2; ++i) x[i + kOwn / 2] = x[i];
+    for (int i = 0; i < kOwnChannels / 2; ++i) x[i + kOwnChannels / 2] = x[i];
   }
   constexpr uint32_t kSigns[4] = {0x9e3779b9, 0x7f4a7c15, 0xf39cc060, 0x5cedc834};  // arbitrary
   const int quad = MmaLanes::quad();
   const uint32_t signs =
       quad < 2 ? (quad ? kSigns[1] : kSigns[0]) : (quad & 1 ? kSigns[3] : kSigns[2]);
 #pragma unroll
-  for (int i = 0; i < kOwn; ++i) {
+  for (int i = 0; i < kOwnChannels; ++i) {
     x[i] = __uint_as_float(__float_as_uint(x[i]) ^ (signs << i & 0x80000000));
   }
 #pragma unroll
-  for (int bit = 1; bit < kOwn; bit *= 2) {
+  for (int bit = 1; bit < kOwnChannels; bit *= 2) {
 #pragma unroll
-    for (int i = 0; i < kOwn; ++i) {
+    for (int i = 0; i < kOwnChannels; ++i) {
       if (i & bit) continue;
       const float other = x[i + bit];
       x[i + bit] = x[i] - other;
@@ -144,7 +70,8 @@ SDPA_INLINE void rotate(const Params& p, Channels& x) {
   for (int bit = 1; bit < 4; bit *= 2) {
     const float sign = quad & bit ? -1.0f : 1.0f;
 #pragma unroll
-    for (int i = 0; i < kOwn; ++i) x[i] = fmaf(x[i], sign, __shfl_xor_sync(kAllLanes, x[i], bit));
+    for (int i = 0; i < kOwnChannels; ++i)
+      x[i] = fmaf(x[i], sign, __shfl_xor_sync(kAllLanes, x[i], bit));
   }
 }
 
@@ -152,7 +79,8 @@ SDPA_INLINE void rotate(const Params& p, Channels& x) {
 SDPA_INLINE uint32_t largest(const Channels& x) {
   float top = 0.0f;
 #pragma unroll
-  for (int i = 0; i < kOwn; ++i) asm("max.NaN.f32 %0, %0, %1;" : "+f"(top) : "f"(fabsf(x[i])));
+  for (int i = 0; i < kOwnChannels; ++i)
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(top) : "f"(fabsf(x[i])));
   return __float_as_uint(top);
 }
 
@@ -164,11 +92,11 @@ SDPA_INLINE float inverse(float scale) { return fabsf(scale) < FLT_MIN ? 0.0f : 
 
 // A lane's channels go side by side: any order serves that Q and K share.
 SDPA_INLINE void store_bytes(char* row, int32_t dtype, Channels& x, float factor) {
-  uint32_t words[kOwn / 4];
+  uint32_t words[kOwnChannels / 4];
 #pragma unroll
-  for (int i = 0; i < kOwn; ++i) x[i] *= factor;
+  for (int i = 0; i < kOwnChannels; ++i) x[i] *= factor;
 #pragma unroll
-  for (int i = 0; i < kOwn; i += 4) {
+  for (int i = 0; i < kOwnChannels; i += 4) {
     words[i / 4] = dtype == kInt8 ? pack_int8(x[i], x[i + 1], x[i + 2], x[i + 3])
                                   : pack_fp8(x[i], x[i + 1], x[i + 2], x[i + 3]);
   }
@@ -193,7 +121,7 @@ SDPA_INLINE void quantize_queries(const Params& p, const Quantized& z, int batch
   if (p.lse.data || p.sinks.data) {
     finish_statistics(mean, p, z, false, sequence, head / p.group);
 #pragma unroll
-    for (int i = 0; i < kOwn; ++i) shift = fmaf(x[i], mean[channel(i)], shift);
+    for (int i = 0; i < kOwnChannels; ++i) shift = fmaf(x[i], mean[channel(i)], shift);
     shift = row_sum(shift) * p.scale;
   }
   float scale;
@@ -214,61 +142,140 @@ SDPA_INLINE void quantize_queries(const Params& p, const Quantized& z, int batch
     write(at(z.q_metadata, sequence.q_batch, head, row), float2{factor, shift});
 }
 
+SDPA_INLINE float squared_length(const Channels& x) {
+  float sum = 0.0f;
+#pragma unroll
+  for (int i = 0; i < kOwnChannels; ++i) sum = fmaf(x[i], x[i], sum);
+  return row_sum(sum);
+}
+
+// Half the squared distance from a rotated key to the one four places away. Rotated channels are
+// alike, so a quarter of them give the estimate.
+SDPA_INLINE float squared_spread(const Params& p, const Channels& x) {
+  float sum = 0.0f;
+#pragma unroll
+  for (int i = 0; i < kOwnChannels; i += 4) {
+    const float difference = x[i] - __shfl_xor_sync(kAllLanes, x[i], 16);
+    sum = fmaf(difference, difference, sum);
+  }
+  return 2.0f * inverse_gain(p) * row_sum(sum);
+}
+
+// Whether some of the keys that are copied are hidden from some rows.
+SDPA_INLINE bool hides_copied_keys(const Sequence& sequence) {
+  const Interval copied = quantized_keys(sequence);
+  const Interval all = sequence.seen_by_all(0, sequence.queries - 1);
+  return all.begin > copied.begin || all.end < copied.end;
+}
+
+SDPA_INLINE TileQuality& quality_of(const Params& p, const Quantized& z, const Sequence& sequence,
+                                    int head, int tile) {
+  return *reinterpret_cast<TileQuality*>(
+      at(z.quality, sequence.copy_batch(p, kByteTile), head, tile));
+}
+
+constexpr uint32_t kRowBits = kByteTile - 1;
+
+// What some keys contribute to their tile's scale and TileQuality. Magnitudes are kept as bits,
+// which order like them and put a NaN on top.
+struct alignas(16) KeySummary {
+  uint32_t largest;
+  uint32_t longest;  // its kRowBits hold the key's row in the tile
+  uint32_t shortest;
+  float excess;
+
+  // Combines the warp's summaries. Of the excess it adds up lanes `first_bit` to `last_bit` apart.
+  SDPA_INLINE KeySummary reduce(int first_bit, int last_bit) const {
+    float total = excess;
+#pragma unroll
+    for (int bit = first_bit; bit <= last_bit; bit *= 2)
+      total += __shfl_xor_sync(kAllLanes, total, bit);
+    return {__reduce_max_sync(kAllLanes, largest), __reduce_max_sync(kAllLanes, longest),
+            __reduce_min_sync(kAllLanes, shortest), total};
+  }
+};
+
 // The tile has one scale, which the softmax folds into its multiply-add.
 SDPA_INLINE void quantize_keys(const Params& p, const Quantized& z, const Sequence& sequence,
                                int head, int tile) {
   __shared__ float mean[kByteTile];
-  __shared__ uint32_t tops[kWarps];
+  __shared__ KeySummary summaries[kWarps];
   const int key = tile * kByteTile + tile_row();
+  const bool exists = quantized_keys(sequence).contains(key);
   Channels x;
-  keys(p).load(x, key < sequence.keys, sequence.kv_batch, head, key);
+  keys(p).load(x, exists, sequence.kv_batch, head, key);
   float scale;
+  KeySummary summary = {};
   if (z.keeps_qk) {
     scale = fabsf(keys(p).scale(sequence.batch, head, 0));
   } else {
+    const float original = squared_length(x);
     finish_statistics(mean, p, z, false, sequence, head);
 #pragma unroll
-    for (int i = 0; i < kOwn; ++i) x[i] -= key < sequence.keys ? mean[channel(i)] : 0.0f;
+    for (int i = 0; i < kOwnChannels; ++i) x[i] -= exists ? mean[channel(i)] : 0.0f;
+    const float smoothed = squared_length(x);
     rotate(p, x);
-    const uint32_t top = __reduce_max_sync(kAllLanes, largest(x));
-    if (lane_id() == 0) tops[warp_id()] = top;
+    summary = {
+        largest(x), (__float_as_uint(smoothed) & ~kRowBits) | tile_row(),
+        __float_as_uint(exists ? smoothed : FLT_MAX),
+        hides_copied_keys(sequence) ? mean_excess(smoothed, original, squared_spread(p, x)) : 0.0f};
+    summary = summary.reduce(4, 16);
+    if (lane_id() == 0) summaries[warp_id()] = summary;
     __syncthreads();
-    scale = scale_for(__reduce_max_sync(kAllLanes, tops[lane_id() % kWarps]), z.k.dtype);
+    summary = summaries[lane_id() % kWarps].reduce(1, kWarps / 2);
+    scale = scale_for(summary.largest, z.k.dtype);
   }
   store_bytes(at(z.k, sequence.copy_batch(p, kByteTile), head, key), z.k.dtype, x, inverse(scale));
-  if (threadIdx.x == 0) write(at(z.k_scales, sequence.copy_batch(p, kByteTile), head, tile), scale);
+  if (threadIdx.x != 0) return;
+  write(at(z.k_scales, sequence.copy_batch(p, kByteTile), head, tile), scale);
+  TileQuality& quality = quality_of(p, z, sequence, head, tile);
+  quality.longest = __uint_as_float(summary.longest & ~kRowBits);
+  quality.longest_key = static_cast<int16_t>(summary.longest & kRowBits);
+  quality.shortest = __uint_as_float(summary.shortest);
+  quality.excess = summary.excess;
+  // With e4m3 values, the block that quantises them writes their count.
+  if (z.v.dtype != kFp8) quality.coarse_values = 0;
 }
 
 // As bf16; or as e4m3 with a scale for each channel and transposed, since the tensor cores
 // transpose only 16-bit operands.
 SDPA_INLINE void quantize_values(const Params& p, const Quantized& z, const Sequence& sequence,
                                  int head, int tile) {
+  __shared__ alignas(16) float scales[kByteTile];
   __shared__ float factors[kByteTile];
   __shared__ uint32_t transposed[kByteTile][kByteTile / 4 + 1];
   const int key = tile * kByteTile + tile_row();
   Channels x;
-  values(p).load(x, key < sequence.keys, sequence.kv_batch, head, key);
+  values(p).load(x, quantized_keys(sequence).contains(key), sequence.kv_batch, head, key);
   if (z.v.dtype == kBf16) {
 #pragma unroll
-    for (int i = 0; i < kOwn; i += 8) {
+    for (int i = 0; i < kOwnChannels; i += 8) {
       write(at(z.v, sequence.copy_batch(p, kByteTile), head, key) + 2 * channel(i),
-            uint4{pack<bf16>(x[i], x[i + 1]), pack<bf16>(x[i + 2], x[i + 3]),
-                  pack<bf16>(x[i + 4], x[i + 5]), pack<bf16>(x[i + 6], x[i + 7])});
+            pack_eight<bf16>(&x[i]));
     }
     return;
   }
 
-  finish_statistics(factors, p, z, true, sequence, head);
+  finish_statistics(scales, p, z, true, sequence, head);
   if (threadIdx.x < kByteTile) {
-    float& factor = factors[threadIdx.x];
-    if (tile == 0) write(at(z.v_scales, sequence.batch, head) + 4 * threadIdx.x, factor);
-    factor = inverse(factor);
+    const float scale = scales[threadIdx.x];
+    if (tile == 0) write(at(z.v_scales, sequence.batch, head) + 4 * threadIdx.x, scale);
+    factors[threadIdx.x] = inverse(scale);
   }
-  __syncthreads();
+  const float4 four = read<float4>(&scales[4 * lane_id()]);
+  const float largest_scale = __uint_as_float(__reduce_max_sync(
+      kAllLanes, __float_as_uint(fmaxf(fmaxf(four.x, four.y), fmaxf(four.z, four.w)))));
+  const bool coarse = is_coarse(row_max(__uint_as_float(largest(x))), largest_scale);
+  const int coarse_rows = __syncthreads_count(coarse && MmaLanes::quad() == 0);
+  if (threadIdx.x == 0) {
+    const bool counts = !z.keeps_v && hides_copied_keys(sequence);
+    quality_of(p, z, sequence, head, tile).coarse_values =
+        static_cast<int16_t>(counts ? coarse_rows : 0);
+  }
   // Key 8j + 2q + e of each 16 goes to place 4q + 2j + e, where its probability will be.
   const int place = (tile_row() & ~14) | (tile_row() & 6) << 1 | (tile_row() & 8) >> 2;
 #pragma unroll
-  for (int i = 0; i < kOwn; ++i) {
+  for (int i = 0; i < kOwnChannels; ++i) {
     reinterpret_cast<uint8_t*>(transposed[channel(i)])[place] =
         pack_fp8(x[i] * factors[channel(i)], 0.0f, 0.0f, 0.0f);
   }
@@ -301,17 +308,18 @@ extern "C" __global__ void __launch_bounds__(kQuantizeThreads)
   admit_next_kernel();
   const Sequence sequence(p, job.batch);
 
+  const Interval copied = quantized_keys(sequence);
+
   Channels total = {};
-  for (int tile = job.item; tile < ceil_div(sequence.keys, kByteTile);
-       tile += kMaxStatisticsParts) {
+  for (int tile = job.item; tile < ceil_div(copied.end, kByteTile); tile += kMaxStatisticsParts) {
     const int key = tile * kByteTile + tile_row();
     Channels x;
-    (maxima ? values(p) : keys(p)).load(x, key < sequence.keys, sequence.kv_batch, job.head, key);
+    (maxima ? values(p) : keys(p)).load(x, copied.contains(key), sequence.kv_batch, job.head, key);
 #pragma unroll
-    for (int i = 0; i < kOwn; ++i) total[i] = combine(maxima, total[i], x[i]);
+    for (int i = 0; i < kOwnChannels; ++i) total[i] = combine(maxima, total[i], x[i]);
   }
 #pragma unroll
-  for (int i = 0; i < kOwn; ++i) {
+  for (int i = 0; i < kOwnChannels; ++i) {
 #pragma unroll
     for (int bit = 4; bit < 32; bit *= 2) {
       total[i] = combine(maxima, total[i], __shfl_xor_sync(kAllLanes, total[i], bit));
@@ -343,7 +351,7 @@ extern "C" __global__ void __launch_bounds__(kQuantizeThreads, 2)
     job.batch = find_tile_owner(p.k_offsets, p.batch, p.keys, 1, kByteTile, 1, job.item);
   if (job.batch < 0) return;
   const Sequence sequence(p, job.batch);
-  if (job.item > 0 && job.item * kByteTile >= sequence.keys) return;
+  if (job.item > 0 && job.item * kByteTile >= quantized_keys(sequence).end) return;
   if (blockIdx.x < key_blocks) {
     quantize_keys(p, z, sequence, job.head, job.item);
   } else {

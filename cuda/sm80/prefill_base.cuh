@@ -50,7 +50,7 @@ class DenseReader {
   int bytes_;
 };
 
-// The caller's own 16-bit tensors. prefill_int8.cuh has the quantised operands.
+// The caller's own 16-bit tensors. prefill_int8.cuh has the other kinds of operands.
 template <class S>
 struct ExactOperands {
   using T = typename S::Type;
@@ -58,11 +58,17 @@ struct ExactOperands {
   static constexpr int kKeyAlignment = 1;
   const Params& p;
 
-  SDPA_INLINE const View& q() const { return p.q; }
-  SDPA_INLINE const View& k() const { return p.k; }
-  SDPA_INLINE const View& v() const { return p.v; }
-  SDPA_INLINE int kv_batch(const Sequence& sequence) const { return sequence.kv_batch; }
-  SDPA_INLINE int key_bytes() const { return 2 * p.key_dim; }
+  // Starts copying a warp's rows of Q, of which this lane names one.
+  SDPA_INLINE void fetch_queries(Tile to, const RowTile& rows, Row row) const {
+    copy_rows<S::kRows, kKeyBytes>(to, p.q, rows.in(p.q, row), kAllLanes, 2 * p.key_dim);
+  }
+  SDPA_INLINE DenseReader<kKeyBytes, S::kKeys> key_reader(const RowTile& rows) const {
+    return {p.k, rows.sequence.kv_batch, rows.kv_head, 2 * p.key_dim};
+  }
+  SDPA_INLINE DenseReader<S::kValueBytes, S::kKeys> value_reader(const RowTile& rows) const {
+    return {p.v, rows.sequence.kv_batch, rows.kv_head, 2 * p.value_dim};
+  }
+
   SDPA_INLINE void begin(const Tiling&, const RowTile&, int) {}
 
   template <int M, int N>
@@ -103,7 +109,7 @@ SDPA_INLINE void hand_out_nonfinite(float (&out)[M][kOut], FoldedSoftmax (&softm
 }
 
 template <class S, class Operands>
-SDPA_INLINE void base_prefill(const Params& p, const Tiling& t, Operands operands) {
+SDPA_INLINE void base_mainloop(const Tiling& t, const RowTile& rows, Operands operands) {
   constexpr int kKeys = S::kKeys;
   extern __shared__ __align__(128) char shared[];
   const int first_row = uniform(warp_id()) * S::kRows;
@@ -112,25 +118,14 @@ SDPA_INLINE void base_prefill(const Params& p, const Tiling& t, Operands operand
   const Tile q =
       Tile::padded(k.row(kKeys), Operands::kKeyBytes, sizeof(RowMetadata)).from(first_row);
 
-  await_earlier_kernels();
-  WorkTile work;
-  if (!find_work_tile(p, t, work)) return;
-  const RowTile rows(p, t, work.batch, work.kv_head, work.tile);
-  if (rows.count <= 0) return;
-
   Interval keys = rows.sequence.seen_by_any(rows.first_query, rows.last_query);
   keys.begin &= -Operands::kKeyAlignment;
   const Interval full = rows.sequence.seen_by_all(rows.first_query, rows.last_query);
-  const int kv_batch = operands.kv_batch(rows.sequence);
-  const DenseReader<Operands::kKeyBytes, kKeys> k_reader(operands.k(), kv_batch, rows.kv_head,
-                                                         operands.key_bytes());
-  const DenseReader<S::kValueBytes, kKeys> v_reader(operands.v(), kv_batch, rows.kv_head,
-                                                    2 * p.value_dim);
+  const auto k_reader = operands.key_reader(rows);
+  const auto v_reader = operands.value_reader(rows);
   if (keys.begin < keys.end) {
     const Row row = rows.row(t, first_row + lane_id());
-    const char* query = rows.in(operands.q(), row);
-    copy_rows<S::kRows, Operands::kKeyBytes>(q, operands.q(), query, kAllLanes,
-                                             operands.key_bytes());
+    operands.fetch_queries(q, rows, row);
     k_reader.fetch(k, keys.begin, keys.end);
     if (lane_id() < S::kRows)
       q.metadata<RowMetadata>(lane_id()).visible = rows.sequence.visible(row.query);
@@ -175,6 +170,16 @@ SDPA_INLINE void base_prefill(const Params& p, const Tiling& t, Operands operand
 #pragma unroll
   for (int m = 0; m < S::kFragments; ++m)
     operands.store(t, rows, first_row + 16 * m, softmax[m], out[m]);
+}
+
+template <class S>
+SDPA_INLINE void base_prefill(const Params& p, const Tiling& t) {
+  await_earlier_kernels();
+  WorkTile work;
+  if (!find_work_tile(p, t, work)) return;
+  const RowTile rows(p, t, work.batch, work.kv_head, work.tile);
+  if (rows.count <= 0) return;
+  base_mainloop<S>(t, rows, ExactOperands<S>{p});
 }
 
 }  // namespace sdpa

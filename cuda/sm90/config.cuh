@@ -1,4 +1,4 @@
-// A kernel's types and tile shape, and the register and pipeline budgets that for_each_kv_tile from
+// A kernel's types and tile shape, and the register and pipeline budgets that follow from
 // them.
 #pragma once
 
@@ -30,6 +30,9 @@ struct Config {
   static constexpr bool kGeneral = kFamily == kGeneralFamily;
   static constexpr bool kQuantized = kKeyBytes == 1;
   static constexpr bool kFp8Values = kValueBytes == 1;
+  static constexpr bool kAnyOutputType = kQuantized;  // else the output has Value's type
+  static constexpr bool kCareful = false;
+  static constexpr bool kRescalesOperands = false;
 
   using QueryTile = Tile<kRows, kKeyColumns * kKeyBytes>;
   using KeyTile = Tile<kKeys, kKeyColumns * kKeyBytes>;
@@ -40,7 +43,8 @@ struct Config {
                          std::conditional_t<kGather, GatheredTiles<kKeys>, EveryTile>>;
 
   static constexpr int kGroups = kRows / 64;
-  static constexpr int kThreads = (kGroups + 1) * kWarpgroup;
+  static constexpr int kConsumers = kGroups * kWarpgroup;
+  static constexpr int kThreads = kConsumers + kWarpgroup;
   static constexpr int kProducerRegisters = kGroups == 3 ? 32 : (kFamily == kBaseFamily ? 24 : 40);
   static constexpr int kConsumerRegisters =
       kGroups == 3 ? 160 : (kFamily == kBaseFamily ? 240 : 232);
@@ -58,6 +62,21 @@ struct Config {
       kKeys / 2 + kKeys * kValueBytes / 8 + kValueDim / 2 + 4 * QueryTile::kSteps;
   static constexpr bool kQueryInRegisters =
       !kInOrder && kFragmentRegisters + (kGeneral ? 48 : 36) <= kConsumerRegisters;
+};
+
+// The careful pass of a kernel. In 16 bits it has the kernel's own layout in shared memory, and an
+// 8-bit kernel's is in bf16.
+template <class Kernel>
+struct CarefulConfig
+    : std::conditional_t<
+          Kernel::kQuantized,
+          Config<bf16, bf16, kByteTile, kByteTile, Kernel::kRows, Kernel::kKeys, kBaseFamily>,
+          Kernel> {
+  static constexpr bool kAnyOutputType = Kernel::kAnyOutputType;
+  static constexpr bool kCareful = true;
+  // bf16 has the range of f32, so its products can overflow where the result would not.
+  static constexpr bool kRescalesOperands = !std::is_same_v<typename Kernel::Key, f16>;
+  static constexpr bool kQueryInRegisters = false;
 };
 
 }  // namespace sdpa::hopper

@@ -1,8 +1,8 @@
-// The epilogue: normalises finished rows, and writes them from registers to global memory.
+// The epilogue: normalises finished rows, and writes them from registers to global memory. It also
+// finds the rows that the mainloop may have got wrong.
 #pragma once
 
-#include "shared_storage.cuh"
-#include "softmax.cuh"
+#include "score_modifiers.cuh"
 
 namespace sdpa::hopper {
 
@@ -15,18 +15,36 @@ SDPA_INLINE void exchange(uint32_t& low, uint32_t& high, int bit) {
   high = upper ? high : received;
 }
 
-// Writes the first `columns` columns of one of the fragment's two rows.
-template <class T, int N>
-SDPA_INLINE void write_row(char* destination, int columns, const float (&output)[N], int half,
+// Two values in T, where one beyond its range becomes its largest.
+template <class T>
+SDPA_INLINE uint32_t pack_saturated(float low, float high) {
+  uint32_t bits;
+  if constexpr (std::is_same_v<T, f16>) {
+    asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  }
+  return bits;
+}
+
+// Writes the first `columns` columns of one of the fragment's two rows, and returns whether the
+// lane's share is finite. The test adds up each value times 0, which is NaN unless they all are.
+template <class T, bool kSaturate = false, int N>
+SDPA_INLINE bool write_row(char* destination, int columns, const float (&output)[N], int half,
                            float factor) {
   if constexpr (std::is_same_v<T, f32>) {
+    float zero = 0.0f;
 #pragma unroll
     for (int i = 2 * half; i < N; i += 4) {
       const int column = 2 * MmaLanes::quad() + column_of(i);
       const float2 pair = {output[i] * factor, output[i + 1] * factor};
       if (column < columns) write(destination + column * sizeof(T), pair);
+      zero = fmaf(pair.x, 0.0f, fmaf(pair.y, 0.0f, zero));
     }
+    return zero == 0.0f;
   } else {
+    using Pair = std::conditional_t<std::is_same_v<T, f16>, __half2, __nv_bfloat162>;
+    Pair zeros = {};
     // A lane holds 4 bytes of every 16. After the transposition it holds 16 of every 64.
 #pragma unroll
     for (int first = 0; first < N; first += 16) {
@@ -34,7 +52,9 @@ SDPA_INLINE void write_row(char* destination, int columns, const float (&output)
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const int i = first + 4 * j + 2 * half;
-        words[j] = pack<T>(output[i] * factor, output[i + 1] * factor);
+        const float low = output[i] * factor;
+        const float high = output[i + 1] * factor;
+        words[j] = kSaturate ? pack_saturated<T>(low, high) : pack<T>(low, high);
       }
       exchange(words[0], words[1], 1);
       exchange(words[2], words[3], 1);
@@ -44,7 +64,10 @@ SDPA_INLINE void write_row(char* destination, int columns, const float (&output)
       if (column < columns) {
         write(destination + column * sizeof(T), uint4{words[0], words[1], words[2], words[3]});
       }
+#pragma unroll
+      for (const uint32_t& word : words) zeros = __hfma2(read<Pair>(&word), Pair{}, zeros);
     }
+    return __hbeq2(zeros, Pair{});
   }
 }
 
@@ -58,37 +81,70 @@ SDPA_INLINE void scale_columns(float (&output)[N], const char* scales) {
   }
 }
 
+// The size of row max up to which the mainloop's logits are precise enough.
+template <class Config>
+SDPA_INLINE float largest_trusted_logit(const Call& call) {
+  // Beyond this, quantisation moves a logit by about 1, and so picks the wrong keys.
+  if (Config::kQuantized) return 256.0f;
+  // Beyond this, a key bias may have saturated when it was multiplied by log2 e.
+  if (Config::kKeyBias) return 2e38f;
+  if (Config::kGeneral) {
+    constexpr float kApproximate = kLargestApproximateSoftcap<typename Config::Key>;
+    if (call.params.softcap > kApproximate) return kApproximate;
+    if (call.schedule.unfolded) return FLT_MAX;
+  }
+  return kLargestFoldedExponent / 2;
+}
+
+// A row that sees keys and has a sum of 0 has had all its logits overflow to -inf.
+SDPA_INLINE bool may_see_nothing(const Params& p, const WorkTile& work, const Row& row) {
+  const Interval visible = work.sequence.visible(row.query);
+  return visible.begin >= visible.end || p.mask.data;
+}
+
+// Writes the lane's two rows of output, times `unit`. Returns whether either needs the careful
+// pass.
 template <class Config, int N, class Softmax>
-SDPA_INLINE void epilogue(const Call& call, const WorkTile& work, int row, float (&output)[N],
-                          const Softmax& softmax) {
+SDPA_INLINE bool epilogue(const Call& call, const WorkTile& work, float (&output)[N],
+                          const Softmax& softmax, float unit = 1.0f) {
   const Params& p = call.params;
   if constexpr (Config::kFp8Values) {
     scale_columns(output, at(call.quantized.v_scales, work.sequence.batch, work.kv_head));
   }
+  bool needs_care = false;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const Row target(call.schedule, work, row + 8 * half);
+    const Row target(call.schedule, work, first_row() + 8 * half);
     SoftmaxState state = softmax.state(half, Config::kGeneral && call.schedule.unfolded);
+    bool trusted = fabsf(state.max) <= largest_trusted_logit<Config>(call);
+    if (SDPA_RARELY(state.sum == 0.0f)) trusted = may_see_nothing(p, work, target);
     if (Config::kQuantized && (p.lse.data || p.sinks.data) && target.exists) {
       state.max += read<float2>(target.in(call.quantized.q_metadata, work)).y;
     }
-    const float factor = state.finish(p, target.head);
+    float factor = state.finish(p, target.head) * unit;
+    // The test for finite results then finds the row.
+    if (!Config::kCareful && !trusted) factor = NAN;
     if (p.lse.data && target.exists && MmaLanes::quad() == 0) {
       write(target.in(p.lse, work), state.log_sum_exp());
     }
 
     char* destination = target.in(p.out, work);
     const int columns = target.exists ? p.value_dim : 0;
-    if constexpr (!Config::kQuantized) {
-      write_row<typename Config::Value>(destination, columns, output, half, factor);
+    bool finite;
+    if constexpr (!Config::kAnyOutputType) {
+      // A weighted mean of finite values leaves their type's range only by rounding.
+      finite = write_row<typename Config::Value, Config::kCareful>(destination, columns, output,
+                                                                   half, factor);
     } else if (p.out.dtype == kBf16) {
-      write_row<bf16>(destination, columns, output, half, factor);
+      finite = write_row<bf16>(destination, columns, output, half, factor);
     } else if (p.out.dtype == kF16) {
-      write_row<f16>(destination, columns, output, half, factor);
+      finite = write_row<f16>(destination, columns, output, half, factor);
     } else {
-      write_row<f32>(destination, columns, output, half, factor);
+      finite = write_row<f32>(destination, columns, output, half, factor);
     }
+    needs_care |= target.exists && !finite;
   }
+  return needs_care;
 }
 
 }  // namespace sdpa::hopper

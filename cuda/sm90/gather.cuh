@@ -21,7 +21,8 @@ SDPA_INLINE void gather_rows(const Call& call, Shared<Config>& shared, bool valu
   uint32_t tiles = 0;
   // A tile is handed over only once the next one's keys are on their way.
   const auto hand_over = [&] {
-    asm volatile("cp.async.wait_all;\nfence.proxy.async.shared::cta;" ::: "memory");
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    fence_async_proxy();
     pipeline.full[pipeline.stage(tiles - 1)].arrive(tiles > 0);
   };
   for_each_kv_tile(shared, [&](const WorkTile& work, const auto& iterator, int tile) {
@@ -57,7 +58,7 @@ SDPA_INLINE void gather_rows(const Call& call, Shared<Config>& shared, bool valu
   hand_over();
 }
 
-// Loads each query token's top-k threshold and last visible key. Called by a whole warp.
+// Loads each query token's top-k threshold and visible keys. Called by a whole warp.
 template <class TopKTile>
 SDPA_INLINE void load_thresholds(const Call& call, const WorkTile& work, TopKTile& top_k) {
 #pragma unroll 1
@@ -65,16 +66,16 @@ SDPA_INLINE void load_thresholds(const Call& call, const WorkTile& work, TopKTil
     const int query = min(work.first_query + token, work.sequence.queries - 1);
     const char* threshold = at(call.topk.thresholds, work.sequence.q_batch, work.kv_head,
                                work.sequence.first_row + query);
-    top_k.tokens[token] = {read<Threshold>(threshold),
-                           static_cast<unsigned>(work.sequence.visible(query).end)};
+    top_k.tokens[token] = {read<Threshold>(threshold), work.sequence.visible(query)};
   }
 }
 
 // The loop of the warp that writes each KV tile's key bias, and a gathered tile's metadata.
 template <class Config>
-SDPA_INLINE void load_key_bias(const Call& call, Shared<Config>& shared) {
+SDPA_INLINE void load_key_bias(const Call& call, Shared<Config>& shared, bool careful) {
   constexpr int kKeys = Config::kKeys;
   const View& all = call.params.key_scores;
+  const View& mask = call.params.mask;
   const bool has_keys = lane_id() < kKeys / 4;
 
   uint32_t tiles = 0;
@@ -98,15 +99,28 @@ SDPA_INLINE void load_key_bias(const Call& call, Shared<Config>& shared) {
                                       : static_cast<float>(read<typename Config::Key>(score));
     }
 
+    float bias[4] = {scores[0], scores[1], scores[2], scores[3]};
+    if (mask.data) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const char* element = at(mask, work.sequence.q_batch) + max(keys[i], 0) * mask.column;
+        const float added = mask.dtype == kBool  ? mask_value<bool>(element)
+                            : mask.dtype == kF32 ? mask_value<f32>(element)
+                            : mask.dtype == kF16 ? mask_value<f16>(element)
+                                                 : mask_value<bf16>(element);
+        bias[i] = added == -INFINITY ? -INFINITY : bias[i] + added;
+      }
+    }
+
     const uint32_t stage = shared.k_pipeline.stage(tiles);
     Barrier& written = shared.k_pipeline.reserve(tiles++);
-    // The factor must not make a finite score infinite.
-    const auto scaled = [&](int i) { return __fmul_rz(scores[i], kLog2e); };
+    // Rounded towards 0, so that a finite bias stays finite.
+    const auto scaled = [&](int i) { return __fmul_rz(bias[i], key_bias_unit(careful)); };
     if (has_keys) shared.key_bias[stage][lane_id()] = {scaled(0), scaled(1), scaled(2), scaled(3)};
     if constexpr (Config::kGather) {
       const TileMetadata metadata = TileMetadata::of<kKeys>(work, tile, tile + 1 == work.tiles);
       if (lane_id() == 0) shared.metadata[stage] = metadata;
-      if (metadata.flags & TileMetadata::kRightEdge) {
+      if (metadata.has_edge()) {
         auto& top_k = shared.top_k[stage];
         if (has_keys) top_k.scores[lane_id()] = {scores[0], scores[1], scores[2], scores[3]};
         if (has_keys) top_k.keys[lane_id()] = {keys[0], keys[1], keys[2], keys[3]};

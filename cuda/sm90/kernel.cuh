@@ -2,52 +2,104 @@
 // one producer warpgroup.
 #pragma once
 
+#include "careful_pass.cuh"
 #include "gather.cuh"
 #include "mainloop.cuh"
 #include "producer.cuh"
 
 namespace sdpa::hopper {
 
+// Waits for the whole block to finish its first pass, and returns the first work tile that needs
+// the careful pass. If there is one, the pipelines start again from item 0.
+template <class Config>
+SDPA_INLINE unsigned finish_first_pass(Shared<Config>& shared, bool is_consumer) {
+  sync_block();
+  const unsigned first = __shfl_sync(kAllLanes, shared.queue.first(), 0);
+  if (first == shared.queue.kEnd) return first;
+  if (is_consumer && threadIdx.x == 0) {
+    shared.invalidate_pipelines();
+    if (!Config::kQuantized) shared.init_pipelines();
+    Barrier::publish();
+  }
+  sync_block();
+  return first;
+}
+
+// Calls role(careful) for the first pass, and again if there is a careful pass that it must feed.
+template <class Config, class Role>
+SDPA_INLINE void in_each_pass(Shared<Config>& shared, Role role) {
+#pragma unroll 1
+  for (bool careful = false;; careful = true) {
+    role(careful);
+    if (careful || finish_first_pass(shared, false) == shared.queue.kEnd) return;
+    if (Config::kQuantized) return;
+  }
+}
+
+// Gives each warp of the producer warpgroup its role.
+template <class Config>
+SDPA_INLINE void produce(const Call& call, Shared<Config>& shared, int warp) {
+  static_assert(!Config::kGeneral || Config::kGroups == 2, "two warps are left to copy the mask");
+  const auto producer = [&] { return Producer<Config>(call, shared); };
+  if (warp == 0) {
+    return in_each_pass(shared, [&](bool careful) { producer().load_queries_and_keys(careful); });
+  }
+  if constexpr (Config::kKeyBias) {
+    if (warp == (Config::kGather ? 3 : 2)) {
+      return in_each_pass(shared, [&](bool careful) { load_key_bias(call, shared, careful); });
+    }
+  }
+  if constexpr (Config::kGather) {
+    in_each_pass(shared, [&](bool) { gather_rows(call, shared, warp == 2); });
+  } else if (warp == 1) {
+    in_each_pass(shared, [&](bool) { producer().load_values(); });
+  } else {
+    in_each_pass(shared, [&](bool) {
+      if constexpr (Config::kGeneral) producer().load_mask(warp - 2);
+    });
+  }
+}
+
 template <class Config>
 SDPA_INLINE void attend(const Call& call) {
+  using Careful = CarefulConfig<Config>;
   static_assert(sizeof(Shared<Config>) <= kHopperSharedBytes);
-  static_assert(!Config::kGeneral || Config::kGroups == 2, "two warps are left to copy the mask");
+  static_assert(sizeof(Shared<Careful>) <= sizeof(Shared<Config>));
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared<Config>*>(memory);
 
   const int warp = __shfl_sync(kAllLanes, warp_id(), 0);
   const int producer_warp = warp - 4 * Config::kGroups;
-  if (warp == 0 && elect_one()) shared.init();
+  if (warp == 0 && elect_one()) {
+    shared.init_pipelines();
+    shared.queue.init();
+  }
   if (producer_warp == 0 && elect_one()) {
     prefetch_map(call.q);
     prefetch_map(call.k);
     prefetch_map(call.v);
   }
-  publish_barriers();
+  Barrier::publish();
+  __syncthreads();
 
   if (producer_warp >= 0) {
     if constexpr (Config::kGroups > 1) shrink_registers<Config::kProducerRegisters>();
-    Producer<Config> producer(call, shared);
-    if (producer_warp == 0) {
-      producer.load_queries_and_keys();
-    } else if constexpr (Config::kGather) {
-      if (producer_warp == 3) {
-        load_key_bias(call, shared);
-      } else {
-        gather_rows(call, shared, producer_warp == 2);
-      }
-    } else if (producer_warp == 1) {
-      producer.load_values();
-    } else if constexpr (Config::kGeneral) {
-      producer.load_mask(producer_warp - 2);
-    } else if constexpr (Config::kKeyBias) {
-      if (producer_warp == 2) load_key_bias(call, shared);
-    }
+    produce(call, shared, producer_warp);
   } else {
     if constexpr (Config::kGroups > 1) grow_registers<Config::kConsumerRegisters>();
     await_earlier_kernels();
     admit_next_kernel();
     Mainloop<Config>(call, shared, warp / 4).run();
+    const unsigned first = finish_first_pass(shared, true);
+    if (first == shared.queue.kEnd) return;
+    // Found afresh, so that it takes no register in the mainloop.
+    const int group = __shfl_sync(kAllLanes, warp_id() / 4, 0);
+    auto& careful_shared = *reinterpret_cast<Shared<Careful>*>(memory);
+    if constexpr (Config::kQuantized) {
+      unquantized_pass(call, careful_shared, group, first);
+    } else {
+      careful_pass(call, careful_shared, group);
+    }
   }
 }
 

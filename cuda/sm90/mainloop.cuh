@@ -114,6 +114,8 @@ class Mainloop {
   template <bool kFirst>
   SDPA_INLINE bool exponentiate() {
     const Scale scale = modifier_.apply(scores_, shared_.work(work_tiles_), metadata_, steps_);
+    // A key bias lies in K's stage, which is free only now.
+    if (Config::kKeyBias) shared_.k_pipeline.release_by_lane(steps_);
     const bool moved = softmax_.template update<kFirst>(scores_, scale, rescale_);
     if (Config::kInOrder && moved) pv_.rescale(rescale_, shared_);
     softmax_.exponentiate(scores_, scale);
@@ -141,8 +143,12 @@ class Mainloop {
   }
 
   SDPA_INLINE void finish_work(const Softmax& softmax) {
-    epilogue<Config>(call_, shared_.work(work_tiles_ - 1), first_row(), pv_.finish(shared_),
-                     softmax);
+    const bool needs_care =
+        epilogue<Config>(call_, shared_.work(work_tiles_ - 1), pv_.finish(shared_), softmax);
+    if (SDPA_RARELY(__any_sync(kAllLanes, needs_care))) {
+      if (elect_one()) shared_.queue.push(call_.schedule, work_tiles_ - 1);
+      __syncwarp();
+    }
     shared_.work_pipeline.release_by_lane(work_tiles_ - 1);
   }
 

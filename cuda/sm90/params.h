@@ -12,8 +12,9 @@ constexpr int32_t kHopperSharedBytes = 232448;
 // How a call is cut into work tiles. A work tile is one block of query tokens of one unit, and a
 // unit is `pack` query heads of one KV head and one sequence (GQA packing).
 struct Schedule {
-  uint32_t* tile_counter;  // counts the work tiles handed out; 0 between launches
-  View mask_blocks;        // the mask's summary, if one was made
+  uint32_t* tile_counter;   // counts the work tiles handed out; 0 between launches
+  uint32_t* careful_links;  // a word for each work tile; null if no block takes more than one
+  View mask_blocks;         // the mask's summary, if one was made
   int32_t work_tiles;
   int32_t blocks;  // query blocks in each unit
   int32_t units;

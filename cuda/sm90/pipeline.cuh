@@ -15,6 +15,11 @@ SDPA_INLINE bool elect_one() {
   return elected;
 }
 
+// Orders this thread's loads and stores in shared memory before later TMA copies and wgmma.
+SDPA_INLINE void fence_async_proxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
 // Hands `kStages` buffers from producers to consumers and back. Both sides count the items that
 // have passed, and item n lives in stage n mod kStages.
 template <int kStages>
@@ -32,6 +37,15 @@ struct Pipeline {
     }
   }
 
+  // Must come between one init() and the next.
+  SDPA_INLINE void invalidate() {
+    for (int i = 0; i < 2 * kStages; ++i) {
+      const Barrier& barrier = i < kStages ? full[i] : empty[i - kStages];
+      asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier))
+                   : "memory");
+    }
+  }
+
   // Waits until the item's stage is empty, and returns the barrier on which to announce the item.
   SDPA_INLINE Barrier& reserve(uint32_t item) {
     empty[stage(item)].wait(phase(item) ^ 1);
@@ -46,7 +60,7 @@ struct Pipeline {
   // Frees a stage that lanes have loaded from and TMA will overwrite. An arrival can overtake a
   // load, which running products may hold up for longer than a copy takes.
   SDPA_INLINE void release_after_loads(uint32_t item) {
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    fence_async_proxy();
     __syncwarp();
     release(item);
   }
@@ -81,9 +95,33 @@ class PingPongBarrier {
   int group_;
 };
 
-SDPA_INLINE void publish_barriers() {
-  Barrier::publish();
-  __syncthreads();
+// Unlike __syncthreads(), this may be reached from different places by different warps.
+SDPA_INLINE void sync_block() {
+  __syncwarp();
+  asm volatile("bar.sync 0;" ::: "memory");
+}
+
+// Named barriers 1 to 3 are the ping-pong barrier's.
+constexpr int kConsumersBarrier = 4;
+
+template <int kThreads>
+SDPA_INLINE void sync_consumers() {
+  __syncwarp();
+  asm volatile("bar.sync %0, %1;" ::"n"(kConsumersBarrier), "n"(kThreads) : "memory");
+}
+
+// Synchronises the consumers, and returns whether any of them met the condition.
+template <int kThreads>
+SDPA_INLINE bool any_consumer(bool condition) {
+  uint32_t any;
+  __syncwarp();
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\nbar.red.or.pred p, %2, %3, p;\n"
+      "selp.b32 %0, 1, 0, p;\n}"
+      : "=r"(any)
+      : "r"(int{condition}), "n"(kConsumersBarrier), "n"(kThreads)
+      : "memory");
+  return any;
 }
 
 template <int kRegisters>

@@ -2,6 +2,7 @@
 // K. V and each warpgroup's mask have their own warp, so that no pipeline waits for another.
 #pragma once
 
+#include "prepass/quality.cuh"
 #include "shared_storage.cuh"
 #include "tile_scheduler.cuh"
 #include "tma.cuh"
@@ -30,18 +31,21 @@ class Producer {
  public:
   SDPA_INLINE Producer(const Call& call, Shared<Config>& shared) : call_(call), shared_(shared) {}
 
-  SDPA_INLINE void load_queries_and_keys() {
+  // The careful pass takes its work tiles from the block's queue, not from the tile counter.
+  SDPA_INLINE void load_queries_and_keys(bool careful) {
     const Schedule& schedule = call_.schedule;
     uint32_t count = 0;
     // Unless it depends on lengths in device memory, the first work tile is known before the kernel
     // ahead of this one has finished.
     const Params& p = call_.params;
     if (is_ragged(p)) await_earlier_kernels();
+    unsigned index = careful ? shared_.queue.first() : blockIdx.x;
 #pragma unroll 1
-    for (unsigned index = blockIdx.x; index < schedule.work_tiles; index = next_index(schedule)) {
+    while (index < schedule.work_tiles) {
       const WorkTile work = work_tile_at<kKeys>(p, schedule, index);
       await_earlier_kernels();
-      if (work.tiles > 0) load_work_tile(work, count++);
+      if (work.tiles > 0) load_work_tile(work, index, count++);
+      index = careful ? shared_.queue.after(schedule, index) : next_index(schedule);
     }
     Barrier& announced = shared_.work_pipeline.reserve(count);
     if (elect_one()) {
@@ -69,8 +73,10 @@ class Producer {
   template <bool kValues>
   static constexpr int kBytes = kValues ? Config::kValueBytes : Config::kKeyBytes;
 
-  SDPA_INLINE void load_work_tile(WorkTile work, uint32_t count) {
+  SDPA_INLINE void load_work_tile(WorkTile work, unsigned index, uint32_t count) {
     Barrier& announced = shared_.work_pipeline.reserve(count);
+    shared_.queue.begin(count, index);
+    __syncwarp();
     TileIterator& iterator = shared_.iterator(count);
     iterator.plan(call_, work);
     const auto announce = [&] {
@@ -95,6 +101,19 @@ class Producer {
       // Announced only now, so that V's copies do not get ahead of the first Q and K.
       announce();
     }
+    if constexpr (Config::kQuantized) check_copies(count);
+  }
+
+  // Queues a work tile for the careful pass if keys that its rows cannot see have spoilt its
+  // copies.
+  SDPA_INLINE void check_copies(uint32_t count) {
+    __syncwarp();
+    const WorkTile& work = shared_.work(count);
+    if (!copies_suffice(call_.params, call_.quantized, work.sequence, work.kv_head,
+                        work.first_query, work.last_query(call_.schedule))) {
+      shared_.queue.push(call_.schedule, count);
+    }
+    __syncwarp();
   }
 
   SDPA_INLINE int kv_batch(const WorkTile& work) const {

@@ -12,7 +12,7 @@ class QueryTimesKeys {
  public:
   using Scores = float[Config::kKeys / 2];
 
-  SDPA_INLINE void load_queries(const Shared<Config>& shared) {
+  SDPA_INLINE void load_queries(Shared<Config>& shared) {
     const int row = warp_id() * 16 + lane_id() % 16;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
@@ -96,7 +96,7 @@ class ProbabilitiesTimesValues {
   SDPA_INLINE void rescale(const float (&factor)[2], Shared<Config>& shared) {
     scale_rows(sums_, factor);
     if (Config::kFp8Values && promoted_) {
-      float2& pending = shared.promoted_factors[threadIdx.x];
+      float2& pending = shared.pending_rescale[threadIdx.x];
       pending = {pending.x * factor[0], pending.y * factor[1]};
     }
   }
@@ -111,12 +111,12 @@ class ProbabilitiesTimesValues {
       shared.promoted[i / 4][threadIdx.x] = {sums_[i], sums_[i + 1], sums_[i + 2], sums_[i + 3]};
     }
     promoted_ = true;
-    shared.promoted_factors[threadIdx.x] = {1.0f, 1.0f};
+    shared.pending_rescale[threadIdx.x] = {1.0f, 1.0f};
   }
 
   SDPA_INLINE Output& finish(const Shared<Config>& shared) {
     if (Config::kFp8Values && promoted_) {
-      const float2 pending = shared.promoted_factors[threadIdx.x];
+      const float2 pending = shared.pending_rescale[threadIdx.x];
 #pragma unroll
       for (int i = 0; i < kSums; i += 4) {
         const float4 earlier = shared.promoted[i / 4][threadIdx.x];

@@ -8,14 +8,38 @@
 
 namespace sdpa::hopper {
 
-// scores = tanh(scores * scale). The hardware's tanh is too rough for f32, but is lost in the
-// rounding of 16-bit probabilities.
+// The hardware's tanh is off by up to 1e-5 of its value. Up to this size of logit, that is lost in
+// the rounding of T's probabilities.
+template <class T>
+constexpr float kLargestApproximateSoftcap = std::is_same_v<T, f16> ? 64.0f : 512.0f;
+
+// scores = tanh(scores * scale)
 template <int N>
-SDPA_INLINE void softcap_tanh(float (&scores)[N], float scale) {
+SDPA_INLINE void softcap_tanh(float (&scores)[N], float scale, bool precise) {
+  if (precise) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) scores[i] = precise_tanh(scores[i] * scale);
+    return;
+  }
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     asm("tanh.approx.f32 %0, %1;" : "=f"(scores[i]) : "f"(scores[i] * scale));
   }
+}
+
+// The power of two by which the careful pass multiplies Q. It takes the scale's sign and as much of
+// its size as it can, so that Q·K does not overflow unless the logit does.
+template <class Config>
+SDPA_INLINE float query_unit(const Params& p) {
+  if (!Config::kRescalesOperands) return 1.0f;
+  const float size = fminf(fmaxf(fabsf(p.scale), FLT_MIN), 1.0f);
+  return copysignf(__uint_as_float(__float_as_uint(size) & 0x7f800000), p.scale);
+}
+
+// score * scale + bias. With kCareful, a bias of -inf hides a NaN or infinite score too.
+template <bool kCareful>
+SDPA_INLINE float add_bias(float score, float scale, float bias) {
+  return kCareful && bias == -INFINITY ? bias : fmaf(score, scale, bias);
 }
 
 // Two neighbouring elements of a mask, as what they add to their scores.
@@ -34,7 +58,7 @@ SDPA_INLINE float2 mask_pair(const char* address) {
   }
 }
 
-template <class M, int N, class MaskTile>
+template <class M, bool kCareful, int N, class MaskTile>
 SDPA_INLINE void add_mask_as(float (&scores)[N], float scale, bool one_row, const MaskTile& tile) {
   const int row = one_row ? 0 : warp_id() % 4 * 16 + MmaLanes::row();
   const char* rows[2] = {reinterpret_cast<const char*>(tile.slabs[0][row]),
@@ -48,20 +72,20 @@ SDPA_INLINE void add_mask_as(float (&scores)[N], float scale, bool one_row, cons
     const uint32_t offset =
         (own ^ column % kSlabBytes) + column / kSlabBytes * sizeof(tile.slabs[0]);
     const float2 pair = mask_pair<M>(rows[half_of(i)] + offset);
-    scores[i] = fmaf(scores[i], scale, pair.x);
-    scores[i + 1] = fmaf(scores[i + 1], scale, pair.y);
+    scores[i] = add_bias<kCareful>(scores[i], scale, pair.x);
+    scores[i + 1] = add_bias<kCareful>(scores[i + 1], scale, pair.y);
   }
 }
 
 // scores = scores * scale + mask, for a mask of bool, f32 or T.
-template <class T, int N, class MaskTile>
+template <class T, bool kCareful, int N, class MaskTile>
 SDPA_INLINE void add_mask(float (&scores)[N], float scale, const View& mask, const MaskTile& tile) {
   if (mask.dtype == kBool) {
-    add_mask_as<bool>(scores, scale, mask.row == 0, tile);
+    add_mask_as<bool, kCareful>(scores, scale, mask.row == 0, tile);
   } else if (mask.dtype == kF32) {
-    add_mask_as<f32>(scores, scale, mask.row == 0, tile);
+    add_mask_as<f32, kCareful>(scores, scale, mask.row == 0, tile);
   } else {
-    add_mask_as<T>(scores, scale, mask.row == 0, tile);
+    add_mask_as<T, kCareful>(scores, scale, mask.row == 0, tile);
   }
 }
 
@@ -78,14 +102,15 @@ class KeyBias {
   }
 
   // scores = scores * scale + key bias
-  template <int N>
+  template <bool kCareful, int N>
   SDPA_INLINE void add_to(float (&scores)[N], float scale, const float4* own) const {
 #pragma unroll
     for (int first = 0; first < N; first += 8) {
       const float4 four = first / 8 < kEarly ? early_[first / 8 % kEarly] : own[first / 2];
       const float biases[8] = {four.x, four.y, four.x, four.y, four.z, four.w, four.z, four.w};
 #pragma unroll
-      for (int i = 0; i < 8; ++i) scores[first + i] = fmaf(scores[first + i], scale, biases[i]);
+      for (int i = 0; i < 8; ++i)
+        scores[first + i] = add_bias<kCareful>(scores[first + i], scale, biases[i]);
     }
   }
 
@@ -94,7 +119,7 @@ class KeyBias {
   float4 early_[kEarly];
 };
 
-// Hides the gathered keys that a row does not keep, or does not see yet. Few registers are free, so
+// Hides the gathered keys that a row does not keep, or does not see. Few registers are free, so
 // a loop leaves a bit for each score first.
 template <int N, class TopKTile>
 SDPA_INLINE void hide_dropped(float (&scores)[N], const TopKTile& top_k, const Schedule& schedule,
@@ -110,8 +135,7 @@ SDPA_INLINE void hide_dropped(float (&scores)[N], const TopKTile& top_k, const S
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const auto drops = [&](float score, int key) -> uint32_t {
-        return tokens[half].threshold.drops(score, key) |
-               (static_cast<unsigned>(key) >= tokens[half].key_end);
+        return tokens[half].threshold.drops(score, key) | !tokens[half].visible.contains(key);
       };
       dropped[half] = dropped[half] << 4 | drops(of.x, keys.x) | drops(of.y, keys.y) << 1 |
                       drops(of.z, keys.z) << 2 | drops(of.w, keys.w) << 3;
@@ -137,7 +161,7 @@ SDPA_INLINE void hide_missing(float (&scores)[N], uint32_t missing) {
 template <int N>
 SDPA_INLINE void hide_edges(float (&scores)[N], float hidden, const TileMetadata& metadata,
                             const Schedule& schedule, const WorkTile& work, int row) {
-  if (!(metadata.flags & (TileMetadata::kLeftEdge | TileMetadata::kRightEdge))) return;
+  if (!metadata.has_edge()) return;
   const Interval visible[2] = {work.sequence.visible(Row(schedule, work, row).query),
                                work.sequence.visible(Row(schedule, work, row + 8).query)};
   const int origin = metadata.first_key + 2 * MmaLanes::quad();
@@ -155,7 +179,7 @@ SDPA_INLINE void hide_edges(float (&scores)[N], float hidden, const TileMetadata
   }
 }
 
-// PingPongBarrier a consumer warpgroup's tiles of Q·K into logits, but for a positive factor that
+// Turns a consumer warpgroup's tiles of Q·K into logits, but for a positive factor that
 // it leaves for the softmax to fold in.
 template <class Config>
 class ScoreModifier {
@@ -180,7 +204,6 @@ class ScoreModifier {
     if constexpr (Config::kKeyBias) key_bias_.begin(own_key_bias(step));
   }
 
-  // A key bias lies in K's stage, so with one it is this that releases the stage.
   SDPA_INLINE Scale apply(Scores& scores, const WorkTile& work, const TileMetadata& metadata,
                           uint32_t step) {
     const Scale scale = make_logits(scores, metadata, step);
@@ -193,30 +216,38 @@ class ScoreModifier {
  private:
   SDPA_INLINE Scale make_logits(Scores& scores, const TileMetadata& metadata, uint32_t step) {
     const Params& p = call_.params;
+    const float rest = Config::kRescalesOperands ? __frcp_rn(query_unit<Config>(p)) : 1.0f;
+    const float scale = p.scale * rest;
     if constexpr (Config::kQuantized) {
       const float2 rows = shared_.row_scales[threadIdx.x];
       // A factor of 0 would make a hidden score NaN.
       return {{fmaf(rows.x, metadata.scale, FLT_MIN), fmaf(rows.y, metadata.scale, FLT_MIN)}};
     } else if constexpr (Config::kKeyBias) {
-      key_bias_.add_to(scores, p.scale * kLog2e, own_key_bias(step));
+      key_bias_.add_to<Config::kCareful>(scores, scale * key_bias_unit(Config::kCareful),
+                                         own_key_bias(step));
       if constexpr (Config::kGather) {
-        if (metadata.flags & TileMetadata::kRightEdge)
+        if (metadata.has_edge())
           hide_dropped(scores, shared_.top_k[shared_.k_pipeline.stage(step)], call_.schedule,
                        first_row());
       }
-      shared_.k_pipeline.release_by_lane(step);
-      return {{1.0f, 1.0f}};
+      constexpr float kFactor = Config::kCareful ? 2.0f : 1.0f;
+      return {{kFactor, kFactor}};
     } else if constexpr (!Config::kGeneral) {
-      return {{p.scale * kLog2e, p.scale * kLog2e}};
+      // Only the 8-bit kernels' careful pass can have a scale of 0 here.
+      const float factor = Config::kAnyOutputType ? fmaxf(scale * kLog2e, FLT_MIN) : scale * kLog2e;
+      return {{factor, factor}};
     } else {
-      float factor = p.scale;
+      float factor = scale;
       if (p.softcap != 0.0f) {
-        softcap_tanh(scores, call_.schedule.scale_over_cap);
+        softcap_tanh(
+            scores, call_.schedule.scale_over_cap * rest,
+            Config::kCareful && p.softcap > kLargestApproximateSoftcap<typename Config::Key>);
         factor = p.softcap;
       }
       if (metadata.flags & TileMetadata::kMasked) {
         shared_.mask_pipelines[group_].wait(masks_);
-        add_mask<typename Config::Key>(scores, factor, p.mask, shared_.mask[group_]);
+        add_mask<typename Config::Key, Config::kCareful>(scores, factor, p.mask,
+                                                         shared_.mask[group_]);
         shared_.mask_pipelines[group_].release_after_loads(masks_++);
       } else if (unfolded()) {
         scale_rows(scores, {factor, factor});

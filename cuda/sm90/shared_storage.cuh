@@ -1,6 +1,7 @@
 // What a thread block keeps in shared memory.
 #pragma once
 
+#include "careful_queue.cuh"
 #include "config.cuh"
 
 namespace sdpa::hopper {
@@ -26,6 +27,7 @@ struct alignas(16) TileMetadata {
   }
 
   SDPA_INLINE bool last() const { return flags & kLast; }
+  SDPA_INLINE bool has_edge() const { return flags & (kLeftEdge | kRightEdge); }
 };
 
 // For a gathered KV tile that some rows keep only in part: its keys, and each query token's top-k
@@ -34,13 +36,16 @@ template <int kKeys, int kTokens>
 struct TopKTile {
   struct alignas(16) Token {
     Threshold threshold;
-    unsigned key_end;  // unsigned, so that a key of -1 is past it
+    Interval visible;
   };
 
   float4 scores[kKeys / 4];  // unscaled, in the order of Shared::key_bias
   int4 keys[kKeys / 4];
   Token tokens[kTokens];
 };
+
+// A key bias is an exponent of two. The careful pass halves it, so that no finite logit overflows.
+SDPA_INLINE constexpr float key_bias_unit(bool careful) { return careful ? kLog2e / 2 : kLog2e; }
 
 template <class Config>
 struct Shared {
@@ -52,19 +57,21 @@ struct Shared {
   typename Config::MaskTile mask[Config::kGeneral ? Config::kGroups : 1];
   // The second level of each consumer thread's accumulator, when V is e4m3.
   float4 promoted[Config::kFp8Values ? Config::kValueDim / 8 : 1]
-                 [Config::kFp8Values ? 2 * Config::kRows : 1];
+                 [Config::kFp8Values ? Config::kConsumers : 1];
   // For each consumer thread's two rows, where three warpgroups have no registers to spare.
-  float2 row_scales[Config::kQuantized ? 2 * Config::kRows : 1];  // of Q
-  float2 promoted_factors[Config::kFp8Values ? 2 * Config::kRows
-                                             : 1];  // rescaling that `promoted` lacks
+  float2 row_scales[Config::kQuantized ? Config::kConsumers : 1];       // of Q
+  float2 pending_rescale[Config::kFp8Values ? Config::kConsumers : 1];  // of `promoted`
   WorkTile work_tiles[kWorkStages];
   typename Config::TileIterator iterators[kWorkStages];
   TileMetadata metadata[Config::kStages];
-  // Key scores times log2 e. Each lane of a row finds its four of every 16 keys side by side. They
-  // share K's pipeline: one of their own costs the consumers 5%.
+  // Key scores, and a mask that all rows share, times key_bias_unit(). Each lane of a row finds its
+  // four of every 16 keys side by side. They share K's pipeline: one of their own costs the
+  // consumers 5%.
   float4 key_bias[Config::kKeyBias ? Config::kStages : 1][Config::kKeyBias ? Config::kKeys / 4 : 1];
   TopKTile<Config::kGather ? Config::kKeys : 4, Config::kGather ? Config::kRows : 1>
       top_k[Config::kGather ? Config::kStages : 1];
+
+  CarefulQueue<kWorkStages> queue;
 
   Pipeline<kWorkStages> work_pipeline;
   Pipeline<1> q_pipeline;
@@ -72,7 +79,7 @@ struct Shared {
   Pipeline<Config::kStages> v_pipeline;
   Pipeline<1> mask_pipelines[Config::kGeneral ? Config::kGroups : 1];
 
-  SDPA_INLINE void init() {
+  SDPA_INLINE void init_pipelines() {
     constexpr int kConsumerWarps = Config::kGroups * 4;
     // The producer's other warps read the work tiles too.
     constexpr int kFollowers =
@@ -85,6 +92,16 @@ struct Shared {
     v_pipeline.init(kConsumerWarps, kCopiers);
     if constexpr (Config::kGeneral) {
       for (auto& pipeline : mask_pipelines) pipeline.init(4);
+    }
+  }
+
+  SDPA_INLINE void invalidate_pipelines() {
+    work_pipeline.invalidate();
+    q_pipeline.invalidate();
+    k_pipeline.invalidate();
+    v_pipeline.invalidate();
+    if constexpr (Config::kGeneral) {
+      for (auto& pipeline : mask_pipelines) pipeline.invalidate();
     }
   }
 

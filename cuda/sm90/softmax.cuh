@@ -84,9 +84,13 @@ using ScoresOf =
 // The softmax state of a lane's two rows. kFp8 keeps the probabilities near the top of e4m3's short
 // range. With kExponents the factor is 1, so a row max of 0 saves an instruction for each score,
 // and is taken wherever f16 allows it.
-template <class Scores, bool kFp8, bool kExponents>
+template <class Scores, bool kFp8, bool kExponents, bool kCareful = false>
 class LazySoftmax {
  public:
+  // A row's largest exponent starts kStart above max_, and may rise to kLimit above it.
+  static constexpr float kStart = kFp8 ? 6.0f : 0.0f;
+  static constexpr float kLimit = kFp8 ? 8.8f : (kExponents ? 14.0f : 8.0f);
+
   // Keeps the row max near a tile's scores. If it returns true, which the whole warp does
   // together, the output so far must be multiplied by `rescale`.
   template <bool kFirst, int N>
@@ -96,10 +100,10 @@ class LazySoftmax {
     return moved;
   }
 
-  // PingPongBarrier the scores that update() has seen into probabilities.
+  // Turns the scores that update() has seen into probabilities.
   template <int N>
   SDPA_INLINE void exponentiate(float (&scores)[N], const Scale& scale) const {
-    if constexpr (kExponents) {
+    if constexpr (kExponents && !kCareful) {
       if (__any_sync(kAllLanes, max_[0] != 0.0f || max_[1] != 0.0f)) subtract(scores);
 #pragma unroll
       for (int i = 0; i < N; ++i) scores[i] = fast_exp2(scores[i]);
@@ -135,10 +139,7 @@ class LazySoftmax {
     return {total == 0.0f ? -INFINITY : max_[half] * (unfolded ? 1.0f : kLn2), total};
   }
 
- private:
-  // A row's largest score starts kStart above max_, and may rise to kLimit above it.
-  static constexpr float kStart = kFp8 ? 6.0f : 0.0f;
-  static constexpr float kLimit = kFp8 ? 8.8f : (kExponents ? 14.0f : 8.0f);
+ protected:
   static constexpr float kLowestStart = -4.0f;  // for a row max of 0 to serve
 
   template <int N>
@@ -167,12 +168,13 @@ class LazySoftmax {
       const float max = row_max(half == 0 ? lane_max.x : lane_max.y);
       const float previous = max_[half];
       if (excess(max, half, scale) > kLimit) {
-        const bool zero_serves = kExponents && max >= kLowestStart && max <= kLimit;
+        const float exponent = max * scale.factor[half];
+        const bool zero_serves = kExponents && exponent >= kLowestStart && exponent <= kLimit;
         max_[half] = zero_serves ? 0.0f : fmaf(max, scale.factor[half], -kStart);
         moved = true;
       }
       rescale[half] = fast_exp2((previous - max_[half]) * (scale.unfolded ? kLog2e : 1.0f));
-      sum_[half] *= rescale[half];
+      sum_[half] = __fmul_rn(sum_[half], rescale[half]);  // never fused, so both passes round alike
     }
     return __any_sync(kAllLanes, moved);
   }
@@ -180,6 +182,48 @@ class LazySoftmax {
   // The row max starts finite, so that a row that has seen nothing needs no special case.
   float max_[2] = {-FLT_MAX, -FLT_MAX};
   float sum_[2] = {0.0f, 0.0f};  // this lane's share
+};
+
+// The row max is a rounded product of a score and its factor. Up to this exponent, that rounding
+// scales a row's probabilities by less than their types have to spare.
+constexpr float kLargestFoldedExponent = 0x1p22f;
+
+// The careful pass's softmax state. A row whose exponents are too large for the row max has its
+// largest score subtracted before the factor is applied.
+template <bool kExponents>
+class CarefulSoftmax : public LazySoftmax<FloatScores, false, kExponents, true> {
+ public:
+  // Comes before update().
+  template <int N>
+  SDPA_INLINE void recenter(float (&scores)[N], const Scale& scale) {
+    // Finished logits are only subtracted from one another, which is exact at any size.
+    const float limit = kExponents || scale.unfolded ? FLT_MAX : kLargestFoldedExponent;
+    const float2 lane_max = FloatScores::maximum(scores);
+    factor_ = scale.factor[0];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float best = fmaxf(best_[half], row_max(half == 0 ? lane_max.x : lane_max.y));
+      const float center = best != -INFINITY && fabsf(best * factor_) > limit ? best : 0.0f;
+      float& max = this->max_[half];
+      if (best_[half] != -INFINITY)
+        max = fmaxf(fmaf(center_[half] - center, factor_, max), -FLT_MAX);
+      best_[half] = best;
+      center_[half] = center;
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) scores[i] -= center_[half_of(i)];
+  }
+
+  SDPA_INLINE SoftmaxState state(int half, bool unfolded) const {
+    SoftmaxState state = CarefulSoftmax::LazySoftmax::state(half, unfolded);
+    state.max = fmaf(center_[half], factor_ * kLn2, state.max);
+    return state;
+  }
+
+ private:
+  float best_[2] = {-INFINITY, -INFINITY};  // each row's largest score so far
+  float center_[2] = {0.0f, 0.0f};          // that score, or 0 while it is of ordinary size
+  float factor_ = 0.0f;
 };
 
 }  // namespace sdpa::hopper

@@ -40,7 +40,7 @@ struct alignas(1024) Tile {
   }
 
   // The `index`th 16 bytes of a row.
-  SDPA_INLINE const void* chunk(int row, int index) const {
+  SDPA_INLINE void* chunk(int row, int index) {
     return &slabs[index / 8][row][(index ^ row) % 8 * 16];
   }
 };

@@ -1,6 +1,8 @@
 // KV tile iterators: which KV tiles a work tile visits, and for which of them it reads the mask.
 #pragma once
 
+#include <climits>
+
 #include "common/tile_iterator.cuh"
 #include "work_tile.cuh"
 
@@ -27,10 +29,10 @@ class GatheredTiles : public EveryTile {
     } rows = {work.sequence, work.kv_head, work.first_query, work.last_query(call.schedule)};
     const KvTileIterator keys(call.topk, rows);
     work.key_end = keys.steps.end;
-    work.tiles = ceil_div(max(keys.steps.end, 1), kKeys);
-    // A score of -inf hides the padding only from a finite query, and an empty sequence's may not
-    // be.
-    work.open = keys.steps.end > 0 ? keys.full : Interval{0, -1};
+    work.tiles = ceil_div(max(keys.steps.end - keys.steps.begin, 1), kKeys);
+    work.open = keys.full;
+    // The steps before 0 need no threshold test, since their key bias is -inf.
+    if (work.open.begin == 0) work.open.begin = INT_MIN;
     if (lane_id() == 0) keys_ = keys;
     __syncwarp();
   }

@@ -100,10 +100,10 @@ fn definition(name: &str, template: Template, types: Types, tile: &Tile) -> Stri
         ),
         (Template::Sm80BasePrefill, Types::Quantized { .. }) => prefill(
             &["Params p", "Tiling t", "Quantized z"],
-            "base_prefill<S>(p, t, Int8Operands<S>(p, z));",
+            "int8_prefill<S>(p, t, z);",
         ),
         (Template::Sm80BasePrefill, _) => {
-            prefill(&["Params p", "Tiling t"], "base_prefill<S>(p, t, ExactOperands<S>{p});")
+            prefill(&["Params p", "Tiling t"], "base_prefill<S>(p, t);")
         }
         (Template::Sm80Prefill, _) => prefill(&["Params p", "Tiling t"], "prefill<S>(p, t);"),
         (Template::Sm80BaseDecode, _) => decode("32 * kBaseDecodeWarps", "base_decode"),

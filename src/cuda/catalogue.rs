@@ -17,6 +17,9 @@ const COMMON: Features = Features::NONE
 
 const ANY_SCALE: Features = Features::NONE.with(&[NonPositiveScale, UnfoldableScale]);
 
+/// A mask that all rows and heads share, in any layout.
+const KEY_MASK: Features = Features::NONE.with(&[Mask, UnalignedMask]);
+
 /// Q, K and V of any type and layout, as a loader that goes element by element can read them.
 const ANY_INPUTS: Features = Features::NONE
     .with(&[QuantizedQueries, QuantizedCache, ZeroPoints])
@@ -62,7 +65,7 @@ pub const FAMILIES: &[Family] = &[
         name: "sm90_key_bias",
         template: Sm90Prefill("kKeyBiasFamily"),
         types: HALVES,
-        supports: COMMON.with(&[KeyScores]),
+        supports: COMMON.union(KEY_MASK).with(&[KeyScores]),
         requires: Features::NONE.with(&[KeyScores]),
         pads_heads: true,
         tiles: &[
@@ -79,7 +82,7 @@ pub const FAMILIES: &[Family] = &[
         name: "sm90_gather",
         template: Sm90Prefill("kGatherFamily"),
         types: HALVES,
-        supports: COMMON.with(&[KeyScores, TopK]).without(LeftBound),
+        supports: COMMON.union(KEY_MASK).with(&[KeyScores, TopK]),
         requires: Features::NONE.with(&[KeyScores, TopK]),
         pads_heads: true,
         tiles: &[

@@ -2,7 +2,8 @@
 
 use super::declaration::Type;
 use super::params::{
-    BF16, BYTE_TILE, FP8, MAX_STATISTICS_PARTS, Params, QUANTIZE_THREADS, Quantized, View,
+    BF16, BYTE_TILE, FP8, MAX_STATISTICS_PARTS, Params, QUANTIZE_THREADS, Quantized,
+    TILE_QUALITY_BYTES, View,
 };
 use super::runtime::compiled::{Function, KV_STATISTICS, QUANTIZE};
 use super::runtime::launch::{Queue, Shape, arg};
@@ -73,6 +74,7 @@ impl Quantizer {
             v: copy(of_keys(if borrows_v { 0 } else { key_tiles * TILE }), value_type),
             q_metadata: needs.reserve_rows(of_queries, 2 * size_of::<f32>()),
             k_scales: needs.reserve_rows(of_keys(key_tiles), size_of::<f32>()),
+            quality: needs.reserve_rows(of_keys(key_tiles), TILE_QUALITY_BYTES as usize),
             v_scales: needs.reserve_rows(of_heads(1), TILE * size_of::<f32>()),
             statistics: needs.reserve_rows(of_heads(2 * parts), TILE * size_of::<f32>()),
             parts: parts as i32,
@@ -83,9 +85,9 @@ impl Quantizer {
             borrows_v: borrows_v.into(),
         };
         if packed {
-            let Quantized { k, v, k_scales, .. } = &mut copies;
+            let Quantized { k, v, k_scales, quality, .. } = &mut copies;
             (k.batch, v.batch) = (TILE as i64 * k.row, TILE as i64 * v.row);
-            k_scales.batch = k_scales.row;
+            (k_scales.batch, quality.batch) = (k_scales.row, quality.row);
         }
         Some(Self {
             copies,
@@ -100,8 +102,9 @@ impl Quantizer {
 
     pub fn copies(&self, scratch: Scratch) -> Quantized {
         let mut copies = self.copies;
-        let Quantized { q, k, v, q_metadata, k_scales, v_scales, statistics, .. } = &mut copies;
-        for view in [q, k, v, q_metadata, k_scales, v_scales, statistics] {
+        let Quantized { q, k, v, q_metadata, k_scales, quality, v_scales, statistics, .. } =
+            &mut copies;
+        for view in [q, k, v, q_metadata, k_scales, quality, v_scales, statistics] {
             *view = scratch.place(*view);
         }
         copies

@@ -18,7 +18,7 @@ use super::runtime::device::Device;
 use super::runtime::launch::{Queue, Shape, arg};
 use super::runtime::scratch::{Needs, Scratch};
 use crate::error::Result;
-use schedule::MAX_COUNT;
+use schedule::{MAX_COUNT, loads_mask};
 use tile_choice::Choice;
 use tma::Layout;
 
@@ -27,6 +27,8 @@ pub struct Prefill {
     pub quantizer: Option<Quantizer>,
     shape: Shape,
     tile_keys: usize,
+    /// The offset in scratch of the careful queue's links, if a block can take several work tiles.
+    careful_links: Option<u64>,
     /// Kept between launches, which then only point its tensor maps at other memory.
     call: Call,
     has_maps: bool,
@@ -70,8 +72,18 @@ impl Prefill {
             schedule.key_alignment = BYTE_TILE;
         }
         needs.counters = needs.counters.max(usize::from(work_tiles > blocks));
+        let careful_links =
+            (work_tiles > blocks).then(|| needs.reserve(work_tiles * size_of::<u32>()));
         let call = Call { schedule, ..Call::default() };
-        Some(Self { function, quantizer, shape, tile_keys: tile.keys, call, has_maps: false })
+        Some(Self {
+            function,
+            quantizer,
+            shape,
+            tile_keys: tile.keys,
+            careful_links,
+            call,
+            has_maps: false,
+        })
     }
 
     /// # Safety
@@ -87,6 +99,7 @@ impl Prefill {
         let call = &mut self.call;
         (call.params, call.topk) = (*params, prepass.topk(scratch));
         call.schedule.tile_counter = scratch.counters;
+        call.schedule.careful_links = self.careful_links.map_or(0, |offset| scratch.bytes + offset);
         call.schedule.mask_blocks = prepass.mask_blocks(scratch);
         match &self.quantizer {
             Some(quantizer) => {
@@ -117,7 +130,7 @@ impl Call {
         if piece_keys != 0 {
             v.encode([1, 1], &mut self.v_row)?;
         }
-        if self.params.mask.is_present() {
+        if loads_mask(&self.params) {
             let rows = if self.params.mask.row == 0 { 1 } else { WARPGROUP_ROWS };
             tma::mask_layout(&self.params).encode([rows, 1], &mut self.mask)?;
         }

@@ -13,7 +13,7 @@ const MAX_PIECE: i32 = 32;
 impl Schedule {
     /// `None` if there are too many work tiles to count.
     pub(super) fn new(params: &Params, choice: Choice, device: &Device) -> Option<Self> {
-        let masked = params.mask.is_present();
+        let masked = loads_mask(params);
         let (units, pack) = (choice.units, choice.pack as i32);
         let blocks = params.tiles(1, choice.block_tokens());
         let work_tiles = units.checked_mul(blocks).filter(|&count| count <= MAX_COUNT as usize)?;
@@ -50,6 +50,11 @@ impl Schedule {
             ..Self::default()
         })
     }
+}
+
+/// Whether TMA loads tiles of a mask. Beside key scores, a mask becomes part of the key bias.
+pub fn loads_mask(params: &Params) -> bool {
+    params.mask.is_present() && !params.key_scores.is_present()
 }
 
 /// Whether the softmax can take scores before they are multiplied by `factor`.
