@@ -2,6 +2,9 @@
 
 use std::ops::Range;
 
+use bytemuck::{Pod, cast_slice};
+use half::bf16;
+
 use crate::dtype::DType;
 use crate::simd::{Vector, floats_mut, rows};
 use crate::view::View;
@@ -32,7 +35,34 @@ pub fn span<V: Vector>(mask: &View, at: [usize; 3], keys: Range<usize>, to: &mut
     }
 }
 
+/// [`span`], for a rising list of keys.
+#[inline(always)]
+pub fn list(mask: &View, at: [usize; 3], keys: &[u32], to: &mut [f32]) {
+    #[inline(always)]
+    fn gather<T: Pod>(row: &[u8], keys: &[u32], to: &mut [f32], widen: impl Fn(T) -> f32) {
+        let row: &[T] = cast_slice(row);
+        for (to, &key) in to.iter_mut().zip(keys) {
+            *to = widen(row[key as usize]);
+        }
+    }
+    match mask.dtype {
+        DType::Bool if mask.strides[3] == 1 => {
+            gather(mask.row(at), keys, to, |x: u8| from_bool(x != 0))
+        }
+        DType::Bf16 if mask.strides[3] == 1 => gather(mask.row(at), keys, to, bf16::to_f32),
+        DType::F32 if mask.strides[3] == 1 => gather(mask.row(at), keys, to, |x: f32| x),
+        _ => to.iter_mut().zip(keys).for_each(|(to, &key)| *to = one(mask, at, key as usize)),
+    }
+}
+
+/// `score + addend`, but -inf hides a key whatever its score.
+#[inline(always)]
+pub fn add<V: Vector>(score: V, addend: V) -> V {
+    addend.if_below(V::splat(f32::MIN), addend, score + addend)
+}
+
 #[inline(always)]
 fn from_bool(visible: bool) -> f32 {
-    if visible { 0.0 } else { f32::NEG_INFINITY }
+    // Arithmetic, since a branch on a scattered mask would be mispredicted.
+    f32::from_bits(u32::from(visible).wrapping_sub(1) & f32::NEG_INFINITY.to_bits())
 }

@@ -8,7 +8,8 @@ use super::keys::Keys;
 use super::prefill::{HeadSummary, Prefill};
 use super::schedule::{Capacity, Planner, Schedule, SequencePlan};
 use super::sequence::{Sequence, Task};
-use super::{Cpu, catalogue, encode, mask, topk, workers_for};
+use super::topk::{Selection, Selector};
+use super::{Cpu, catalogue, mask, smoothing, workers_for};
 use crate::arena::{Arena, Shared};
 use crate::error::Result;
 use crate::host::{Host, Scratch};
@@ -29,9 +30,9 @@ pub struct Driver<'a, V: Vector> {
 /// The scratch of a call.
 struct Buffers<'a, V> {
     plans: &'a mut [SequencePlan],
-    /// For each KV head of each sequence: see [`HeadSummary`].
-    key_means: Shared<'a, V>,
-    evictions: Shared<'a, u32>,
+    /// What the pre-pass finds, for each KV head of each sequence.
+    directions: Shared<'a, V>,
+    top_k_words: Shared<'a, u32>,
     epilogue: Epilogue<'a, V>,
     workers: Shared<'a, u8>,
 }
@@ -45,10 +46,11 @@ impl<'a, V: Vector> Driver<'a, V> {
         let planner = Planner { problem, limits: prefill.limits() };
         let capacity = planner.capacity(host.threads.count());
         let mut driver = Self { problem, planner, capacity, prefill, decode, worker_bytes: 0 };
-        driver.worker_bytes = Arena::measure(|arena| driver.top_k_buffers(arena))
+        driver.worker_bytes = Arena::measure(|arena| driver.selector(arena))
             + prefill
                 .scratch_bytes(capacity.prefill_rows)
-                .max(decode.scratch_bytes(capacity.decode_rows));
+                .max(decode.scratch_bytes(capacity.decode_rows))
+                .max(Arena::measure(|arena| driver.samples(arena)));
         Ok(driver)
     }
 
@@ -71,39 +73,38 @@ impl<'a, V: Vector> Driver<'a, V> {
 
     pub fn run(&self, Host { scratch, threads, .. }: &mut Host) -> Result<()> {
         let problem = self.problem;
-        let Buffers { plans, key_means, evictions, epilogue, workers } =
+        let Buffers { plans, directions, top_k_words, epilogue, workers } =
             self.buffers(&mut Arena::new(self.prepare(scratch)?));
         let schedule = self.planner.schedule(plans, self.capacity.workers, mask::visible_keys::<V>);
         // SAFETY: no two tasks that run at once have the same worker.
         let memory_of = |worker: usize| unsafe { workers.chunk(worker, self.worker_bytes) };
 
-        let (mean_len, evictions_len) = self.summary_lens();
-        if mean_len + evictions_len > 0 {
-            threads.for_each(
-                schedule.workers,
-                problem.batch.size * problem.kv_heads,
-                &|worker, index| {
-                    // SAFETY: each head has one task.
-                    let (mean, evictions) = unsafe {
-                        (key_means.chunk(index, mean_len), evictions.chunk(index, evictions_len))
-                    };
-                    self.summarize_head(index, mean, evictions, Arena::new(memory_of(worker)));
-                },
-            )?;
+        let directions_len = self.directions_len();
+        if directions_len + self.capacity.top_k_words > 0 {
+            let heads = problem.batch.size * problem.kv_heads;
+            threads.for_each(schedule.workers, heads, &|worker, index| {
+                let (sequence, head) = (index / problem.kv_heads, index % problem.kv_heads);
+                let words = schedule.sequences[sequence].top_k_words(head);
+                // SAFETY: each head has one task.
+                let (directions, words) =
+                    unsafe { (directions.chunk(index, directions_len), top_k_words.part(words)) };
+                let sequence = Sequence::new(problem, sequence);
+                self.pre_pass(&sequence, head, directions, words, Arena::new(memory_of(worker)));
+            })?;
         }
-        let (key_means, evictions) = (key_means.finish(), evictions.finish());
+        let (directions, top_k_words) = (directions.finish(), top_k_words.finish());
 
         // Prefill tasks come longest first, and are long beside a look at every worker's queue.
         let stealing =
             if self.capacity.prefill_rows > 0 { Stealing::InOrder } else { Stealing::WhenIdle };
         threads.share(schedule.workers, schedule.tasks, stealing, &|worker, index| {
             let task = schedule.task(index);
-            let head = task.sequence.index * problem.kv_heads + task.heads.start;
-            let summary = HeadSummary {
-                key_mean: (mean_len > 0).then(|| &key_means[head * mean_len..][..mean_len]),
-                evictions: (evictions_len > 0 && task.method.top_k)
-                    .then(|| &evictions[head * evictions_len..][..evictions_len]),
-            };
+            let (sequence, head) = (task.sequence.index, task.heads.start);
+            let summary = (
+                &directions[(sequence * problem.kv_heads + head) * directions_len..]
+                    [..directions_len],
+                &top_k_words[schedule.sequences[sequence].top_k_words(head)],
+            );
             // The worker's next task, unless this one or that is stolen.
             let next = || {
                 (index + schedule.workers < schedule.tasks)
@@ -120,59 +121,48 @@ impl<'a, V: Vector> Driver<'a, V> {
         'a: 's,
     {
         let heads = self.problem.batch.size * self.problem.kv_heads;
-        let (mean_len, evictions_len) = self.summary_lens();
+
         Buffers {
             plans: arena.take(self.problem.batch.size),
-            key_means: arena.share(heads.saturating_mul(mean_len)),
-            evictions: arena.share(heads.saturating_mul(evictions_len)),
+            directions: arena.share(heads.saturating_mul(self.directions_len())),
+            top_k_words: arena.share(self.capacity.top_k_words),
             epilogue: Epilogue::new(self.problem, self.capacity.partial_rows, arena),
             workers: arena.share(self.capacity.workers.saturating_mul(self.worker_bytes)),
         }
     }
 
-    fn may_select(&self) -> bool {
-        self.planner.method(0, self.problem.batch.slots).top_k
+    /// The vectors of a head's directions, if its keys are smoothed.
+    fn directions_len(&self) -> usize {
+        let smooths = self.capacity.prefill_rows > 0 && self.prefill.quantizes_keys();
+        if smooths { smoothing::DIRECTIONS * self.problem.head_size.div_ceil(V::LANES) } else { 0 }
     }
 
-    fn summary_lens(&self) -> (usize, usize) {
-        let len = |needed: bool, len: usize| {
-            if needed && self.capacity.prefill_rows > 0 { len } else { 0 }
-        };
-        (
-            len(self.prefill.quantizes_keys(), self.problem.head_size.div_ceil(V::LANES)),
-            len(self.may_select(), self.problem.batch.slots),
-        )
+    fn samples<'s>(&self, arena: &mut Arena<'s>) -> &'s mut [V] {
+        smoothing::samples(self.directions_len() / smoothing::DIRECTIONS, arena)
     }
 
-    /// Room to rank a dynamic mask's keys in, and for those that a task keeps.
-    fn top_k_buffers<'s>(&self, arena: &mut Arena<'s>) -> (&'s mut [u64], &'s mut [u32]) {
-        match self.problem.dynamic_mask.filter(|_| self.may_select()) {
-            Some(mask) => (
-                arena.take(topk::ranks_len(mask.keep)),
-                arena.take(mask.keep + self.planner.limits.prefill_rows),
-            ),
-            None => (&mut [], &mut []),
-        }
+    fn selector<'s>(&self, arena: &mut Arena<'s>) -> Option<Selector<'s>> {
+        let Capacity { top_k_keys, top_k_words, .. } = self.capacity;
+        let rows = if top_k_words > 0 { self.planner.limits.prefill_rows } else { 0 };
+        (top_k_keys > 0).then(|| Selector::new(self.problem, top_k_keys, rows, arena))
     }
 
-    /// The pre-pass, which makes a [`HeadSummary`].
-    fn summarize_head(
+    /// Finds what prefill needs to know of a whole head: K's smoothing, and the order of top-k.
+    fn pre_pass(
         &self,
-        index: usize,
-        mean: &mut [V],
-        evictions: &mut [u32],
+        sequence: &Sequence,
+        head: usize,
+        directions: &mut [V],
+        top_k_words: &mut [u32],
         mut arena: Arena,
     ) {
-        let (sequence, head) = (
-            Sequence::new(self.problem, index / self.problem.kv_heads),
-            index % self.problem.kv_heads,
-        );
-        let method = self.planner.method(sequence.rows(), sequence.keys().len());
-        if method.prefill && method.top_k {
-            topk::evictions(&sequence, head, self.top_k_buffers(&mut arena).0, evictions);
+        if let Some(mut selector) = self.selector(&mut arena).filter(|_| !top_k_words.is_empty()) {
+            selector.summarize(sequence, head, top_k_words);
         }
-        if method.prefill && !mean.is_empty() {
-            encode::key_mean(&sequence, head, arena.take(mean.len()), mean);
+        if !directions.is_empty()
+            && self.planner.method(sequence.rows(), sequence.keys().len()).prefill
+        {
+            smoothing::find_directions(sequence, head, self.samples(&mut arena), directions);
         }
     }
 
@@ -182,28 +172,30 @@ impl<'a, V: Vector> Driver<'a, V> {
         &self,
         task: &Task,
         next: impl FnOnce() -> Option<Task<'a>>,
-        summary: HeadSummary<V>,
+        (directions, top_k_words): (&[V], &[u32]),
         epilogue: &Epilogue<V>,
         memory: &mut [u8],
     ) {
         let mut arena = Arena::new(memory);
-        let (ranks, kept) = self.top_k_buffers(&mut arena);
+        let selector = self.selector(&mut arena).filter(|_| task.method.top_k);
         // SAFETY: the caller's promise.
         let (sequence, output) = (&task.sequence, &mut unsafe { epilogue.output_of(task) });
         if task.method.prefill {
-            let keys = match summary.evictions {
-                Some(evictions) => Keys::List(topk::kept_by_any(task, evictions, kept)),
-                None => Keys::Span(task.keys.clone()),
-            };
+            let (keys, selection) =
+                match selector.map(|selector| selector.for_prefill::<V>(task, top_k_words)) {
+                    Some((kept, selection)) => (Keys::List(kept), selection),
+                    None => (Keys::Span(task.keys.clone()), Selection::All),
+                };
+            let summary = HeadSummary { directions, selection };
             self.prefill.run(task, next().as_ref(), keys, summary, output, &mut arena);
         } else {
             let span = intersect(
                 &task.keys,
                 &sequence.visible.seen_by_any(sequence.tokens_of(&task.rows)),
             );
-            let keys = match task.method.top_k {
-                true => Keys::List(topk::kept_by_row(task, span, ranks, kept)),
-                false => Keys::Span(span),
+            let keys = match selector {
+                Some(selector) => Keys::List(selector.for_decode(task, span)),
+                None => Keys::Span(span),
             };
             self.decode.run(task, keys, output, &mut arena);
         }

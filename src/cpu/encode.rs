@@ -2,14 +2,12 @@
 
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 
-use super::keys::Keys;
-use super::mask;
-use super::sequence::Sequence;
+use super::quantize::Quantizer;
 use crate::cpu::microkernels::Format;
 use crate::dtype::DType;
 use crate::problem::{AttentionProblem, Input};
 use crate::simd::stored::I8Pairs;
-use crate::simd::{Vector, blocks, floats, floats_mut, rows, vectorized};
+use crate::simd::{Vector, blocks, floats_mut, math, rows};
 
 /// What an encoded row stands for: `(x - zero) * scale`. For integer rows `q` and `k`,
 ///
@@ -78,30 +76,34 @@ pub fn dequantize<V: Vector>(input: &Input, at: [usize; 3], factor: f32, to: &mu
     }
 }
 
-/// Scratch for quantising one row.
-pub struct Quantizer<'a, V> {
-    /// As many vectors as the row has floats.
-    pub floats: &'a mut [V],
-    /// The head size.
-    pub bytes: &'a mut [u8],
-}
-
-/// Encodes a query in `format`, with `factor` in its scale or in its values.
+/// Encodes a query in `format`, with `factor` in its scale or in its values. A float query needs a
+/// `quantizer` for an integer format.
 #[inline(always)]
 pub fn query<V: Vector>(
     format: Format,
     input: &Input,
     at: [usize; 3],
     factor: f32,
-    scratch: &mut Quantizer<V>,
+    quantizer: Option<&mut Quantizer<V>>,
     to: &mut [V],
 ) -> Affine {
-    match format {
-        Format::F32 => real_values(input, at, factor, to),
-        Format::Bf16 => rows::load::<V, f32>(input.values.row(at), to),
-        _ => return integer_query(format, input, at, factor, scratch, to),
-    }
-    Affine { scale: if format == Format::F32 { 1.0 } else { factor }, zero: 0.0, sum: 0.0 }
+    let scale = match format {
+        Format::F32 => {
+            real_values(input, at, factor, to);
+            1.0
+        }
+        Format::Bf16 => {
+            let exact = math::exact_part(factor);
+            rows::load::<V, f32>(input.values.row(at), to);
+            for words in to {
+                let (low, high) = words.unpack_bf16();
+                *words = (low * V::splat(exact)).pack_bf16(high * V::splat(exact));
+            }
+            factor / exact
+        }
+        _ => return integer_query(format, input, at, factor, quantizer, to),
+    };
+    Affine { scale, zero: 0.0, sum: 0.0 }
 }
 
 #[inline(always)]
@@ -110,10 +112,16 @@ fn integer_query<V: Vector>(
     input: &Input,
     at: [usize; 3],
     factor: f32,
-    scratch: &mut Quantizer<V>,
+    quantizer: Option<&mut Quantizer<V>>,
     to: &mut [V],
 ) -> Affine {
-    let Affine { scale, zero, sum } = integers(format, input, at, None, scratch, to);
+    let Affine { scale, zero, sum } = match quantizer.filter(|_| input.values.dtype != DType::I8) {
+        Some(quantizer) => {
+            real_values(input, at, 1.0, quantizer.row());
+            quantizer.quantize(format, to)
+        }
+        None => stored_integers(format, input, at, to),
+    };
     let offset = if let Format::I8 { query_offset } = format { query_offset } else { 0 };
     if offset != 0 {
         for byte in cast_slice_mut::<V, u8>(to) {
@@ -127,27 +135,20 @@ fn integer_query<V: Vector>(
     }
 }
 
-/// Encodes a row in an integer format. A float row has `mean` subtracted before it is quantised.
+/// Encodes a row of int8 in an integer format.
 #[inline(always)]
-pub fn integers<V: Vector>(
+pub fn stored_integers<V: Vector>(
     format: Format,
     input: &Input,
     at: [usize; 3],
-    mean: Option<&[V]>,
-    scratch: &mut Quantizer<V>,
     to: &mut [V],
 ) -> Affine {
-    let (bytes, affine) = if input.values.dtype == DType::I8 {
-        (input.values.row(at), Affine::stored(input, at))
-    } else {
-        real_values(input, at, 1.0, scratch.floats);
-        for (vector, &mean) in scratch.floats.iter_mut().zip(mean.unwrap_or_default()) {
-            *vector = *vector - mean;
-        }
-        let scale = rows::symmetric_scale(DType::I8, floats(scratch.floats));
-        rows::quantize(DType::I8, floats(scratch.floats), scale, scratch.bytes);
-        (&*scratch.bytes, Affine { scale, zero: 0.0, sum: 0.0 })
-    };
+    Affine { sum: integers(format, input.values.row(at), to), ..Affine::stored(input, at) }
+}
+
+/// Lays int8 out in an integer format, and returns their sum.
+#[inline(always)]
+pub fn integers<V: Vector>(format: Format, bytes: &[u8], to: &mut [V]) -> f32 {
     if format == Format::I16 {
         rows::load::<V, I8Pairs>(bytes, to)
     } else {
@@ -157,33 +158,5 @@ pub fn integers<V: Vector>(
     for &byte in bytes {
         sum += i32::from(byte as i8);
     }
-    Affine { sum: sum as f32, ..affine }
-}
-
-/// The mean of a head's keys, but for slots that a mask hides, which may hold anything.
-/// Real keys share large offsets in a few channels, which
-/// would use up int8's range and which the softmax does not see.
-pub fn key_mean<V: Vector>(sequence: &Sequence, head: usize, key: &mut [V], mean: &mut [V]) {
-    vectorized!(V, {
-        let (keys, mut count) = (sequence.keys(), 0usize);
-        mean.fill(V::zero());
-        Keys::Span(keys.clone()).for_each(
-            sequence,
-            &sequence.problem.k.values,
-            head,
-            #[inline(always)]
-            |nth, at, _| {
-                if mask::shows_to_a_sample(sequence, head, keys.start + nth) {
-                    real_values(&sequence.problem.k, at, 1.0, key);
-                    for (sum, &key) in mean.iter_mut().zip(&*key) {
-                        *sum = *sum + key;
-                    }
-                    count += 1;
-                }
-            },
-        );
-        for sum in mean {
-            *sum = *sum / V::splat(count.max(1) as f32);
-        }
-    })
+    sum as f32
 }

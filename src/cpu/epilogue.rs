@@ -2,10 +2,13 @@
 //! parts can be merged.
 
 use super::sequence::{Sequence, Task};
-use super::softmax::SoftmaxState;
+use super::softmax::{SoftmaxState, carry, end_carry};
 use crate::arena::{Arena, Shared};
 use crate::problem::AttentionProblem;
 use crate::simd::{Vector, vectorized};
+
+/// The most splits that are added up in one accumulator.
+const SPLITS_PER_CARRY: usize = 16;
 
 /// The sole right to write one task's rows.
 pub struct TaskOutput<'a, V> {
@@ -78,15 +81,32 @@ impl<'a, V: Vector> Epilogue<'a, V> {
                 // SAFETY: the caller's promise.
                 unsafe {
                     let part = |split| self.partial(sequence, first_partial, head, row, split);
-                    let seen =
-                        (0..splits).map(|split| *part(split).0).filter(|part| part.sum != 0.0);
-                    let row_max =
-                        seen.fold(SoftmaxState::NONE.row_max, |top, part| top.max(part.row_max));
+                    let (mut row_max, mut unit) = (SoftmaxState::NONE.row_max, 1.0f32);
+                    for state in
+                        (0..splits).map(|split| *part(split).0).filter(|part| part.sum != 0.0)
+                    {
+                        (row_max, unit) = (row_max.max(state.row_max), unit.max(state.unit));
+                    }
+                    let unit = SoftmaxState::unit_for(splits, unit);
                     let (&mut mut state, values) = part(0);
-                    state.raise(values, row_max);
+                    state.rescale(values, row_max, unit);
+                    // Split 1's memory is free once it has been added, and takes the second level.
+                    let mut total_sum = 0.0f64;
                     for split in 1..splits {
                         let (other, other_values) = part(split);
                         state.add(values, *other, other_values);
+                        if split.is_multiple_of(SPLITS_PER_CARRY) {
+                            let totals = part(1).1;
+                            if split == SPLITS_PER_CARRY {
+                                totals.fill(V::zero());
+                            }
+                            carry(totals, V::splat(1.0), values);
+                            total_sum += f64::from(std::mem::take(&mut state.sum));
+                        }
+                    }
+                    if splits > SPLITS_PER_CARRY {
+                        end_carry(part(1).1, V::splat(1.0), values);
+                        state.sum = (total_sum + f64::from(state.sum)) as f32;
                     }
                     self.finish(sequence.row_at(head, row), state, values);
                 }
@@ -109,7 +129,8 @@ impl<'a, V: Vector> Epilogue<'a, V> {
         // SAFETY: the caller's promise.
         let (values, state) =
             unsafe { self.partials.chunk(index, self.vectors + 1) }.split_at_mut(self.vectors);
-        (&mut bytemuck::cast_slice_mut(state)[0], values)
+        let state = &mut bytemuck::cast_slice_mut::<V, u8>(state)[..size_of::<SoftmaxState>()];
+        (bytemuck::from_bytes_mut(state), values)
     }
 
     /// # Safety

@@ -32,7 +32,14 @@ pub enum Coverage {
 #[inline(always)]
 pub fn coverage(sequence: &Sequence, head: usize, tokens: Range<usize>, keys: &Keys) -> Coverage {
     let Some(mask) = &sequence.problem.mask else { return Coverage::Full };
-    let Keys::Span(keys) = keys else { return Coverage::Partial };
+    // What is true of all the keys between a list's ends is true of the list.
+    let keys = match keys {
+        Keys::Span(span) => span.clone(),
+        &Keys::List(&[first, .., last]) if (last - first) as usize <= 16 * keys.len() => {
+            first as usize..last as usize + 1
+        }
+        Keys::List(_) => return Coverage::Partial,
+    };
     let mut tile = None;
     for token in distinct(mask, 2, tokens) {
         for q_head in distinct(mask, 1, head * sequence.group..(head + 1) * sequence.group) {
@@ -110,25 +117,12 @@ fn trim<V: Vector>(
     })
 }
 
-/// Whether the mask shows a key to any of a few rows, spread over a KV head's.
-#[inline(always)]
-pub fn shows_to_a_sample(sequence: &Sequence, head: usize, key: usize) -> bool {
-    let (last, Some(mask)) = (sequence.rows() - 1, &sequence.problem.mask) else { return true };
-    [last, last / 2, 0]
-        .into_iter()
-        .any(|row| addends::one(mask, sequence.row_at(head, row), key) > -1e4)
-}
-
 /// What the mask adds to a row's scores, at the start of `to`.
 #[inline(always)]
 pub fn addends<V: Vector>(mask: &View, at: [usize; 3], keys: &Keys, to: &mut [V]) {
     match keys {
         Keys::Span(span) => addends::span(mask, at, span.clone(), to),
-        Keys::List(list) => {
-            for (to, &key) in floats_mut(to).iter_mut().zip(*list) {
-                *to = addends::one(mask, at, key as usize);
-            }
-        }
+        Keys::List(list) => addends::list(mask, at, list, floats_mut(to)),
     }
 }
 

@@ -15,13 +15,15 @@ pub fn merge<V: Vector>(host: &mut Host, problem: &MergeProblem) -> Result<()> {
     let bytes = Arena::measure(|arena| arena.take::<V>(workers * 2 * vectors));
     let buffers = Arena::new(host.scratch.get(bytes, None)?).share::<V>(workers * 2 * vectors);
 
+    let unit = SoftmaxState::unit_for(problem.parts().len(), 1.0);
     host.threads.for_each(workers, batch * heads, &|worker, task| {
         // SAFETY: no two tasks that run at once have the same worker.
         let (values, part_values) =
             unsafe { buffers.chunk(worker, 2 * vectors) }.split_at_mut(vectors);
         vectorized!(V, {
             for token in 0..tokens {
-                let (at, mut state) = ([task / heads, task % heads, token], SoftmaxState::NONE);
+                let at = [task / heads, task % heads, token];
+                let mut state = SoftmaxState { unit, ..SoftmaxState::NONE };
                 for (part, lse) in problem.parts() {
                     rows::widen(part.dtype, part.row(at), part_values);
                     state.absorb(values, SoftmaxState::of_logit(lse.float(at)), part_values);

@@ -1,5 +1,6 @@
 //! The score modifiers: all that happens between Q·K and the softmax, for prefill and decode alike.
 
+use crate::addends;
 use crate::feature::Feature;
 use crate::problem::AttentionProblem;
 use crate::simd::{Vector, math};
@@ -29,7 +30,8 @@ pub trait ScoreLayout<V> {
     fn hide(&self, scores: &mut [V]);
 }
 
-/// Turns products into logits. Each feature costs one branch for the whole run.
+/// Turns products into logits. Each feature costs one branch for the whole run. What hides keys
+/// comes last and replaces scores, so that nothing of a hidden key is left in them.
 #[inline(always)]
 pub fn apply<V: Vector>(
     problem: &AttentionProblem,
@@ -52,7 +54,7 @@ pub fn apply<V: Vector>(
     layout.zip_mask(
         scores,
         #[inline(always)]
-        |score, addend| score + addend,
+        |score, addend| addends::add(score, addend),
     );
     layout.hide(scores);
 }

@@ -9,7 +9,7 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 
 use super::sequence::{Method, Sequence, Task, split_of};
-use super::{WORK_PER_THREAD, decode, workers_for};
+use super::{WORK_PER_THREAD, decode, topk, workers_for};
 use crate::problem::AttentionProblem;
 
 /// What the planner knows of the kernels.
@@ -22,14 +22,21 @@ pub struct Limits {
     pub prefill_rows: usize,
 }
 
-/// Upper bounds that depend on shapes and not on `kv_lens` or positions, so that the first step of
-/// a decode loop warms up all the others.
+/// Scratch up to this size is taken for all the keys that the cache has room for, so that the first
+/// step of a decode loop warms up all the others. Beyond it, scratch follows the keys in use.
+const ROOMY_SCRATCH_BYTES: usize = 8 << 20;
+
+/// Upper bounds on what a schedule needs.
 #[derive(Clone, Copy, Default)]
 pub struct Capacity {
     /// The most rows that a sequence of each kernel has; 0 if there is none.
     pub prefill_rows: usize,
     pub decode_rows: usize,
     pub partial_rows: usize,
+    /// The most keys that top-k selects among in one sequence.
+    pub top_k_keys: usize,
+    /// The words of top-k's pre-pass, over all sequences and heads.
+    pub top_k_words: usize,
     pub workers: usize,
 }
 
@@ -45,6 +52,9 @@ pub struct SequencePlan {
     rows_per_task: usize,
     first_task: usize,
     pub first_partial: usize,
+    /// Where the words of top-k's pre-pass start, and how many each head has.
+    first_top_k_word: usize,
+    top_k_words: usize,
 }
 
 pub struct Schedule<'a> {
@@ -66,39 +76,75 @@ impl<'a> Planner<'a> {
     /// The method for a sequence of this many rows, and of this many keys before its mask.
     pub fn method(&self, rows: usize, keys: usize) -> Method {
         let problem = self.problem;
-        let top_k = problem.dynamic_mask.is_some_and(|mask| mask.keep < keys);
+        let top_k = keys > self.keys_without_top_k();
         let prefill = match top_k {
             false => rows >= self.limits.prefill_from,
-            // Only when each row's candidates extend the previous row's can rows fair_tasks a selection.
-            true if problem.mask.is_some() || problem.window.left.is_some() => false,
-            // Sharing one costs about what three tokens' own do.
-            true => rows >= self.limits.prefill_from.min(4 * problem.group()),
+            // Evictions cost about what three tokens' own selections do, and a sort what eight do.
+            true if topk::evicts(problem) => {
+                rows >= self.limits.prefill_from.min(4 * problem.group())
+            }
+            true => rows >= 8 * problem.group() && keys <= topk::MAX_PREFILL_KEYS,
         };
         Method { prefill, top_k }
     }
 
+    /// The most keys that a sequence can have while every row keeps all that it sees.
+    fn keys_without_top_k(&self) -> usize {
+        let AttentionProblem { window, dynamic_mask, .. } = self.problem;
+        let width =
+            window.left.zip(window.right).map(|(left, right)| left as u64 + right as u64 + 1);
+        let keep = dynamic_mask.as_ref().map(|mask| mask.keep);
+        keep.filter(|&keep| width.is_none_or(|width| width > keep as u64)).unwrap_or(usize::MAX)
+    }
+
+    /// Never falls as a sequence's keys grow, and changes only when they double.
     pub fn capacity(&self, threads: usize) -> Capacity {
-        let batch = &self.problem.batch;
+        let (problem, batch) = (self.problem, &self.problem.batch);
         // Without packing, one sequence stands for all.
-        let (distinct, copies) =
-            if batch.q_offsets.is_some() { (batch.size, 1) } else { (1, batch.size) };
-        let without_selection = self.problem.dynamic_mask.map_or(batch.slots, |mask| mask.keep);
-        let (mut capacity, mut work) = (Capacity::default(), 0usize);
+        let distinct = if batch.q_offsets.is_some() { batch.size } else { 1 };
+        let roomy = self.capacity_for(threads, distinct, |_| batch.slots);
+        let words = (roomy.partial_rows.saturating_mul(problem.value_size + 16))
+            .saturating_add(roomy.top_k_words)
+            .saturating_add(4 * roomy.top_k_keys * roomy.workers);
+        if words <= ROOMY_SCRATCH_BYTES / 4 {
+            return roomy;
+        }
+        let in_use = |index| Sequence::new(problem, index).keys().len().next_power_of_two();
+        self.capacity_for(threads, batch.size, |index| in_use(index).min(batch.slots))
+    }
+
+    /// The first `distinct` sequences stand for all, and `keys_of` bounds each one's keys.
+    fn capacity_for(
+        &self,
+        threads: usize,
+        distinct: usize,
+        keys_of: impl Fn(usize) -> usize,
+    ) -> Capacity {
+        let (problem, copies) = (self.problem, self.problem.batch.size / distinct);
+        let add = |total: &mut usize, each: usize| {
+            *total = total.saturating_add(each.saturating_mul(copies))
+        };
+        let (mut capacity, mut work) = (Capacity::default(), 0);
         for sequence in 0..distinct {
-            let rows = batch.tokens_of(sequence).1.len() * self.problem.group();
-            for keys in [without_selection, batch.slots] {
-                let most = if self.method(rows, keys).prefill {
-                    &mut capacity.prefill_rows
-                } else {
-                    &mut capacity.decode_rows
-                };
+            let rows = problem.batch.tokens_of(sequence).1.len() * problem.group();
+            let most_keys = keys_of(sequence);
+            // The method changes at these counts of keys alone.
+            for keys in [self.keys_without_top_k(), topk::MAX_PREFILL_KEYS, usize::MAX] {
+                let prefill = self.method(rows, keys.min(most_keys)).prefill;
+                let most =
+                    if prefill { &mut capacity.prefill_rows } else { &mut capacity.decode_rows };
                 *most = rows.max(*most);
             }
-            let splits = self.splits(self.method(rows, without_selection), rows, without_selection);
-            capacity.partial_rows = capacity
-                .partial_rows
-                .saturating_add(self.partial_rows(rows, splits).saturating_mul(copies));
-            work = work.saturating_add(self.work(rows, batch.slots).saturating_mul(copies));
+            let dense = most_keys.min(self.keys_without_top_k());
+            let splits = self.splits(self.method(rows, dense), rows, dense);
+            add(&mut capacity.partial_rows, self.partial_rows(rows, splits));
+            if most_keys > dense {
+                capacity.top_k_keys = capacity.top_k_keys.max(most_keys);
+                if self.method(rows, dense + 1).prefill {
+                    add(&mut capacity.top_k_words, problem.kv_heads * most_keys);
+                }
+            }
+            add(&mut work, self.work(rows, most_keys));
         }
         Capacity { workers: workers_for(work, threads), ..capacity }
     }
@@ -118,7 +164,7 @@ impl<'a> Planner<'a> {
             work = work.saturating_add(self.work(sequence.rows(), plan.keys().len()));
         }
         let workers = workers_for(work, threads);
-        let (mut tasks, mut partial_rows, mut unmerged_rows) = (0, 0, 0);
+        let (mut tasks, mut partial_rows, mut unmerged_rows, mut top_k_words) = (0, 0, 0, 0);
         for (index, plan) in sequences.iter_mut().enumerate() {
             let sequence = Sequence::new(problem, index);
             let (rows, keys) = (sequence.rows(), plan.keys().len());
@@ -149,6 +195,10 @@ impl<'a> Planner<'a> {
                 !method.prefill && self.heads_suffice(head_chunks, fair_tasks, rows, keys);
             plan.tasks_per_row = if together { 1 } else { plan.splits };
             (plan.first_task, plan.first_partial) = (tasks, partial_rows);
+            plan.first_top_k_word = top_k_words;
+            plan.top_k_words =
+                if method.prefill && method.top_k { sequence.keys().len() } else { 0 };
+            top_k_words += problem.kv_heads * plan.top_k_words;
             tasks += head_chunks * plan.tasks_per_row * rows.div_ceil(plan.rows_per_task);
             partial_rows += self.partial_rows(rows, plan.splits);
             unmerged_rows += self.partial_rows(rows, plan.tasks_per_row);
@@ -164,7 +214,7 @@ impl<'a> Planner<'a> {
             && self.work(rows, keys) / chunks <= 16 * WORK_PER_THREAD
     }
 
-    /// A sequence's work in multiply-adds. Reading a key costs about as much as four rows' arithmetic on it.
+    /// A sequence's work in multiply-adds. Reading a key costs about four rows' arithmetic on it.
     fn work(&self, rows: usize, keys: usize) -> usize {
         let problem = self.problem;
         let per_key = problem.kv_heads * (problem.head_size + problem.value_size);
@@ -191,7 +241,7 @@ impl<'a> Planner<'a> {
         let to_balance = (64 / tasks).max(16).min(keys / (keys_per_row * rows.max(4)));
         // The nearest power of two is shared evenly by most pools without parting the heads.
         let even = 1 << (to_fill.max(to_balance).max(1) * 3 / 2).ilog2();
-        // This bound keeps f32 sums short, and so accurate.
+        // Long sequences get more splits, which a large machine can share.
         keys.div_ceil(4096).max(even)
     }
 
@@ -199,8 +249,7 @@ impl<'a> Planner<'a> {
         if splits > 1 { (self.problem.kv_heads * rows).saturating_mul(splits) } else { 0 }
     }
 
-    /// More rows spread the cost of packing K and V; more tasks even out a
-    /// causal triangle.
+    /// More rows spread the cost of packing K and V; more tasks even out a causal triangle.
     fn prefill_rows_per_task(&self, rows: usize, splits: usize, tasks: usize) -> usize {
         let Limits { panel_rows, prefill_rows, .. } = self.limits;
 
@@ -247,6 +296,12 @@ impl<'a> Planner<'a> {
 impl SequencePlan {
     fn keys(&self) -> Range<usize> {
         self.first_key..self.end_key
+    }
+
+    /// Where the words of top-k's pre-pass over a head are.
+    pub fn top_k_words(&self, head: usize) -> Range<usize> {
+        let first = self.first_top_k_word + head * self.top_k_words;
+        first..first + self.top_k_words
     }
 
     /// The splits are left for a pass of their own to merge.

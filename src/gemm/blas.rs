@@ -1,6 +1,7 @@
 //! `cblas_sgemm`, on matrices that it can describe, and on one thread.
 
 use std::ffi::c_int;
+use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 use cblas_sys::{CBLAS_LAYOUT, CBLAS_TRANSPOSE, cblas_sgemm};
@@ -41,16 +42,33 @@ impl Matrix {
         }
     }
 
+    /// # Safety
+    /// The matrix is live, and nothing else uses this row meanwhile.
+    #[inline(always)]
+    #[allow(clippy::mut_from_ref, reason = "a matrix is an address and a layout")]
+    pub unsafe fn row(&self, row: usize) -> &mut [f32] {
+        assert!(row < self.rows);
+        // SAFETY: the caller's promise.
+        unsafe { std::slice::from_raw_parts_mut(self.data.add(row * self.stride), self.columns) }
+    }
+
+    /// Some of its rows and columns.
+    pub fn part(&self, rows: Range<usize>, columns: Range<usize>) -> Self {
+        assert!(rows.end <= self.rows && columns.end <= self.columns);
+        let data = self.data.wrapping_add(rows.start * self.stride + columns.start);
+        Self { data, rows: rows.len(), columns: columns.len(), stride: self.stride }
+    }
+
     fn leading_dimension(&self) -> c_int {
         (if self.rows <= 1 { self.columns } else { self.stride }).max(1) as c_int
     }
 }
 
-/// `c = a · b`, or `a · bᵀ`.
+/// `c = a · b`, or `a · bᵀ`; with `accumulate`, `c +=`.
 ///
 /// # Safety
 /// The matrices are live and suit BLAS, their shapes agree, and `c` is this thread's to write.
-pub unsafe fn multiply(a: Matrix, b: Matrix, transpose_b: bool, c: Matrix) {
+pub unsafe fn multiply(a: Matrix, b: Matrix, transpose_b: bool, c: Matrix, accumulate: bool) {
     use CBLAS_TRANSPOSE::{CblasNoTrans, CblasTrans};
     let [m, n, k] = [c.rows, c.columns, a.columns].map(|size| size as c_int);
     let [lda, ldb, ldc] = [a, b, c].map(|matrix| matrix.leading_dimension());
@@ -69,7 +87,7 @@ pub unsafe fn multiply(a: Matrix, b: Matrix, transpose_b: bool, c: Matrix) {
             lda,
             b.data,
             ldb,
-            0.0,
+            f32::from(accumulate),
             c.data,
             ldc,
         );

@@ -2,6 +2,7 @@
 //! It is what the flash kernels are compared with, and takes what `custom_sdpa_gemm_out` can ask.
 
 mod blas;
+mod weighted_sum;
 
 use crate::addends;
 use crate::arena::Arena;
@@ -13,6 +14,7 @@ use crate::problem::AttentionProblem;
 use crate::simd::{Vector, WithVector, dispatch, floats_mut, math, vectorized};
 use crate::view::View;
 use blas::Matrix;
+use weighted_sum::{HIDDEN, WeightedSum};
 
 const FEATURES: Features =
     Features::NONE.with(&[Feature::RightBound, Feature::Mask, Feature::NonPositiveScale]);
@@ -60,7 +62,8 @@ struct Untiled<'a> {
 struct Buffers<'a, V> {
     scores: &'a mut [V],
     addends: &'a mut [V],
-    /// Dense stand-ins for q, k, v and out, where their strides don't suit BLAS.
+    weighted_sum: WeightedSum<'a>,
+    /// Dense stand-ins for q, and for k, v and out where their strides don't suit BLAS.
     copies: [&'a mut [f32]; 4],
 }
 
@@ -118,8 +121,19 @@ impl<'a> Untiled<'a> {
         Buffers {
             scores: arena.take(matrices[0].rows * stride),
             addends: arena.take(stride),
-            copies: matrices.map(|matrix| {
-                arena.take(if matrix.suits_blas() { 0 } else { matrix.rows * matrix.columns })
+            weighted_sum: WeightedSum::new(
+                matrices[0].rows,
+                self.problem.max_kv_len,
+                self.problem.value_size,
+                arena,
+            ),
+            copies: std::array::from_fn(|nth| {
+                let matrix = matrices[nth];
+                arena.take(if nth > 0 && matrix.suits_blas() {
+                    0
+                } else {
+                    matrix.rows * matrix.columns
+                })
             }),
         }
     }
@@ -130,7 +144,7 @@ impl<'a> Untiled<'a> {
         &self,
         sequence: usize,
         head: usize,
-        Buffers { scores, addends, copies }: Buffers<V>,
+        Buffers { scores, addends, mut weighted_sum, copies }: Buffers<V>,
     ) {
         let (problem, stride) = (self.problem, addends.len());
         let given = self.matrices(sequence, head);
@@ -139,27 +153,38 @@ impl<'a> Untiled<'a> {
             *matrix = Matrix::over(copy, matrix.rows, matrix.columns, matrix.columns);
         }
         let [q, k, v, out] = used;
+        let exact_scale = math::exact_part(problem.scale);
         let as_matrix =
             |scores: &mut [V]| Matrix::over(floats_mut(scores), q.rows, k.rows, stride * V::LANES);
         // SAFETY: the matrices are a validated problem's or their stand-ins, and these rows of
         // `out` are this task's alone.
         unsafe {
             for (given, used) in
-                given[..3].iter().zip(&used).filter(|(given, _)| !given.suits_blas())
+                given[..3].iter().zip(&used).filter(|(given, used)| given.data != used.data)
             {
                 given.copy_to(used);
             }
-            blas::multiply(q, k, true, as_matrix(scores));
+            for row in 0..q.rows {
+                q.row(row).iter_mut().for_each(|query| *query *= exact_scale);
+            }
+            blas::multiply(q, k, true, as_matrix(scores), false);
         }
         let visible = problem.visible_keys(sequence);
         for (row, scores) in scores.chunks_mut(stride).enumerate() {
             let (head, token) = if self.heads_per_task > 1 { (head + row, 0) } else { (head, row) };
             let keys = visible.seen_by_any(token..token + 1).end;
-            softmax(problem, [sequence, head, token], keys, scores, addends);
+            softmax(
+                problem,
+                problem.scale / exact_scale,
+                [sequence, head, token],
+                keys,
+                scores,
+                addends,
+            );
         }
         // SAFETY: as above.
         unsafe {
-            blas::multiply(as_matrix(scores), v, false, out);
+            weighted_sum.run::<V>(as_matrix(scores), v, out);
             if !given[3].suits_blas() {
                 out.copy_to(&given[3]);
             }
@@ -167,9 +192,10 @@ impl<'a> Untiled<'a> {
     }
 }
 
-/// Turns the products of a row's first `keys` keys into probabilities, and the rest into zeros.
+/// Turns the products of a row's first `keys` keys into probabilities, and the rest into [`HIDDEN`].
 fn softmax<V: Vector>(
     problem: &AttentionProblem,
+    scale: f32,
     at: [usize; 3],
     keys: usize,
     row: &mut [V],
@@ -177,7 +203,7 @@ fn softmax<V: Vector>(
 ) {
     vectorized!(V, {
         let (scores, unseen) = row.split_at_mut(keys.div_ceil(V::LANES));
-        unseen.fill(V::zero());
+        unseen.fill(V::splat(HIDDEN));
         let addends = &mut addends[..scores.len()];
         match &problem.mask {
             Some(mask) => addends::span(mask, at, 0..keys, addends),
@@ -187,16 +213,17 @@ fn softmax<V: Vector>(
         floats_mut(addends)[keys..].fill(f32::NEG_INFINITY);
 
         // The scale is not sgemm's alpha: at 0, BLAS would not read the inputs and their NaNs.
-        let (scale, mut highest) = (V::splat(problem.scale), V::splat(f32::MIN));
+        let (scale, mut highest) = (V::splat(scale), V::splat(f32::MIN));
         for (score, &addend) in scores.iter_mut().zip(&*addends) {
-            *score = score.mul_add(scale, addend);
+            *score = addends::add(*score * scale, addend);
             highest = score.max(highest);
         }
         let (highest, mut sum) = (V::splat(highest.max_lane()), 0.0);
         for scores in scores.chunks_mut(64) {
             let mut sums = V::zero();
             for score in scores {
-                *score = math::exp(*score - highest);
+                let weight = math::exp(*score - highest);
+                *score = score.if_below(V::splat(f32::MIN), V::splat(HIDDEN), weight);
                 sums = sums + *score;
             }
             sum += f64::from(sums.sum());

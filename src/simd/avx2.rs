@@ -71,6 +71,11 @@ impl Vector for Avx2 {
     }
 
     #[inline(always)]
+    fn lanes_below(self, limit: Self) -> u32 {
+        unsafe { _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_LT_OQ>(self.0, limit.0)) as u32 }
+    }
+
+    #[inline(always)]
     fn max_lane(self) -> f32 {
         unsafe {
             let four =

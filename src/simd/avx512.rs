@@ -75,6 +75,11 @@ impl Vector for Avx512 {
     }
 
     #[inline(always)]
+    fn lanes_below(self, limit: Self) -> u32 {
+        unsafe { _mm512_cmplt_ps_mask(self.0, limit.0).into() }
+    }
+
+    #[inline(always)]
     fn max_lane(self) -> f32 {
         unsafe { _mm512_reduce_max_ps(self.0) }
     }

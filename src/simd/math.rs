@@ -47,6 +47,14 @@ pub fn tanh<V: Vector>(x: V) -> V {
     square.if_below(V::splat(0.625 * 0.625), near_zero, (e - one) / (e + one))
 }
 
+/// The power of two in a `factor` below 1, and otherwise 1. One side of a dot product takes it
+/// without rounding, and the sum then overflows only if its product with `factor` would.
+#[inline(always)]
+pub fn exact_part(factor: f32) -> f32 {
+    let power = f32::from_bits(factor.to_bits() & f32::INFINITY.to_bits());
+    if power == 0.0 { 1.0 } else { power.min(1.0) }
+}
+
 /// Horner's rule; the constant term comes first.
 #[inline(always)]
 fn polynomial<V: Vector, const N: usize>(x: V, coefficients: [f32; N]) -> V {

@@ -62,6 +62,8 @@ pub trait Vector:
     /// `if self < limit { then } else { otherwise }`, lane by lane.
     fn if_below(self, limit: Self, then: Self, otherwise: Self) -> Self;
     fn any_below(self, limit: Self) -> bool;
+    /// Bit `i` says whether lane `i` is below `limit`'s.
+    fn lanes_below(self, limit: Self) -> u32;
     fn max_lane(self) -> f32;
     /// The sum of each vector's lanes.
     fn sums(vectors: [Self; 4]) -> [f32; 4];
@@ -146,6 +148,12 @@ pub trait Vector:
         ))
     }
 
+    /// `if self.is_finite() { then } else { otherwise }`, lane by lane.
+    #[inline(always)]
+    fn if_finite(self, then: Self, otherwise: Self) -> Self {
+        (self * Self::zero()).if_below(Self::splat(1.0), then, otherwise)
+    }
+
     /// 0, 1, 2, …
     #[inline(always)]
     fn lane_numbers() -> Self {
@@ -156,6 +164,17 @@ pub trait Vector:
     #[inline(always)]
     fn sum(self) -> f32 {
         Self::sums([self; 4])[0]
+    }
+
+    /// The two vectors that [`Self::pack_bf16`] packed.
+    #[inline(always)]
+    fn unpack_bf16(self) -> (Self, Self) {
+        let mut halves = [self; 2];
+        let (low, high) = bytemuck::cast_slice_mut::<_, u32>(&mut halves).split_at_mut(Self::LANES);
+        for (low, high) in low.iter_mut().zip(high) {
+            (*low, *high) = (*low << 16, *high & 0xffff_0000);
+        }
+        halves.into()
     }
 
     /// Rounds two vectors to bf16 and packs them lane by lane, `self` in the low halves. Ties
@@ -231,6 +250,23 @@ pub fn floats<V: Vector>(vectors: &[V]) -> &[f32] {
 
 pub fn floats_mut<V: Vector>(vectors: &mut [V]) -> &mut [f32] {
     bytemuck::cast_slice_mut(vectors)
+}
+
+/// A bit for each lane, set if that lane is infinite or NaN in any of the vectors.
+#[inline(always)]
+pub fn non_finite_lanes<V: Vector>(vectors: &[V]) -> u32 {
+    // A finite number times 0 is 0, and any other is NaN. Four chains hide the latency.
+    let (mut zeros, (fours, rest)) = ([V::zero(); 4], vectors.as_chunks::<4>());
+    for four in fours {
+        for i in 0..4 {
+            zeros[i] = four[i].mul_add(V::zero(), zeros[i]);
+        }
+    }
+    for vector in rest {
+        zeros[0] = vector.mul_add(V::zero(), zeros[0]);
+    }
+    let zeros = (zeros[0] + zeros[1]) + (zeros[2] + zeros[3]);
+    zeros.lanes_below(V::splat(1.0)) ^ ((1 << V::LANES) - 1)
 }
 
 /// Transposes a square of `LANES` vectors, which `get` reads and `put` writes.

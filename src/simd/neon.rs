@@ -81,6 +81,13 @@ impl Vector for Neon {
     }
 
     #[inline(always)]
+    fn lanes_below(self, limit: Self) -> u32 {
+        unsafe {
+            vaddvq_u32(vandq_u32(vcltq_f32(self.0, limit.0), vld1q_u32([1, 2, 4, 8].as_ptr())))
+        }
+    }
+
+    #[inline(always)]
     fn max_lane(self) -> f32 {
         unsafe { vmaxvq_f32(self.0) }
     }

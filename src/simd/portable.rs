@@ -91,6 +91,11 @@ impl Vector for Portable {
     }
 
     #[inline(always)]
+    fn lanes_below(self, limit: Self) -> u32 {
+        (0..4).map(|i| u32::from(self.0[i] < limit.0[i]) << i).sum()
+    }
+
+    #[inline(always)]
     fn max_lane(self) -> f32 {
         self.0.into_iter().fold(f32::NEG_INFINITY, f32::max)
     }

@@ -96,6 +96,37 @@ impl Data {
         }
     }
 
+    /// Replaces each element of a float tensor by `new(token, channel, old)`. In an 8-bit tensor it
+    /// replaces each token's scale, as channel 0.
+    pub fn edit(&mut self, mut new: impl FnMut(usize, usize, f32) -> f32) {
+        let [_, _, tokens, size] = self.shape;
+        for (row, exact) in self.exact.chunks_mut(size).enumerate() {
+            let (head, token) = (row / tokens, row % tokens);
+            let width = match self.dtype {
+                DType::F32 => 4,
+                DType::F16 | DType::Bf16 => 2,
+                _ => 1,
+            };
+            // SAFETY: the memory holds every row.
+            let bytes = unsafe {
+                let start = (head * self.strides[1] + token * self.strides[2]) * width;
+                std::slice::from_raw_parts_mut(self.memory.data.add(start), size * width)
+            };
+            if width == 1 {
+                self.scales[row] = new(token, 0, self.scales[row]);
+            }
+            for (channel, (exact, bytes)) in
+                exact.iter_mut().zip(bytes.chunks_mut(width)).enumerate()
+            {
+                if width > 1 {
+                    encode(self.dtype, new(token, channel, *exact as f32), bytes);
+                }
+                *exact = (decode(self.dtype, bytes) - f64::from(self.zero_points[row]))
+                    * f64::from(self.scales[row]);
+            }
+        }
+    }
+
     pub fn operand(&self) -> Operand<'_> {
         // SAFETY: the memory was laid out by this shape and these strides.
         let values = unsafe {

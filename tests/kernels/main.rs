@@ -2,13 +2,14 @@
 //! enough for an emulator; cpp-tests has the wider suite, on one path at a time.
 
 mod data;
+mod extremes;
 mod harness;
 mod reference;
 mod threads;
 
 use custom_sdpa::{Attention, Precision, Tensor, TensorMut};
 use fastrand::Rng;
-use harness::{Case, PLAIN, TYPES, check_all, contexts};
+use harness::{Case, Inputs, PLAIN, TYPES, check_all, contexts};
 
 fn around(edges: &[usize]) -> impl Iterator<Item = usize> {
     edges.iter().flat_map(|&edge| edge - 1..=edge + 1)
@@ -157,6 +158,44 @@ fn negligible_keys_count_only_for_rows_that_see_nothing_else() {
             }
         }
     }
+}
+
+/// Every way to select: by evictions, by thresholds, row by row, and not at all in a narrow window.
+#[test]
+fn top_k_beside_masks_and_windows() {
+    let mut contexts = contexts(1, "generic");
+    for (seed, tokens) in [3, 7, 9, 150].into_iter().enumerate() {
+        for (window, mask_rows) in [
+            (None, 1),
+            (None, tokens),
+            (Some(39), 0),
+            (Some(40), 0),
+            (Some(170), 1),
+            (Some(170), tokens),
+        ] {
+            let case = Case {
+                tokens,
+                group: 4,
+                keys: 330,
+                keep: Some(40),
+                window,
+                causal: seed != 2,
+                ..PLAIN
+            };
+            let (mut inputs, mut rng) = (Inputs::random(case, seed as u64), Rng::with_seed(1));
+            let addend = |_| [f32::NEG_INFINITY, 0.0, 0.5][rng.usize(..3)];
+            inputs.mask =
+                (mask_rows > 0).then_some((0..mask_rows * case.keys).map(addend).collect());
+            let expected = inputs.reference();
+            contexts.iter_mut().for_each(|context| _ = inputs.check(context, &expected));
+        }
+    }
+}
+
+#[test]
+fn int8_precision_at_sizes_that_the_rotation_pads() {
+    let case = |head_size| Case { tokens: 62, head_size, precision: Precision::Int8, ..PLAIN };
+    check_all([3, 16, 40, 80, 96, 130, 256].map(case));
 }
 
 #[test]

@@ -46,6 +46,7 @@ fn thread_counts_give_the_same_bits() {
         Case { kv_heads: 1, tokens: 16, keys: 3000, ..prefill },
         Case { types: TYPES[2], masked: true, window: Some(300), ..prefill },
         Case { keep: Some(300), ..prefill },
+        Case { keep: Some(200), window: Some(300), ..prefill },
         Case { precision: Precision::Int8, ..prefill },
     ];
     for (seed, case) in cases.into_iter().enumerate() {

@@ -2,8 +2,8 @@
 
 use bytemuck::cast_slice_mut;
 
-use super::BLOCK;
 use super::offsets::{KvBlock, Offsets, Side};
+use super::{BLOCK, non_finite};
 use crate::arena::Arena;
 use crate::cpu::Target;
 use crate::cpu::catalogue::{Kernel, is_avx512};
@@ -73,8 +73,10 @@ pub struct CacheReader<'a, V: Vector> {
     /// The vectors that a row of the cache fills, and the bytes that make them.
     vectors: usize,
     padded_bytes: usize,
-    /// If the cache's rows are shorter than that, a head's block is copied here and padded with zeros.
-    padded: &'a mut [V],
+    /// The cache's rows are that long. Otherwise they are read from `copy`.
+    whole: bool,
+    /// A head's block, padded with zeros, or without the values that are not finite.
+    copy: &'a mut [V],
     offsets: Offsets<'a>,
     /// See [`CacheRows::step`].
     step: usize,
@@ -101,8 +103,10 @@ impl<'a, V: Vector> CacheReader<'a, V> {
         let blocks = view.dtype.is_block_format();
         let padded_bytes = if blocks { view.shape[3] } else { vectors * V::LANES * lane_bytes };
         let whole = padded_bytes == view.shape[3] * view.dtype.size();
-        let padded = arena.take(if whole { 0 } else { BLOCK * vectors * lane_bytes / 4 });
-        padded.fill(V::zero());
+        let copy = arena.take(BLOCK * padded_bytes / size_of::<V>());
+        if !whole {
+            copy.fill(V::zero());
+        }
         // A whole step of tokens that share their sets overflows L1's 8 or 12 ways. The sums' order
         // follows the step, so it is not taken from the tokens' stride, which may depend on the batch.
         let (heads, side_by_side) = (view.shape[1], whole && view.byte_stride(1) == padded_bytes);
@@ -114,7 +118,7 @@ impl<'a, V: Vector> CacheReader<'a, V> {
         let crowded = 2 * STEP * padded_bytes >= target.tuning.l1_bytes && rows <= 16;
         let step = if (aliased || crowded) && !blocks { STEP / 2 } else { STEP };
         let (offsets, staging) = (Offsets::new(arena), arena.take(STEP * vectors));
-        Self { view, multiplier, rows, vectors, padded_bytes, padded, offsets, step, staging }
+        Self { view, multiplier, rows, vectors, padded_bytes, whole, copy, offsets, step, staging }
     }
 
     /// `shifted` subtracts zero points, which only int8 has.
@@ -247,16 +251,21 @@ impl<'a, V: Vector> CacheReader<'a, V> {
             vectors,
             step,
         };
-        if self.padded.is_empty() {
+        let finite_only = block.finite_only && matches!(side, Side::Values);
+        if self.whole && !finite_only {
             let base = self.offsets.locate::<V>(view, side, block);
             return visit(0, rows(base, heads.len(), self.offsets.as_ptr()));
         }
         self.offsets.of_copy::<V>(self.padded_bytes);
-        let padded: &mut [u8] = cast_slice_mut(self.padded);
+        let padded: &mut [u8] = cast_slice_mut(self.copy);
         for (nth, head) in heads.clone().enumerate() {
             keys.part(0..count).for_each(sequence, view, head, |key, _, row| {
                 padded[key * self.padded_bytes..][..row.len()].copy_from_slice(row)
             });
+            if finite_only {
+                let copied = &mut padded[..count * self.padded_bytes];
+                vectorized!(V, { non_finite::zero(view.dtype, copied) });
+            }
             visit(nth, rows(padded.as_ptr(), 1, self.offsets.as_ptr()));
         }
     }

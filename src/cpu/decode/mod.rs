@@ -4,6 +4,7 @@
 //! task's heads, then their softmax, then the values.
 
 mod cache;
+mod non_finite;
 mod offsets;
 mod scores;
 mod softmax;
@@ -15,7 +16,7 @@ use std::marker::PhantomData;
 use bytemuck::cast_slice_mut;
 
 use super::catalogue::{self, Family, INTERLEAVED_STREAMS, Kernel, Kernels, Operands};
-use super::encode::{self, Affine, Quantizer};
+use super::encode::{self, Affine};
 use super::epilogue::TaskOutput;
 use super::keys::Keys;
 use super::mask::{self, Coverage};
@@ -23,7 +24,7 @@ use super::microkernels::gemv::SCORE_STRIDE;
 use super::microkernels::many_rows::{self, pack_rows};
 use super::microkernels::{Format, Instruction, Microkernel};
 use super::sequence::{Task, split_of};
-use super::softmax::SoftmaxState;
+use super::softmax::{LARGE_UNIT, carry_interval};
 use super::{Target, modifiers};
 use crate::arena::Arena;
 use crate::dtype::DType;
@@ -31,11 +32,12 @@ use crate::error::Result;
 use crate::feature::Features;
 use crate::problem::{AttentionProblem, Input};
 use crate::request::Precision;
-use crate::simd::{Vector, floats, vectorized};
+use crate::simd::{Vector, floats, non_finite_lanes, vectorized};
 
 use cache::CacheReader;
 use offsets::KvBlock;
 use scores::{KeysInLanes, PerKey};
+use softmax::Accumulators;
 use streams::Streams;
 
 /// The most heads times rows in a task: their queries, or their outputs, then fit in L1 at a head size of
@@ -43,6 +45,8 @@ use streams::Streams;
 pub const MAX_ROWS: usize = 60;
 /// Keys for one softmax step.
 const BLOCK: usize = SCORE_STRIDE;
+/// Blocks between carries in f32: up to 64 steps, each of which rounds the outputs once.
+const BLOCKS_PER_CARRY: usize = 4;
 
 #[derive(Clone, Copy)]
 pub struct Decode<'a, V> {
@@ -61,13 +65,30 @@ pub struct Decode<'a, V> {
     vector: PhantomData<V>,
 }
 
-/// What keeps some of a block's keys from some rows.
+/// Clean data takes one pass over a split. Rows whose outputs it leaves infinite or NaN take the next.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Pass {
+    Fast,
+    /// Keeps out hidden values that are not finite. Otherwise its bits are the fast pass's.
+    Careful,
+    /// As `Careful`, and counts the outputs in [`LARGE_UNIT`], so that large values cannot overflow.
+    Rescaled,
+}
+
+impl Pass {
+    fn unit(self) -> f32 {
+        if self == Self::Rescaled { LARGE_UNIT } else { 1.0 }
+    }
+}
+
+/// What a block needs beyond the plain products and softmax.
 #[derive(Clone, Copy)]
-struct Masking {
+struct BlockMode {
     /// The mask has something to add.
     masked: bool,
     /// Causality or a window hides some key from some row.
     bounded: bool,
+    pass: Pass,
 }
 
 /// A task's scratch. Each buffer is laid out by head, and then by row.
@@ -81,16 +102,18 @@ struct Buffers<'a, V: Vector> {
     /// A block's worth for each query.
     scores: &'a mut [V],
     affines: &'a mut [Affine],
-    /// The running [`SoftmaxState`], whose sums are added across lanes only at the end.
-    row_maxima: &'a mut [f32],
-    sums: &'a mut [V],
-    outputs: &'a mut [V],
+    /// A copy of the logits, and room for one value, for [`non_finite::add_to_rows`].
+    logits: &'a mut [V],
+    value: &'a mut [V],
+    recent: Accumulators<'a, V>,
+    /// The second level of the accumulation.
+    totals: Accumulators<'a, V>,
     /// V's zero points: a block's worth for each head.
     value_zeros: &'a mut [V],
     per_key: PerKey<'a, V>,
     /// Room for a pack of queries, while they are interleaved.
     pack: &'a mut [V],
-    quantizer: Quantizer<'a, V>,
+
     keys: CacheReader<'a, V>,
     values: CacheReader<'a, V>,
 }
@@ -163,7 +186,7 @@ impl<'a, V: Vector> Decode<'a, V> {
         }
     }
 
-    /// The main loop, over one split's keys.
+    /// Computes and writes one split.
     fn attend(
         &self,
         task: &Task,
@@ -172,9 +195,22 @@ impl<'a, V: Vector> Decode<'a, V> {
         output: &mut TaskOutput<V>,
         buffers: &mut Buffers<V>,
     ) {
-        buffers.row_maxima.fill(SoftmaxState::NONE.row_max);
-        buffers.sums.fill(V::zero());
-        buffers.outputs.fill(V::zero());
+        const { assert!(MAX_ROWS < u64::BITS as usize) };
+        let mut unwritten = (1 << (task.heads.len() * task.rows.len())) - 1;
+        let mut hid_floats = false;
+        for pass in [Pass::Fast, Pass::Careful, Pass::Rescaled] {
+            if unwritten != 0 && (pass != Pass::Careful || hid_floats) {
+                hid_floats = self.main_loop(task, &keys, pass, buffers);
+                unwritten = self.write(task, split, pass, unwritten, output, buffers);
+            }
+        }
+    }
+
+    /// Returns whether a block hid values that could be infinite or NaN from some row.
+    fn main_loop(&self, task: &Task, keys: &Keys, pass: Pass, buffers: &mut Buffers<V>) -> bool {
+        buffers.recent.clear();
+        let interval = carry_interval(self.problem.out.dtype, BLOCKS_PER_CARRY);
+        let (mut blocks, mut hid_floats) = (0usize, false);
         let seen_by_all = task.sequence.visible.seen_by_all(task.sequence.tokens_of(&task.rows));
         // Short caches are read several heads to a task, which makes streams enough.
         let long = keys.len() > BLOCK;
@@ -197,20 +233,40 @@ impl<'a, V: Vector> Decode<'a, V> {
                 continue;
             }
             let bounded = block.numbers_in(seen_by_all.clone()).len() < block.len();
-            let masking = Masking { masked: coverage != Coverage::Full, bounded };
+            let mode = BlockMode { masked: coverage != Coverage::Full, bounded, pass };
+            let hides_floats = (mode.masked || bounded) && self.problem.v.values.dtype != DType::I8;
+            hid_floats |= hides_floats;
             let kv = KvBlock {
                 sequence: &task.sequence,
                 heads: task.heads.clone(),
                 keys: keys.part(first..first + 2 * BLOCK),
-                streams: self.streams.filter(|_| long && !masking.masked && !bounded),
+                streams: self.streams.filter(|_| long && !mode.masked && !bounded),
                 long,
+                finite_only: hides_floats && pass != Pass::Fast,
             };
             if kv.streams.is_some() {
                 catalogue::record_use(INTERLEAVED_STREAMS.name);
             }
-            self.attend_block(task, block, &kv, masking, buffers);
+            if blocks > 0 && blocks & (interval - 1) == 0 {
+                self.carry(blocks == interval, false, buffers);
+            }
+            buffers.recent.first_block = blocks == 0;
+            self.attend_block(task, block, &kv, mode, buffers);
+            blocks += 1;
         }
-        self.write(task, split, output, buffers);
+        if blocks > interval {
+            self.carry(false, true, buffers);
+        }
+        hid_floats
+    }
+
+    fn carry(&self, first: bool, last: bool, Buffers { recent, totals, .. }: &mut Buffers<V>) {
+        vectorized!(V, {
+            if first {
+                totals.clear();
+            }
+            recent.carry(totals, last)
+        })
     }
 
     fn buffers<'s>(&self, heads: usize, rows: usize, arena: &mut Arena<'s>) -> Buffers<'s, V>
@@ -231,9 +287,10 @@ impl<'a, V: Vector> Decode<'a, V> {
             queries: arena.take(queries * self.query_vectors),
             scores: arena.take(queries * Self::BLOCK_VECTORS),
             affines: arena.take(heads * rows),
-            row_maxima: arena.take(heads * rows),
-            sums: arena.take(heads * rows),
-            outputs: arena.take(heads * rows * self.value_vectors),
+            logits: arena.take(heads * rows * Self::BLOCK_VECTORS),
+            value: arena.take(self.value_vectors),
+            recent: Accumulators::new(heads * rows, self.value_vectors, arena),
+            totals: Accumulators::new(heads * rows, self.value_vectors, arena),
             value_zeros: arena.take(if problem.v.zero_points.is_some() {
                 heads * Self::BLOCK_VECTORS
             } else {
@@ -241,7 +298,7 @@ impl<'a, V: Vector> Decode<'a, V> {
             }),
             per_key: PerKey::new(arena),
             pack: arena.take(pack_rows::<V>() * self.query_vectors),
-            quantizer: Quantizer { floats: &mut [], bytes: &mut [] },
+
             keys: CacheReader::new(
                 &problem.k.values,
                 qk,
@@ -271,14 +328,8 @@ impl<'a, V: Vector> Decode<'a, V> {
                 for (((_, at), query), affine) in
                     places.zip(queries.chunks_mut(vectors)).zip(affines)
                 {
-                    *affine = encode::query(
-                        self.format,
-                        &problem.q,
-                        at,
-                        problem.scale,
-                        &mut buffers.quantizer,
-                        query,
-                    );
+                    *affine =
+                        encode::query(self.format, &problem.q, at, problem.scale, None, query);
                     if self.format == Format::F32 && problem.k.zero_points.is_some() {
                         affine.sum = floats(query).iter().sum();
                     }
@@ -305,15 +356,32 @@ impl<'a, V: Vector> Decode<'a, V> {
         task: &Task,
         keys: &Keys,
         block: &KvBlock,
-        masking: Masking,
+        mode: BlockMode,
         buffers: &mut Buffers<V>,
     ) {
         buffers.keys.dots(block, buffers.queries, buffers.scores);
         for head in task.heads.clone() {
-            self.softmax(task, head, keys, masking, buffers);
+            self.softmax(task, head, keys, mode, block.finite_only, buffers);
         }
         let weights = (&*buffers.scores, buffers.query_rows);
-        buffers.values.weighted_sums(block, weights, buffers.value_zeros, buffers.outputs);
+        buffers.values.weighted_sums(block, weights, buffers.value_zeros, buffers.recent.outputs);
+        if block.finite_only {
+            vectorized!(V, {
+                let logits = buffers.logits.chunks(task.rows.len() * Self::BLOCK_VECTORS);
+                let outputs =
+                    buffers.recent.outputs.chunks_mut(task.rows.len() * self.value_vectors);
+                for ((head, logits), outputs) in task.heads.clone().zip(logits).zip(outputs) {
+                    non_finite::add_to_rows(
+                        &task.sequence,
+                        head,
+                        keys,
+                        logits,
+                        buffers.value,
+                        outputs,
+                    );
+                }
+            })
+        }
     }
 
     /// Turns a head's products into weights: one step of the online softmax for each row.
@@ -322,7 +390,8 @@ impl<'a, V: Vector> Decode<'a, V> {
         task: &Task,
         head: usize,
         keys: &Keys,
-        masking: Masking,
+        mode: BlockMode,
+        keep_logits: bool,
         buffers: &mut Buffers<V>,
     ) {
         vectorized!(V, {
@@ -330,7 +399,7 @@ impl<'a, V: Vector> Decode<'a, V> {
             let (nth_head, rows, used) =
                 (head - task.heads.start, task.rows.len(), keys.len().div_ceil(V::LANES));
             let value_zeros = buffers.value_zeros.get_mut(nth_head * n..).unwrap_or_default();
-            buffers.per_key.load(sequence, head, keys, value_zeros);
+            buffers.per_key.load(sequence, head, keys, mode.pass.unit(), value_zeros);
 
             let head_len = buffers.query_rows * n;
             let (scores, key_sums) =
@@ -346,46 +415,44 @@ impl<'a, V: Vector> Decode<'a, V> {
                     per_key: &mut buffers.per_key,
                     query: buffers.affines[index],
                     key_sums,
-                    mask_row: masking.masked.then(|| sequence.row_at(head, row)),
-                    seen: if masking.bounded { keys.numbers_in(bounds()) } else { 0..keys.len() },
+                    mask_row: mode.masked.then(|| sequence.row_at(head, row)),
+                    seen: if mode.bounded { keys.numbers_in(bounds()) } else { 0..keys.len() },
                 };
                 modifiers::apply(problem, layout, scores);
-
-                let outputs =
-                    &mut buffers.outputs[index * self.value_vectors..][..self.value_vectors];
-                softmax::step(
-                    scores,
-                    &mut buffers.row_maxima[index],
-                    &mut buffers.sums[index],
-                    outputs,
-                );
-                if problem.v.scales.is_some() {
-                    for (weight, &scale) in scores.iter_mut().zip(&*buffers.per_key.value_scales) {
-                        *weight = *weight * scale;
-                    }
+                if keep_logits {
+                    buffers.logits[index * n..][..used].copy_from_slice(scores);
                 }
+                buffers.recent.step(index, scores, buffers.per_key.value_scales());
             }
         })
     }
 
+    /// Writes those of the `unwritten` rows, a bit each, that need no further pass. Returns the rest.
     fn write(
         &self,
         task: &Task,
         split: usize,
+        pass: Pass,
+        mut unwritten: u64,
         output: &mut TaskOutput<V>,
         buffers: &mut Buffers<V>,
-    ) {
+    ) -> u64 {
         vectorized!(V, {
-            let mut outputs = buffers.outputs.chunks_mut(self.value_vectors).enumerate();
+            let mut index = 0;
             for head in task.heads.clone() {
-                for (row, (index, values)) in task.rows.clone().zip(&mut outputs) {
-                    let state = SoftmaxState {
-                        row_max: buffers.row_maxima[index],
-                        sum: buffers.sums[index].sum(),
-                    };
-                    output.write(head, row, split, state, values);
+                for row in task.rows.clone() {
+                    let (state, values) = buffers.recent.row(index, pass.unit());
+                    // A sum of 0 gives zeros and one of NaN gives NaN, whatever the values.
+                    let again =
+                        pass != Pass::Rescaled && state.sum > 0.0 && non_finite_lanes(values) != 0;
+                    if unwritten >> index & 1 != 0 && !again {
+                        output.write(head, row, split, state, values);
+                        unwritten ^= 1 << index;
+                    }
+                    index += 1;
                 }
             }
+            unwritten
         })
     }
 }

@@ -20,6 +20,8 @@ pub struct KvBlock<'a> {
     pub streams: Option<Streams>,
     /// The split has more than one block.
     pub long: bool,
+    /// P·V reads zeros for the values that are not finite.
+    pub finite_only: bool,
 }
 
 /// Which of the two caches is being read.
@@ -32,8 +34,8 @@ pub enum Side {
 /// The byte offsets of a block's rows, and of [`AHEAD`] more to prefetch.
 pub struct Offsets<'a> {
     list: &'a mut [usize],
-    /// If `list` suits every full block of a dense cache, the order that it is in.
-    even_order: Option<Option<Streams>>,
+    /// If `list` suits every full block of a dense cache, its stride and its order.
+    even_order: Option<(usize, Option<Streams>)>,
 }
 
 impl<'a> Offsets<'a> {
@@ -85,7 +87,7 @@ impl<'a> Offsets<'a> {
     /// to what is read next.
     #[inline(always)]
     fn list_evenly<V: Vector>(&mut self, stride: usize, streams: Option<Streams>, jump: usize) {
-        let listed = self.even_order.replace(streams) == Some(streams);
+        let listed = self.even_order.replace((stride, streams)) == Some((stride, streams));
         let (block, next) = self.list.split_at_mut(BLOCK);
         vectorized!(V, {
             if !listed {

@@ -18,7 +18,8 @@ pub struct PerKey<'a, V> {
     key_scales: &'a mut [V],
     key_zeros: &'a mut [V],
     biases: &'a mut [V],
-    pub value_scales: &'a mut [V],
+    value_scales: &'a mut [V],
+    scales_values: bool,
     /// One row of the mask.
     addends: &'a mut [V],
 }
@@ -27,18 +28,37 @@ impl<'a, V: Vector> PerKey<'a, V> {
     pub fn new(arena: &mut Arena<'a>) -> Self {
         let [key_scales, key_zeros, biases, value_scales, addends] =
             std::array::from_fn(|_| arena.take(BLOCK / V::LANES));
-        Self { key_scales, key_zeros, biases, value_scales, addends }
+        Self { key_scales, key_zeros, biases, value_scales, scales_values: false, addends }
     }
 
-    /// V's zero points go to `value_zeros`, since P·V takes all the heads at once.
+    /// The outputs are to be counted in `unit`. V's zero points go to `value_zeros`, since P·V takes all the heads at once.
     #[inline(always)]
-    pub fn load(&mut self, sequence: &Sequence, head: usize, keys: &Keys, value_zeros: &mut [V]) {
+    pub fn load(
+        &mut self,
+        sequence: &Sequence,
+        head: usize,
+        keys: &Keys,
+        unit: f32,
+        value_zeros: &mut [V],
+    ) {
         let (k, v) = (&sequence.problem.k, &sequence.problem.v);
         gather(k.scales.as_ref(), sequence, head, keys, self.key_scales);
         gather(k.zero_points.as_ref(), sequence, head, keys, self.key_zeros);
         gather(v.scales.as_ref(), sequence, head, keys, self.value_scales);
         gather(v.zero_points.as_ref(), sequence, head, keys, value_zeros);
         keys.biases(sequence, head, floats_mut(self.biases));
+        if unit != 1.0 {
+            for scale in self.value_scales.iter_mut() {
+                *scale = if v.scales.is_some() { *scale } else { V::splat(1.0) } / V::splat(unit);
+            }
+        }
+        self.scales_values = unit != 1.0 || v.scales.is_some();
+    }
+
+    /// What each key's weight is multiplied by for P·V, if anything.
+    #[inline(always)]
+    pub fn value_scales(&self) -> Option<&[V]> {
+        self.scales_values.then_some(self.value_scales)
     }
 }
 

@@ -2,32 +2,49 @@
 
 use std::ops::Range;
 
-use super::{BLOCK, Prefill, Staging};
+use super::{BLOCK, Prefill, Staging, non_finite};
 use crate::arena::Arena;
 use crate::cpu::encode::{self, Affine};
 use crate::cpu::keys::Keys;
 use crate::cpu::microkernels::Format;
 use crate::cpu::microkernels::matmul::Words;
 use crate::cpu::sequence::Task;
-use crate::cpu::topk;
+use crate::cpu::smoothing::{self, Component};
+use crate::cpu::topk::{Selection, evictions};
 use crate::dtype::DType;
 use crate::problem::Input;
 use crate::simd::stored::{Stored, with_stored};
 use crate::simd::{Vector, blocks, floats, rows, transpose, vectorized};
+
+/// Which version of a block's values a product reads. See [`non_finite`].
+#[derive(Clone, Copy)]
+pub enum Values {
+    Packed,
+    Finite,
+    Codes,
+}
 
 pub struct Block<'a, V> {
     /// Rows of encoded keys.
     keys: &'a mut [V],
     key_stride: usize,
     /// For f32, rows of values. For bf16, a row for each channel, with a pair of keys in a word.
-    values: &'a mut [V],
+    /// There is a buffer for each of [`Values`].
+    values: [&'a mut [V]; 3],
     value_stride: usize,
+    /// Whether any value is infinite or NaN, once a tile has asked.
+    non_finite: Option<bool>,
     pub affines: &'a mut [Affine],
+    /// What smoothing took from each key.
+    pub components: &'a mut [Component],
     /// The dynamic mask's scores, or nothing.
     pub biases: &'a mut [f32],
     /// Each key is seen by one run of tokens, `from..to`, counted from the task's first.
     /// Causality, windows, padding and the dynamic mask all come down to this.
     pub runs: &'a mut [[f32; 2]],
+    /// Each key's place, under [`Selection::Thresholds`].
+    places: &'a mut [f32],
+    has_places: bool,
     first_token: usize,
     /// The block's keys, padding included.
     len: usize,
@@ -46,7 +63,11 @@ impl<'a, V: Vector> Block<'a, V> {
         Self {
             keys: arena.take(BLOCK * stride(prefill.depth)),
             key_stride: stride(prefill.depth),
-            values: arena.take(value_rows * value_stride),
+            values: std::array::from_fn(|_| arena.take(value_rows * value_stride)),
+            non_finite: None,
+            components: arena.take(BLOCK),
+            places: arena.take(BLOCK),
+            has_places: false,
             value_stride,
             affines: arena.take(BLOCK),
             biases: arena.take(if prefill.problem.dynamic_mask.is_some() { BLOCK } else { 0 }),
@@ -58,16 +79,12 @@ impl<'a, V: Vector> Block<'a, V> {
     }
 
     /// Works out which tokens see these keys. The keys are not read until [`Self::pack`].
-    pub fn begin(
-        &mut self,
-        prefill: &Prefill<V>,
-        task: &Task,
-        keys: &Keys,
-        evictions: Option<&[u32]>,
-    ) {
+    pub fn begin(&mut self, prefill: &Prefill<V>, task: &Task, keys: &Keys, selection: Selection) {
         let (visible, tokens) = (&task.sequence.visible, task.sequence.tokens_of(&task.rows));
         (self.first_token, self.len) =
             (tokens.start, keys.len().next_multiple_of(prefill.key_multiple));
+        (self.non_finite, self.has_places) =
+            (None, matches!(selection, Selection::Thresholds { .. }));
         let by_all = visible.seen_by_all(tokens.clone());
         self.seen_whole = self.len == keys.len()
             && matches!(keys, Keys::Span(span) if by_all.start <= span.start && span.end <= by_all.end);
@@ -78,10 +95,15 @@ impl<'a, V: Vector> Block<'a, V> {
             |token: i64| (token - tokens.start as i64).clamp(0, tokens.len() as i64) as f32;
         for (nth, run) in self.runs[..keys.len()].iter_mut().enumerate() {
             let key = keys.position(nth);
-            let last = match evictions.map(|evictions| evictions[key]) {
-                None | Some(topk::NEVER) => key as i64 - visible.start,
-                Some(eviction) => i64::from(eviction) - visible.end,
+            let last = match selection {
+                Selection::Evictions(evictions) if evictions[key] != evictions::NEVER => {
+                    i64::from(evictions[key]) - visible.end
+                }
+                _ => key as i64 - visible.start,
             };
+            if let Selection::Thresholds { places, first_key, .. } = selection {
+                self.places[nth] = places[key - first_key];
+            }
             *run = [relative(key as i64 - visible.end + 1), relative(last + 1)];
         }
         self.runs[keys.len()..self.len].fill([0.0; 2]);
@@ -103,7 +125,29 @@ impl<'a, V: Vector> Block<'a, V> {
         let start = runs.iter().position(seen)? / prefill.key_multiple * prefill.key_multiple;
         let part = start..(runs.iter().rposition(seen)? + 1).next_multiple_of(prefill.key_multiple);
         let bounded = runs[part.clone()].iter().rev().any(|&[from, to]| first < from || to < end);
-        Some((part, bounded))
+        Some((part, bounded || self.has_places))
+    }
+
+    #[inline(always)]
+    pub fn places(&self) -> Option<&[f32]> {
+        self.has_places.then_some(self.places)
+    }
+
+    /// Whether a packed value is infinite or NaN. If so, the other [`Values`] are ready.
+    pub fn separate_non_finite(&mut self, prefill: &Prefill<V>) -> bool {
+        let ([packed, finite, codes], format) = (&mut self.values, prefill.pv.format);
+        *self.non_finite.get_or_insert_with(|| {
+            let (rows, vectors) = match format {
+                Format::Bf16 => (prefill.problem.value_size, self.len.div_ceil(2 * V::LANES)),
+                _ => (self.len, prefill.problem.value_size.div_ceil(V::LANES)),
+            };
+            let found =
+                non_finite::any(format, packed.chunks(self.value_stride).take(rows), vectors);
+            if found {
+                non_finite::separate(format, packed, finite, codes);
+            }
+            found
+        })
     }
 
     pub fn keys_from(&self, first: usize) -> Words<'_> {
@@ -111,8 +155,8 @@ impl<'a, V: Vector> Block<'a, V> {
         Words { words, row_stride: self.key_stride * V::LANES, depth_stride: 1 }
     }
 
-    pub fn values_from(&self, prefill: &Prefill<V>, first: usize) -> Words<'_> {
-        let (words, stride) = (floats(self.values), self.value_stride * V::LANES);
+    pub fn values_from(&self, prefill: &Prefill<V>, version: Values, first: usize) -> Words<'_> {
+        let (words, stride) = (floats(self.values[version as usize]), self.value_stride * V::LANES);
         match prefill.pv.format {
             Format::Bf16 => {
                 Words { words: &words[first / 2..], row_stride: stride, depth_stride: 1 }
@@ -127,7 +171,7 @@ impl<'a, V: Vector> Block<'a, V> {
         prefill: &Prefill<V>,
         task: &Task,
         keys: &Keys,
-        key_mean: Option<&[V]>,
+        directions: &[V],
         staging: &mut Staging<V>,
     ) {
         let (problem, sequence, head) = (prefill.problem, &task.sequence, task.heads.start);
@@ -135,13 +179,13 @@ impl<'a, V: Vector> Block<'a, V> {
         if prefill.qk.format == Format::F32 {
             widen(task, &problem.k, keys, self.keys, self.key_stride);
         } else {
-            self.encode_keys(prefill, task, keys, key_mean, staging);
+            self.encode_keys(prefill, task, keys, directions, staging);
         }
         if prefill.pv.format == Format::Bf16 {
             self.pair_values(task, keys, staging.rows);
         } else {
-            widen(task, &problem.v, keys, self.values, self.value_stride);
-            self.values[keys.len() * self.value_stride..self.len * self.value_stride]
+            widen(task, &problem.v, keys, self.values[0], self.value_stride);
+            self.values[0][keys.len() * self.value_stride..self.len * self.value_stride]
                 .fill(V::zero());
         }
     }
@@ -151,12 +195,13 @@ impl<'a, V: Vector> Block<'a, V> {
         prefill: &Prefill<V>,
         task: &Task,
         keys: &Keys,
-        mean: Option<&[V]>,
+        directions: &[V],
         staging: &mut Staging<V>,
     ) {
         let (input, format, vectors) =
             (&prefill.problem.k, prefill.qk.format, prefill.depth.div_ceil(V::LANES));
-        let (to, stride, affines) = (&mut *self.keys, self.key_stride, &mut *self.affines);
+        let (to, stride) = (&mut *self.keys, self.key_stride);
+        let (affines, components) = (&mut *self.affines, &mut *self.components);
         vectorized!(V, {
             keys.for_each(
                 &task.sequence,
@@ -167,36 +212,36 @@ impl<'a, V: Vector> Block<'a, V> {
                     let words = &mut to[nth * stride..][..vectors];
                     if format == Format::Bf16 {
                         rows::load::<V, f32>(row, words);
+                    } else if directions.is_empty() {
+                        affines[nth] = encode::stored_integers(format, input, at, words);
                     } else {
-                        affines[nth] = encode::integers(
-                            format,
-                            input,
-                            at,
-                            mean,
-                            &mut staging.quantizer,
-                            words,
-                        );
+                        encode::real_values(input, at, 1.0, staging.quantizer.row());
+                        components[nth] = smoothing::smooth(staging.quantizer.row(), directions);
+                        affines[nth] = staging.quantizer.quantize(format, words);
                     }
                 },
             )
         })
     }
 
-    /// Packs V as bf16, transposed, a square of words at a time: two vectors' worth of keys, by one of channels.
+    /// Packs V as bf16, transposed, a square of words at a time: two vectors' worth of keys, by
+    /// one of channels.
     fn pair_values(&mut self, task: &Task, keys: &Keys, staging: &mut [V]) {
         let input = &task.sequence.problem.v;
         let (vectors, stride) = (input.values.head_size().div_ceil(V::LANES), self.value_stride);
-        let (staging, values) = (&mut staging[..2 * V::LANES * vectors], &mut *self.values);
+        let (staging, values) = (&mut staging[..2 * V::LANES * vectors], &mut *self.values[0]);
         vectorized!(V, {
             for square in 0..keys.len().div_ceil(2 * V::LANES) {
                 let keys = keys.part(square * 2 * V::LANES..(square + 1) * 2 * V::LANES);
                 widen(task, input, &keys, staging, vectors);
                 staging[keys.len() * vectors..].fill(V::zero());
                 if input.values.dtype != DType::Bf16 {
-                    // Rounding would carry a NaN's payload out of it.
+                    // Rounding would carry a NaN's payload out of it, and the largest f32 to infinity.
+                    let high = V::splat(half::bf16::MAX.to_f32());
                     for value in staging.iter_mut() {
-                        *value =
-                            value.if_below(V::splat(f32::INFINITY), *value, V::splat(f32::NAN));
+                        let (x, low) = (*value, V::zero() - high);
+                        let other = V::zero().if_below(x * x, x, V::splat(f32::NAN));
+                        *value = x.if_finite(high.if_below(x, high, x.max(low)), other);
                     }
                 }
                 for (column, channels) in

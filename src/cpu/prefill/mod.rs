@@ -6,6 +6,7 @@
 //! softmax has no step across lanes. Each block of K and V is packed once for all a task's panels.
 
 mod block;
+mod non_finite;
 mod prefetch;
 mod rows;
 mod scores;
@@ -16,23 +17,26 @@ use std::ops::Range;
 
 use super::Target;
 use super::catalogue::{self, FOLDED_SCALE, Family, Kernel, Operands};
-use super::encode::{self, Quantizer};
+use super::encode;
 use super::epilogue::TaskOutput;
 use super::keys::Keys;
 use super::mask::{self, ABOVE_NEGLIGIBLE, Coverage};
 use super::microkernels::matmul::{Micropanels, Session, Shape};
 use super::microkernels::{Format, Instruction};
+use super::quantize::{self, Quantizer};
 use super::schedule::Limits;
 use super::sequence::Task;
+use super::softmax::{LARGE_UNIT, carry_interval};
+use super::topk::Selection;
 use crate::arena::Arena;
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::feature::Features;
 use crate::problem::AttentionProblem;
 use crate::request::Precision;
-use crate::simd::{Vector, floats, vectorized};
+use crate::simd::{Vector, floats, math, vectorized};
 
-use block::Block;
+use block::{Block, Values};
 use prefetch::PrefetchQueue;
 use rows::Rows;
 
@@ -40,14 +44,15 @@ use rows::Rows;
 const BLOCK: usize = 128;
 /// Odd, as all strides here are, so that micropanels fall into different cache sets.
 const SCORE_STRIDE: usize = BLOCK + 1;
+/// Tiles between carries in f32. Each rounds the outputs once.
+const TILES_PER_CARRY: usize = 16;
 
-/// What the pre-pass over a whole KV head has found.
+/// What a task takes from the pre-pass over its KV head.
 #[derive(Clone, Copy)]
 pub struct HeadSummary<'a, V> {
-    /// Subtracted from keys that are quantised on the fly.
-    pub key_mean: Option<&'a [V]>,
-    /// See `topk::evictions`.
-    pub evictions: Option<&'a [u32]>,
+    /// The directions of K's smoothing, if keys are quantised here. Otherwise empty.
+    pub directions: &'a [V],
+    pub selection: Selection<'a>,
 }
 
 /// The kernel chosen for one of the two products.
@@ -71,7 +76,9 @@ pub struct Prefill<'a, V: Vector> {
     key_multiple: usize,
     /// The most rows in a task.
     task_rows: usize,
-    /// What the exponential multiplies scores by: 1, except under [`FOLDED_SCALE`].
+    carry_interval: usize,
+    /// Whether [`FOLDED_SCALE`] applies, and what the exponential multiplies scores by: else 1.
+    folds: bool,
     folded_scale: f32,
     interleave_streams: bool,
 }
@@ -87,6 +94,9 @@ struct Buffers<'a, V> {
     block: Block<'a, V>,
     /// A panel's scores, which become its weights.
     scores: &'a mut [V],
+    /// A panel's operand and result in the second product of [`non_finite`].
+    visible: &'a mut [V],
+    counts: &'a mut [V],
     staging: Staging<'a, V>,
     prefetches: PrefetchQueue<'a>,
 }
@@ -110,12 +120,18 @@ impl<'a, V: Vector> Prefill<'a, V> {
         // Beside int8's error, rounding V to bf16 is nothing.
         let in_bf16 = [v, problem.out.dtype] == [DType::Bf16; 2];
         let pv = product(if in_bf16 || int8 { Operands::Bf16 } else { Operands::Floats })?;
-        let depth = qk.format.words(problem.head_size).next_multiple_of(qk.kernel.tile.depth);
+        let size = if qk.format.is_integer() {
+            quantize::encoded_size::<V>(problem)
+        } else {
+            problem.head_size
+        };
+        let depth = qk.format.words(size).next_multiple_of(qk.kernel.tile.depth);
         let value_rows = problem.value_size.next_multiple_of(pv.kernel.tile.keys);
         let task_rows = (target.tuning.task_bytes / (4 * (depth + value_rows))).clamp(1, 512);
+        let inexact_scale = problem.scale / math::exact_part(problem.scale);
         let folds = qk.format == Format::Bf16
             && FOLDED_SCALE.supports(features)
-            && (1e-9..1e9).contains(&problem.scale);
+            && (1.0..1e9).contains(&inexact_scale);
         Ok(Self {
             problem,
             qk,
@@ -124,7 +140,9 @@ impl<'a, V: Vector> Prefill<'a, V> {
             value_rows,
             key_multiple: qk.kernel.tile.keys.max(2 * pv.kernel.tile.depth),
             task_rows: task_rows.next_multiple_of(Self::PANEL_ROWS),
-            folded_scale: if folds { problem.scale } else { 1.0 },
+            carry_interval: carry_interval(problem.out.dtype, TILES_PER_CARRY),
+            folds,
+            folded_scale: if folds { inexact_scale } else { 1.0 },
             interleave_streams: target.tuning.interleave_streams,
         })
     }
@@ -165,14 +183,30 @@ impl<'a, V: Vector> Prefill<'a, V> {
         arena: &mut Arena,
     ) {
         catalogue::record_use(self.qk.kernel.name);
-        if self.folded_scale != 1.0 {
+        if self.folds {
             catalogue::record_use(FOLDED_SCALE.name);
         }
         let session = Session::begin([self.qk.instruction, self.pv.instruction]);
         let mut buffers = self.buffers(task.rows.len(), arena);
-        buffers.rows.load(self, task, summary.key_mean, &mut buffers.staging);
+        buffers.rows.load(self, task, summary, &mut buffers.staging);
+        // Clean data takes one pass. Rows whose outputs overflow take a second, in a larger unit.
+        for unit in [1.0, LARGE_UNIT] {
+            buffers.rows.clear();
+            self.main_loop(
+                Pass { task, summary, session: &session, unit },
+                next,
+                &keys,
+                &mut buffers,
+            );
+            if !buffers.rows.write(self, task, unit, output, &mut buffers.staging) {
+                break;
+            }
+        }
+    }
 
-        let blocks = self.blocks(task, &keys);
+    fn main_loop(&self, pass: Pass<V>, next: Option<&Task>, keys: &Keys, buffers: &mut Buffers<V>) {
+        let task = pass.task;
+        let blocks = self.blocks(task, keys);
         for (nth, block) in blocks.clone().enumerate() {
             let (prefetches, mut later) = (&mut buffers.prefetches, blocks.clone().skip(nth + 1));
             prefetches.clear();
@@ -189,9 +223,8 @@ impl<'a, V: Vector> Prefill<'a, V> {
                     &keys.part(self.blocks(next, &keys).next().unwrap_or_default()),
                 );
             }
-            self.attend_block(task, &keys.part(block), summary, &session, &mut buffers);
+            self.attend_block(pass, &keys.part(block), buffers);
         }
-        buffers.rows.write(self, task, output, &mut buffers.staging);
     }
 
     /// The blocks of `keys` that the task's rows see. They are counted from the first of `keys`,
@@ -209,33 +242,26 @@ impl<'a, V: Vector> Prefill<'a, V> {
     }
 
     fn buffers<'s>(&self, rows: usize, arena: &mut Arena<'s>) -> Buffers<'s, V> {
-        let AttentionProblem { head_size, value_size, .. } = *self.problem;
+        let value_size = self.problem.value_size;
         let longest = self.depth.max(2 * value_size.next_multiple_of(V::LANES)).max(BLOCK);
         Buffers {
             rows: Rows::new(self, rows, arena),
             block: Block::new(self, arena),
             prefetches: PrefetchQueue::new(rows, self.interleave_streams, arena),
             scores: arena.take(V::TILE_WIDTH * SCORE_STRIDE),
+            visible: arena.take(V::TILE_WIDTH * SCORE_STRIDE),
+            counts: arena.take(V::TILE_WIDTH * self.value_rows),
             staging: Staging {
                 rows: arena.take(longest.next_multiple_of(V::LANES)),
-                quantizer: Quantizer {
-                    floats: arena.take(head_size.div_ceil(V::LANES)),
-                    bytes: arena.take(head_size),
-                },
+                quantizer: Quantizer::new(self.problem, arena),
             },
         }
     }
 
-    fn attend_block(
-        &self,
-        task: &Task,
-        keys: &Keys,
-        summary: HeadSummary<V>,
-        session: &Session,
-        buffers: &mut Buffers<V>,
-    ) {
+    fn attend_block(&self, pass: Pass<V>, keys: &Keys, buffers: &mut Buffers<V>) {
+        let Pass { task, summary, .. } = pass;
         let (sequence, head) = (&task.sequence, task.heads.start);
-        buffers.block.begin(self, task, keys, summary.evictions);
+        buffers.block.begin(self, task, keys, summary.selection);
         let panels = task.rows.len().div_ceil(Self::PANEL_ROWS);
         let mut packed = false;
         for panel in 0..panels {
@@ -261,7 +287,7 @@ impl<'a, V: Vector> Prefill<'a, V> {
                 continue;
             }
             if !std::mem::replace(&mut packed, true) {
-                buffers.block.pack(self, task, keys, summary.key_mean, &mut buffers.staging);
+                buffers.block.pack(self, task, keys, summary.directions, &mut buffers.staging);
             }
 
             let tile = Tile {
@@ -271,48 +297,86 @@ impl<'a, V: Vector> Prefill<'a, V> {
                 bounded,
                 masked: (coverage != Coverage::Full).then_some(part_keys),
             };
-            self.attend_tile(&tile, panels - panel, session, buffers);
+            let tiles = buffers.rows.tiles[panel] as usize;
+            if tiles > 0 && tiles & (self.carry_interval - 1) == 0 {
+                buffers.rows.carry(self, tile.micropanels.clone(), tiles == self.carry_interval);
+            }
+            self.attend_tile(pass, &tile, panels - panel, buffers);
+            buffers.rows.tiles[panel] += 1;
         }
     }
 
     /// The main loop's body: scores, their softmax, and the values by those weights.
     fn attend_tile(
         &self,
+        pass: Pass<V>,
         tile: &Tile,
         panels_left: usize,
-        session: &Session,
         buffers: &mut Buffers<V>,
     ) {
-        let Buffers { rows, block, scores, staging, prefetches } = buffers;
+        let Buffers { rows, block, scores, visible, counts, staging, prefetches } = buffers;
+        let (qk, pv) =
+            (pass.session.matmul(self.qk.instruction), pass.session.matmul(self.pv.instruction));
         let (micropanels, keys, stride) = (tile.micropanels.len(), tile.part.len(), SCORE_STRIDE);
-        let started =
-            std::mem::replace(&mut rows.started[tile.micropanels.start / V::TILE_WIDTH], 1) != 0;
-        session.matmul(self.qk.instruction).multiply(
+        let started = rows.tiles[tile.micropanels.start / V::TILE_WIDTH] > 0;
+        let careful = (tile.bounded || tile.masked.is_some()) && block.separate_non_finite(self);
+        qk.multiply(
             Shape { micropanels, rows: keys, depth: self.depth, accumulate: false },
             block.keys_from(tile.part.start),
             rows.queries_from(tile.micropanels.start),
             Micropanels { vectors: scores, stride },
             prefetches.take(2 * panels_left),
         );
-        for (micropanel, scores) in tile.micropanels.clone().zip(scores.chunks_mut(stride)) {
-            let scores = &mut scores[..keys];
+        for (nth, micropanel) in tile.micropanels.clone().enumerate() {
+            let scores = &mut scores[nth * stride..][..keys];
             let (state, outputs) = rows.micropanel(micropanel);
             scores::modify(self, tile, micropanel, state, block, scores, staging.rows);
-            softmax::step(self, state, scores, if started { outputs } else { &mut [] });
+            if careful {
+                non_finite::mark_visible(self.pv.format, scores, &mut visible[nth * stride..]);
+            }
+            softmax::step(self, state, scores, if started { outputs } else { &mut [] }, pass.unit);
         }
-        session.matmul(self.pv.instruction).multiply(
-            Shape {
-                micropanels,
-                rows: self.value_rows,
-                depth: self.pv.format.words(keys),
-                accumulate: started,
-            },
-            block.values_from(self, tile.part.start),
+        let shape = Shape {
+            micropanels,
+            rows: self.value_rows,
+            depth: self.pv.format.words(keys),
+            accumulate: started,
+        };
+        pv.multiply(
+            shape,
+            block.values_from(
+                self,
+                if careful { Values::Finite } else { Values::Packed },
+                tile.part.start,
+            ),
             Micropanels { vectors: scores, stride },
             rows.outputs_from(tile.micropanels.start),
             prefetches.take(2 * panels_left - 1),
         );
+        if careful {
+            pv.multiply(
+                Shape { accumulate: false, ..shape },
+                block.values_from(self, Values::Codes, tile.part.start),
+                Micropanels { vectors: visible, stride },
+                Micropanels { vectors: counts, stride: self.value_rows },
+                &[],
+            );
+            for (micropanel, counts) in tile.micropanels.clone().zip(counts.chunks(self.value_rows))
+            {
+                non_finite::add_counted(counts, rows.micropanel(micropanel).1);
+            }
+        }
     }
+}
+
+/// One run of the main loop over a task's keys.
+#[derive(Clone, Copy)]
+struct Pass<'a, V> {
+    task: &'a Task<'a>,
+    summary: HeadSummary<'a, V>,
+    session: &'a Session,
+    /// What the outputs are counted in: see `SoftmaxState::unit`.
+    unit: f32,
 }
 
 /// One panel against part of one block.

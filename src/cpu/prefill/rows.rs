@@ -1,15 +1,21 @@
 //! A task's rows, transposed into micropanels: the way in for queries and the way out for results.
 
+use std::f32::consts::LOG2_E;
+use std::ops::Range;
+use std::slice::from_mut;
+
 use bytemuck::{Pod, Zeroable};
 
-use super::{Prefill, Staging};
+use super::{HeadSummary, Prefill, Staging};
 use crate::arena::Arena;
 use crate::cpu::encode;
 use crate::cpu::epilogue::TaskOutput;
 use crate::cpu::microkernels::matmul::Micropanels;
 use crate::cpu::sequence::Task;
-use crate::cpu::softmax::SoftmaxState;
-use crate::simd::{Vector, floats, floats_mut, transpose, vectorized};
+use crate::cpu::smoothing::{self, DIRECTIONS};
+use crate::cpu::softmax::{SoftmaxState, carry, end_carry};
+use crate::cpu::topk::Selection;
+use crate::simd::{Vector, floats, floats_mut, math, non_finite_lanes, transpose, vectorized};
 
 /// What a micropanel knows of its rows, a lane each.
 #[derive(Clone, Copy, Zeroable)]
@@ -18,14 +24,19 @@ pub struct State<V> {
     /// The running [`SoftmaxState`].
     pub row_max: V,
     pub sum: V,
+    /// The same at the last carry, for the second level of the accumulation.
+    total_max: V,
+    total_sum: V,
     /// The row's token, counted from the task's first.
     pub token: V,
+    /// The row's threshold, under [`Selection::Thresholds`].
+    pub threshold: V,
     /// The queries' [`encode::Affine`].
     pub query_scale: V,
     pub query_zero: V,
     pub query_sum: V,
-    /// What the keys' mean would have added to every score.
-    pub mean_score: V,
+    /// The queries' scaled products with the directions of K's smoothing.
+    pub along_directions: [V; DIRECTIONS],
 }
 
 // SAFETY: fields of one `Pod` type, so there is no padding.
@@ -33,11 +44,15 @@ unsafe impl<V: Pod> Pod for State<V> {}
 
 pub struct Rows<'a, V> {
     pub states: &'a mut [State<V>],
-    /// For each panel, whether a product has written its outputs. Until then they are arbitrary.
-    pub started: &'a mut [u8],
+    /// For each panel, the tiles that it has had. Before the first, its outputs are arbitrary.
+    pub tiles: &'a mut [u32],
+    /// For each micropanel, a bit for each row that is still to be written.
+    unwritten: &'a mut [u32],
     queries: &'a mut [V],
     query_stride: usize,
     outputs: &'a mut [V],
+    /// The second level of `outputs`.
+    totals: &'a mut [V],
     output_stride: usize,
 }
 
@@ -48,7 +63,9 @@ impl<'a, V: Vector> Rows<'a, V> {
         let (query_stride, output_stride) = (stride(prefill.depth), stride(prefill.value_rows));
         Self {
             states: arena.take(micropanels),
-            started: arena.take(micropanels.div_ceil(V::TILE_WIDTH)),
+            unwritten: arena.take(micropanels),
+            totals: arena.take(micropanels * output_stride),
+            tiles: arena.take(micropanels.div_ceil(V::TILE_WIDTH)),
             queries: arena.take(micropanels * query_stride),
             query_stride,
             outputs: arena.take(micropanels * output_stride),
@@ -77,25 +94,27 @@ impl<'a, V: Vector> Rows<'a, V> {
         )
     }
 
+    /// Encodes and transposes the task's queries.
     pub fn load(
         &mut self,
         prefill: &Prefill<V>,
         task: &Task,
-        key_mean: Option<&[V]>,
+        summary: HeadSummary<V>,
         staging: &mut Staging<V>,
     ) {
         vectorized!(V, {
             let (problem, sequence) = (prefill.problem, &task.sequence);
             let (vectors, first_token) =
                 (prefill.depth.div_ceil(V::LANES), sequence.tokens_of(&task.rows).start);
-            let factor = problem.scale / prefill.folded_scale;
+
             let (mut rows, mut row) =
                 (sequence.rows_at(task.heads.start, task.rows.clone()), Default::default());
-            self.started.fill(0);
+            self.unwritten.fill(u32::MAX);
+            let mut nth_row = 0;
             for (state, queries) in
                 self.states.iter_mut().zip(self.queries.chunks_mut(self.query_stride))
             {
-                *state = State { row_max: V::splat(SoftmaxState::NONE.row_max), ..State::zeroed() };
+                *state = State::zeroed();
                 for (lane, words) in staging.rows.chunks_mut(vectors).take(V::LANES).enumerate() {
                     // Spare lanes repeat the last row, so they never decide anything alone.
                     row = rows.next().unwrap_or(row);
@@ -104,22 +123,27 @@ impl<'a, V: Vector> Rows<'a, V> {
                         prefill.qk.format,
                         &problem.q,
                         at,
-                        factor,
-                        &mut staging.quantizer,
+                        problem.scale,
+                        Some(&mut staging.quantizer),
                         words,
                     );
                     *lane_of(&mut state.token, lane) = (token - first_token) as f32;
                     *lane_of(&mut state.query_scale, lane) = affine.scale;
                     *lane_of(&mut state.query_zero, lane) = affine.zero;
                     *lane_of(&mut state.query_sum, lane) = affine.sum;
-                    if let Some(mean) = key_mean {
-                        encode::real_values(&problem.q, at, factor, staging.quantizer.floats);
-                        let mut products = V::zero();
-                        for (&query, &mean) in staging.quantizer.floats.iter().zip(mean) {
-                            products = query.mul_add(mean, products);
-                        }
-                        *lane_of(&mut state.mean_score, lane) = products.sum();
+                    if let Selection::Thresholds { of_rows, .. } = summary.selection {
+                        *lane_of(&mut state.threshold, lane) =
+                            of_rows[nth_row.min(task.rows.len() - 1)];
                     }
+                    if !summary.directions.is_empty() {
+                        let query = staging.quantizer.row();
+                        encode::real_values(&problem.q, at, problem.scale, query);
+                        let products = smoothing::products(query, summary.directions);
+                        for (along, product) in state.along_directions.iter_mut().zip(products) {
+                            *lane_of(along, lane) = product;
+                        }
+                    }
+                    nth_row += 1;
                 }
                 for (column, square) in queries.chunks_exact_mut(V::LANES).enumerate() {
                     transpose(
@@ -131,18 +155,62 @@ impl<'a, V: Vector> Rows<'a, V> {
         })
     }
 
+    /// Starts the rows' softmax afresh.
+    pub fn clear(&mut self) {
+        vectorized!(V, {
+            self.tiles.fill(0);
+            for state in self.states.iter_mut() {
+                (state.row_max, state.sum) = (V::splat(SoftmaxState::NONE.row_max), V::zero());
+            }
+        })
+    }
+
+    /// [`carry`] for a panel's micropanels.
+    pub fn carry(&mut self, prefill: &Prefill<V>, micropanels: Range<usize>, first: bool) {
+        vectorized!(V, {
+            for micropanel in micropanels {
+                let (state, start) =
+                    (&mut self.states[micropanel], micropanel * self.output_stride);
+                let totals = &mut self.totals[start..][..prefill.problem.value_size];
+                if first {
+                    totals.fill(V::zero());
+                    (state.total_max, state.total_sum) = (state.row_max, V::zero());
+                }
+                let shrink = state.total_shrink(prefill);
+                carry(totals, shrink, &mut self.outputs[start..]);
+                carry(from_mut(&mut state.total_sum), shrink, from_mut(&mut state.sum));
+                state.total_max = state.row_max;
+            }
+        })
+    }
+
+    /// Writes the rows that are not yet written. With a `unit` of 1 it leaves those whose outputs
+    /// may have overflowed, and returns whether it left any.
     pub fn write(
-        &self,
+        &mut self,
         prefill: &Prefill<V>,
         task: &Task,
+        unit: f32,
         output: &mut TaskOutput<V>,
         staging: &mut Staging<V>,
-    ) {
+    ) -> bool {
         vectorized!(V, {
-            let vectors = prefill.problem.value_size.div_ceil(V::LANES);
-            for (micropanel, (state, outputs)) in
-                self.states.iter().zip(self.outputs.chunks(self.output_stride)).enumerate()
-            {
+            let (size, mut left_any) = (prefill.problem.value_size, false);
+            let vectors = size.div_ceil(V::LANES);
+            for (micropanel, state) in self.states.iter_mut().enumerate() {
+                let start = micropanel * self.output_stride;
+                let outputs = &mut self.outputs[start..][..self.output_stride];
+                if self.tiles[micropanel / V::TILE_WIDTH] as usize > prefill.carry_interval {
+                    let shrink = state.total_shrink(prefill);
+                    end_carry(&self.totals[start..][..size], shrink, outputs);
+                    end_carry(&[state.total_sum], shrink, from_mut(&mut state.sum));
+                }
+                // A sum of 0 gives zeros and one of NaN gives NaN, whatever the outputs.
+                let suspect = V::zero().lanes_below(state.sum) & non_finite_lanes(&outputs[..size]);
+                let left = if unit == 1.0 { suspect } else { 0 };
+                let ready = std::mem::replace(&mut self.unwritten[micropanel], left) & !left;
+                left_any |= left != 0;
+
                 for (column, square) in outputs.chunks_exact(V::LANES).take(vectors).enumerate() {
                     transpose(
                         |i| square[i],
@@ -154,16 +222,25 @@ impl<'a, V: Vector> Rows<'a, V> {
                     ([state.row_max * V::splat(prefill.folded_scale)], [state.sum]);
                 for (lane, (row, values)) in rows.zip(staging.rows.chunks_mut(vectors)).enumerate()
                 {
-                    let state_of_row = SoftmaxState {
-                        row_max: floats(&row_maxima)[lane],
-                        sum: floats(&sums)[lane],
+                    let state = match floats(&sums)[lane] {
+                        0.0 => SoftmaxState::NONE,
+                        sum => SoftmaxState { row_max: floats(&row_maxima)[lane], sum, unit },
                     };
-                    let state_of_row =
-                        if state_of_row.sum == 0.0 { SoftmaxState::NONE } else { state_of_row };
-                    output.write(task.heads.start, row, task.split, state_of_row, values);
+                    if ready >> lane & 1 != 0 {
+                        output.write(task.heads.start, row, task.split, state, values);
+                    }
                 }
             }
+            left_any
         })
+    }
+}
+
+impl<V: Vector> State<V> {
+    /// What brings the second level of the accumulation to the present maximum.
+    #[inline(always)]
+    fn total_shrink(&self, prefill: &Prefill<V>) -> V {
+        math::exp2((self.total_max - self.row_max) * V::splat(prefill.folded_scale * LOG2_E))
     }
 }
 

@@ -6,7 +6,8 @@ use super::{Prefill, Tile};
 use crate::cpu::mask;
 use crate::cpu::microkernels::Format;
 use crate::cpu::modifiers::{self, ScoreLayout};
-use crate::simd::{Vector, transpose, vectorized};
+use crate::cpu::smoothing::DIRECTIONS;
+use crate::simd::{MAX_LANES, Vector, transpose, vectorized};
 
 /// Turns a micropanel's products into logits.
 pub fn modify<V: Vector>(
@@ -37,15 +38,23 @@ struct RowsInLanes<'a, V: Vector> {
 impl<V: Vector> ScoreLayout<V> for RowsInLanes<'_, V> {
     #[inline(always)]
     fn scale(&self, scores: &mut [V]) {
-        let Prefill { problem, qk, folded_scale, .. } = self.prefill;
-        let State { query_scale, query_zero, query_sum, mean_score, .. } = *self.state;
-        if qk.format.is_integer() {
-            for (score, key) in scores.iter_mut().zip(&self.block.affines[self.tile.part.start..]) {
+        let State { query_scale, query_zero, query_sum, ref along_directions, .. } = *self.state;
+        let first = self.tile.part.start;
+        if self.prefill.quantizes_keys() {
+            let keys = self.block.affines[first..].iter().zip(&self.block.components[first..]);
+            for (score, (key, lost)) in scores.iter_mut().zip(keys) {
+                let centered = query_zero.mul_add(V::splat(-key.sum), score.ints_to_floats());
+                let lost =
+                    along_directions[lost.direction as usize % DIRECTIONS] * V::splat(lost.length);
+                *score = (centered * query_scale).mul_add(V::splat(key.scale), lost);
+            }
+        } else if self.prefill.qk.format.is_integer() {
+            for (score, key) in scores.iter_mut().zip(&self.block.affines[first..]) {
                 let centered = query_zero.mul_add(V::splat(-key.sum), score.ints_to_floats());
                 let centered = query_sum.mul_add(V::splat(-key.zero), centered);
-                *score = (centered * V::splat(key.scale)).mul_add(query_scale, mean_score);
+                *score = centered * V::splat(key.scale) * query_scale;
             }
-        } else if qk.format == Format::Bf16 && *folded_scale != problem.scale {
+        } else if self.prefill.qk.format == Format::Bf16 && !self.prefill.folds {
             for score in scores {
                 *score = *score * query_scale;
             }
@@ -66,13 +75,25 @@ impl<V: Vector> ScoreLayout<V> for RowsInLanes<'_, V> {
         };
         let (task, vectors) = (self.tile.task, scores.len().div_ceil(V::LANES));
         let staging = &mut *self.staging;
-        for (lane, addends) in staging.chunks_mut(vectors).take(V::LANES).enumerate() {
-            let row = (task.rows.start + self.micropanel * V::LANES + lane).min(task.rows.end - 1);
-            mask::addends(view, task.sequence.row_at(task.heads.start, row), keys, addends);
+        // Neighbouring lanes often have the same row of the mask, which is then read once.
+        let (mut sources, mut last) = ([0; MAX_LANES], None);
+        let first_row = task.rows.start + self.micropanel * V::LANES;
+        let rows = task.sequence.rows_at(task.heads.start, first_row..task.rows.end);
+        for (lane, (_, at)) in rows.take(V::LANES).enumerate() {
+            if last.replace(view.at(at)) == Some(view.at(at)) {
+                sources[lane] = sources[lane - 1];
+            } else {
+                sources[lane] = lane * vectors;
+                mask::addends(view, at, keys, &mut staging[lane * vectors..][..vectors]);
+            }
         }
+        // Spare lanes repeat the last row.
+        let last_lane = (task.rows.end - 1 - first_row).min(V::LANES - 1);
+        let last_source = sources[last_lane];
+        sources[last_lane..].fill(last_source);
         for (column, scores) in scores.chunks_mut(V::LANES).enumerate() {
             transpose(
-                |lane| staging[lane * vectors + column],
+                |lane| staging[sources[lane] + column],
                 #[inline(always)]
                 |key, addend| {
                     if let Some(score) = scores.get_mut(key) {
@@ -88,7 +109,12 @@ impl<V: Vector> ScoreLayout<V> for RowsInLanes<'_, V> {
         if !self.tile.bounded {
             return;
         }
-        let (token, hidden) = (self.state.token, V::splat(f32::NEG_INFINITY));
+        let (State { token, threshold, .. }, hidden) = (*self.state, V::splat(f32::NEG_INFINITY));
+        if let Some(places) = self.block.places() {
+            for (score, &place) in scores.iter_mut().zip(&places[self.tile.part.start..]) {
+                *score = V::splat(place).if_below(threshold, *score, hidden);
+            }
+        }
         for (score, &[from, to]) in scores.iter_mut().zip(&self.block.runs[self.tile.part.start..])
         {
             *score = token.if_below(

@@ -8,7 +8,8 @@ use crate::cpu::microkernels::Format;
 use crate::cpu::softmax::RESCALE_THRESHOLD;
 use crate::simd::{Vector, math, vectorized};
 
-/// One step of the online softmax. The weights replace the scores, in the format of `prefill.pv`.
+/// One step of the online softmax. The weights replace the scores, in the format of
+/// `prefill.pv`, and divided by the `unit` of the outputs.
 ///
 /// Scores are not pre-multiplied by log2(e): that would overflow a mask's lowest value, and after
 /// the subtraction an overflow only means a weight of 0.
@@ -17,6 +18,7 @@ pub fn step<V: Vector>(
     state: &mut State<V>,
     scores: &mut [V],
     outputs: &mut [V],
+    unit: f32,
 ) {
     vectorized!(V, {
         let to_log2 = V::splat(prefill.folded_scale * LOG2_E);
@@ -37,22 +39,40 @@ pub fn step<V: Vector>(
             }
         }
 
-        let (row_max, mut sums) = (state.row_max, [V::zero(); 2]);
-        if prefill.pv.format == Format::Bf16 {
-            for pair in 0..scores.len() / 2 {
-                let even = math::exp2_for_bf16((scores[2 * pair] - row_max) * to_log2);
-                let odd = math::exp2_for_bf16((scores[2 * pair + 1] - row_max) * to_log2);
-                sums = [sums[0] + even, sums[1] + odd];
-                scores[pair] = even.pack_bf16(odd);
-            }
-        } else {
-            for pair in scores.as_chunks_mut::<2>().0 {
-                for i in 0..2 {
-                    pair[i] = math::exp2((pair[i] - row_max) * to_log2);
-                    sums[i] = sums[i] + pair[i];
-                }
+        // A constant 1 takes the multiplication out of the usual loop.
+        let sum = match unit {
+            1.0 => exponentiate(prefill.pv.format, scores, state.row_max, to_log2, 1.0),
+            _ => exponentiate(prefill.pv.format, scores, state.row_max, to_log2, unit.recip()),
+        };
+        state.sum = state.sum + sum;
+    })
+}
+
+/// Replaces the scores by their weights times `factor`, and returns the weights' sum.
+#[inline(always)]
+fn exponentiate<V: Vector>(
+    format: Format,
+    scores: &mut [V],
+    row_max: V,
+    to_log2: V,
+    factor: f32,
+) -> V {
+    let (factor, mut sums) = (V::splat(factor), [V::zero(); 2]);
+    if format == Format::Bf16 {
+        for pair in 0..scores.len() / 2 {
+            let even = math::exp2_for_bf16((scores[2 * pair] - row_max) * to_log2);
+            let odd = math::exp2_for_bf16((scores[2 * pair + 1] - row_max) * to_log2);
+            sums = [sums[0] + even, sums[1] + odd];
+            // Packing may lose a NaN, but the sum keeps it.
+            scores[pair] = (even * factor).pack_bf16(odd * factor);
+        }
+    } else {
+        for pair in scores.as_chunks_mut::<2>().0 {
+            for i in 0..2 {
+                let weight = math::exp2((pair[i] - row_max) * to_log2);
+                (pair[i], sums[i]) = (weight * factor, sums[i] + weight);
             }
         }
-        state.sum = state.sum + (sums[0] + sums[1]);
-    })
+    }
+    sums[0] + sums[1]
 }

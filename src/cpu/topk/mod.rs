@@ -1,94 +1,100 @@
 //! Top-k: the dynamic mask's choice of keys, with no rows x keys table anywhere.
 //!
-//! When each row may see a prefix of the keys, a key is among the best from its arrival until a
-//! better one pushes it out, and never again. One pass finds that moment for every key, and the
-//! prefill kernel gathers those that are alive during its rows. Otherwise each row top_k alone.
+//! In decode each row selects alone (`per_row`). In prefill a task gathers the keys that any of its
+//! rows keeps, after a pre-pass over the head, and a [`Selection`] tells its rows apart.
+
+pub mod evictions;
+mod per_row;
+mod thresholds;
 
 use std::ops::Range;
 
 use super::sequence::{Sequence, Task};
-use crate::addends;
+use crate::arena::Arena;
+use crate::problem::{AttentionProblem, DynamicMask};
+use crate::simd::Vector;
 
-use crate::problem::DynamicMask;
-
-/// The eviction of a key that is never pushed out.
-pub const NEVER: u32 = u32::MAX;
-
-pub fn ranks_len(keep: usize) -> usize {
-    2 * keep + 64
+/// Which rows of a prefill task keep which of its keys.
+#[derive(Clone, Copy)]
+pub enum Selection<'a> {
+    All,
+    /// See [`evictions::find`].
+    Evictions(&'a [u32]),
+    /// A row keeps the keys that it sees whose place is below its threshold. See [`thresholds`].
+    Thresholds {
+        places: &'a [f32],
+        first_key: usize,
+        of_rows: &'a [f32],
+    },
 }
 
-/// For each key, the key whose arrival pushes it out: itself, if it never gets in. A row that may
-/// see the keys below `end` keeps key `j` if `j < end <= evictions[j]`.
-pub fn evictions(sequence: &Sequence, head: usize, ranks: &mut [u64], evictions: &mut [u32]) {
-    let (mask, keys) = (dynamic_mask(sequence), sequence.keys());
-    let best = &mut ranks[..mask.keep.min(keys.end)];
-    for (key, slot) in best.iter_mut().enumerate() {
-        *slot = rank(mask, sequence, head, key);
-    }
-    // A rising order is a heap with the worst on top.
-    best.sort_unstable();
-    evictions[keys.clone()].fill(NEVER);
-    for key in best.len()..keys.end {
-        let arrival = rank(mask, sequence, head, key);
-        let evicted = if arrival > best[0] { replace_worst(best, arrival) } else { arrival };
-        evictions[key_of(evicted) as usize] = key as u32;
-    }
+/// Whether each row's candidates extend the previous row's, so that a key once evicted stays out.
+pub fn evicts(problem: &AttentionProblem) -> bool {
+    let same_for_all_rows =
+        |strides: [usize; 4]| strides[2] == 0 && (strides[1] == 0 || problem.group() == 1);
+    problem.window.left.is_none() && problem.mask.is_none_or(|mask| same_for_all_rows(mask.strides))
 }
 
-/// The keys that any of the task's rows keeps: at most `keep` and one for each further token.
-pub fn kept_by_any<'a>(task: &Task, evictions: &[u32], kept: &'a mut [u32]) -> &'a [u32] {
-    let (visible, tokens) = (&task.sequence.visible, task.sequence.tokens_of(&task.rows));
-    let first_end = visible.seen_by_all(tokens.clone()).end;
-    let mut count = 0;
-    for key in visible.seen_by_any(tokens) {
-        if evictions[key] as usize >= first_end.max(key + 1) {
-            kept[count] = key as u32;
-            count += 1;
-        }
-    }
-    &kept[..count]
-}
+/// The most keys that prefill selects among.
+pub const MAX_PREFILL_KEYS: usize = thresholds::MAX_KEYS;
 
-/// The best of `keys` for the task's rows, which share a token, a KV head and a row of the mask.
-pub fn kept_by_row<'a>(
-    task: &Task,
-    keys: Range<usize>,
-    ranks: &mut [u64],
+/// A worker's scratch for top-k.
+pub struct Selector<'a> {
+    ranks: &'a mut [u64],
     kept: &'a mut [u32],
-) -> &'a [u32] {
-    let (sequence, head) = (&task.sequence, task.heads.start);
-    let (mask, at) = (dynamic_mask(sequence), sequence.row_at(head, task.rows.start));
-    // Moves the best `keep` to the front, and returns the lowest of their ranks.
-    let prune = |ranks: &mut [u64]| *ranks.select_nth_unstable_by(mask.keep - 1, |a, b| b.cmp(a)).1;
-    let (mut count, mut threshold) = (0, 0);
-    for key in keys {
-        let candidate = rank(mask, sequence, head, key);
-        let hidden = |view| addends::one(view, at, key) == f32::NEG_INFINITY;
-        if candidate > threshold && !sequence.problem.mask.as_ref().is_some_and(hidden) {
-            ranks[count] = candidate;
-            count += 1;
-            if count == ranks.len() {
-                (threshold, count) = (prune(ranks), mask.keep);
-            }
+    sweep: thresholds::Sweep<'a>,
+}
+
+impl<'a> Selector<'a> {
+    /// For sequences of up to `keys` keys, and prefill tasks of up to `rows` rows; 0 for none.
+    pub fn new(
+        problem: &AttentionProblem,
+        keys: usize,
+        rows: usize,
+        arena: &mut Arena<'a>,
+    ) -> Self {
+        let keep = problem.dynamic_mask.map_or(0, |mask| mask.keep.min(keys));
+        let sorted = if rows > 0 && !evicts(problem) { keys } else { 0 };
+        Self {
+            ranks: arena.take(sorted.max(2 * keep + 64)),
+            kept: arena.take(sorted.max(keep + rows)),
+            sweep: thresholds::Sweep::new(sorted, rows, arena),
         }
     }
-    if count > mask.keep {
-        prune(&mut ranks[..count]);
+
+    /// The pre-pass over a head: fills `summary` with a word for each of the sequence's keys.
+    pub fn summarize(&mut self, sequence: &Sequence, head: usize, summary: &mut [u32]) {
+        match evicts(sequence.problem) {
+            true => evictions::find(sequence, head, self.ranks, summary),
+            false => thresholds::find_places(sequence, head, self.ranks, summary),
+        }
     }
-    let kept = &mut kept[..count.min(mask.keep)];
-    for (key, &rank) in kept.iter_mut().zip(&*ranks) {
-        *key = key_of(rank);
+
+    /// The keys that any row of a prefill task keeps, perhaps with a few more, and which rows do.
+    pub fn for_prefill<V: Vector>(
+        self,
+        task: &Task,
+        summary: &'a [u32],
+    ) -> (&'a [u32], Selection<'a>) {
+        match evicts(task.sequence.problem) {
+            true => {
+                (evictions::kept_by_any(task, summary, self.kept), Selection::Evictions(summary))
+            }
+            false => self.sweep.run::<V>(task, summary, self.kept),
+        }
     }
-    kept.sort_unstable();
-    kept
+
+    /// Those of `keys` that the rows of a decode task keep.
+    pub fn for_decode(self, task: &Task, keys: Range<usize>) -> &'a [u32] {
+        per_row::kept(task, keys, self.ranks, self.kept)
+    }
 }
 
 fn dynamic_mask<'a>(sequence: &Sequence<'a>) -> &'a DynamicMask {
     sequence.problem.dynamic_mask.as_ref().expect("only a dynamic mask top_k")
 }
 
-/// Greater is better: the higher score, and then the earlier key. NaN is best, so that it is seen.
+/// A key's rank. Greater is better: the higher score, and then the earlier key. NaN is best, so that it is seen.
 #[inline(always)]
 fn rank(mask: &DynamicMask, sequence: &Sequence, head: usize, key: usize) -> u64 {
     let score = mask.scores.float([sequence.index, head, key]);
@@ -103,20 +109,4 @@ fn rank(mask: &DynamicMask, sequence: &Sequence, head: usize, key: usize) -> u64
 
 fn key_of(rank: u64) -> u32 {
     !(rank as u32)
-}
-
-/// Returns the top of the heap, and sifts `arrival` down in its place.
-fn replace_worst(heap: &mut [u64], arrival: u64) -> u64 {
-    let (worst, mut hole) = (heap[0], 0);
-    while 2 * hole + 1 < heap.len() {
-        let left = 2 * hole + 1;
-        let child = left + usize::from(heap.get(left + 1).is_some_and(|&right| right < heap[left]));
-        if arrival < heap[child] {
-            break;
-        }
-        heap[hole] = heap[child];
-        hole = child;
-    }
-    heap[hole] = arrival;
-    worst
 }
