@@ -98,10 +98,9 @@ fn definition(name: &str, template: Template, types: Types, tile: &Tile) -> Stri
             &["Call call"],
             sm90_config(family, types, tile) + "attend<C>(call);",
         ),
-        (Template::Sm80BasePrefill, Types::Quantized { .. }) => prefill(
-            &["Params p", "Tiling t", "Quantized z"],
-            "int8_prefill<S>(p, t, z);",
-        ),
+        (Template::Sm80BasePrefill, Types::Quantized { .. }) => {
+            prefill(&["Params p", "Tiling t", "Quantized z"], "int8_prefill<S>(p, t, z);")
+        }
         (Template::Sm80BasePrefill, _) => {
             prefill(&["Params p", "Tiling t"], "base_prefill<S>(p, t);")
         }

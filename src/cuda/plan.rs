@@ -1,7 +1,7 @@
 //! The launches of one attention call: its pre-passes, then prefill, decode or both.
 
 use super::declaration::{Architecture, Phase};
-use super::params::{F32, Params};
+use super::params::{Call, F32, Params};
 use super::prepass::Prepass;
 use super::runtime::compiled::Function;
 use super::runtime::device::Device;
@@ -15,7 +15,6 @@ use crate::feature::Features;
 use crate::problem::AttentionProblem;
 use crate::request::Precision;
 
-#[allow(clippy::large_enum_variant, reason = "a call allocates nothing")]
 enum Prefill {
     Sm90(sm90::Prefill),
     Sm80(sm80::Prefill),
@@ -34,6 +33,8 @@ pub struct Plan {
     prefill: Option<Prefill>,
     decode: Option<Decode>,
     is_loaded: bool,
+    /// The Hopper kernels' argument. It is 2 KiB, so one plan leaves it to the next.
+    sm90_call: Call,
 }
 
 /// Keeps a context's last plan, since the layers of a model make the same call on other memory.
@@ -77,8 +78,7 @@ impl Plan {
         device: &Device,
     ) -> Result<()> {
         // A plan is large, and a decode loop makes one at every step, so it is cleared in place.
-        let Self { needs, prepass, prefill, decode, is_loaded, features: _, decode_queries: _ } =
-            self;
+        let Self { needs, prepass, prefill, decode, is_loaded, .. } = self;
         (*needs, *prepass, *is_loaded) = Default::default();
         (*prefill, *decode) = (None, None);
         if params.most_rows() > i32::MAX as usize / 2 {
@@ -183,14 +183,16 @@ impl Plan {
         queue: &Queue,
         scratch: Scratch,
     ) -> Result<()> {
-        let Self { decode_queries, prepass, .. } = self;
+        let Self { decode_queries, prepass, sm90_call, .. } = self;
         // SAFETY: the caller's promise; each plan gets the parameters that it was made for.
         unsafe {
             prepass.launch(params.with_up_to(i32::MAX), queue, scratch)?;
             if let Some(prefill) = &mut self.prefill {
                 let params = params.with_more_than(*decode_queries);
                 match prefill {
-                    Prefill::Sm90(plan) => plan.launch(params, prepass, queue, scratch)?,
+                    Prefill::Sm90(plan) => {
+                        plan.launch(sm90_call, params, prepass, queue, scratch)?
+                    }
                     Prefill::Sm80(plan) => plan.launch(params, prepass, queue, scratch)?,
                 }
             }

@@ -29,8 +29,8 @@ pub struct Prefill {
     tile_keys: usize,
     /// The offset in scratch of the careful queue's links, if a block can take several work tiles.
     careful_links: Option<u64>,
-    /// Kept between launches, which then only point its tensor maps at other memory.
-    call: Call,
+    schedule: Schedule,
+    /// The `Call` has this plan's tensor maps, which later launches only point at other memory.
     has_maps: bool,
 }
 
@@ -74,30 +74,29 @@ impl Prefill {
         needs.counters = needs.counters.max(usize::from(work_tiles > blocks));
         let careful_links =
             (work_tiles > blocks).then(|| needs.reserve(work_tiles * size_of::<u32>()));
-        let call = Call { schedule, ..Call::default() };
         Some(Self {
             function,
             quantizer,
             shape,
             tile_keys: tile.keys,
             careful_links,
-            call,
+            schedule,
             has_maps: false,
         })
     }
 
     /// # Safety
     /// This plan and `prepass` were made for `params`, `scratch` meets their needs, and `prepass`
-    /// was launched with it.
+    /// was launched with it. `call` is as this plan's last launch left it, if there was one.
     pub unsafe fn launch(
         &mut self,
+        call: &mut Call,
         params: &Params,
         prepass: &Prepass,
         queue: &Queue,
         scratch: Scratch,
     ) -> Result<()> {
-        let call = &mut self.call;
-        (call.params, call.topk) = (*params, prepass.topk(scratch));
+        (call.params, call.schedule, call.topk) = (*params, self.schedule, prepass.topk(scratch));
         call.schedule.tile_counter = scratch.counters;
         call.schedule.careful_links = self.careful_links.map_or(0, |offset| scratch.bytes + offset);
         call.schedule.mask_blocks = prepass.mask_blocks(scratch);
