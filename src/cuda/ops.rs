@@ -1,7 +1,8 @@
 //! The kernels around attention: the cache append, the merge and the key scores.
 
 use super::params::{
-    Append, KeyScores, MAX_PARTS, Merge, OP_THREADS, Parts, Rows, Transfer, View, page_size,
+    Append, KeyScores, MAX_PARTS, Merge, OP_THREADS, Parts, Q4_BLOCK_BYTES, Q8_0, Q8_BLOCK_BYTES,
+    Rows, Transfer, View, page_size,
 };
 use super::runtime::compiled::{APPEND, KEY_SCORES, MERGE};
 use super::runtime::launch::{Queue, Shape, arg};
