@@ -2,6 +2,7 @@
 // row or a key needs for them waits as metadata in shared memory, and so costs no registers.
 #pragma once
 
+#include "common/tanh.cuh"
 #include "kv_loader.cuh"
 
 namespace sdpa {
@@ -65,15 +66,6 @@ SDPA_INLINE void hide_outside(float (&scores)[N], int first_key, const Interval 
       scores[i] = -INFINITY;
     }
   }
-}
-
-// tanh to about 1e-7 of its value. The hardware's tanh is off by 5e-4, which a cap of 50 would turn
-// into 2.5% of a probability.
-SDPA_INLINE float precise_tanh(float x) {
-  const float square = x * x;
-  const float series = fmaf(fmaf(-17.0f / 315, square, 2.0f / 15), square, -1.0f / 3);
-  const float far = 1.0f - __fdividef(2.0f, fast_exp2(2 * kLog2e * x) + 1.0f);
-  return square < 0.04f ? fmaf(series * square, x, x) : far;
 }
 
 // scores = cap * tanh(scores / cap)

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/fragment.cuh"
+#include "common/tanh.cuh"
 #include "shared_storage.cuh"
 #include "softmax.cuh"
 
