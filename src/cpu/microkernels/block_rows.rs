@@ -6,7 +6,7 @@ use super::cache_rows::{CacheRows, STEP};
 use super::gemv::{Dots, SCORE_STRIDE, Tiles, WeightedSums, store_scores};
 use crate::simd::blocks::{BlockFormat, scale_of, vectors_per_block};
 use crate::simd::prefetch::Level;
-use crate::simd::{Vector, vectorized};
+use crate::simd::{MAX_LANES, Vector, vectorized};
 
 /// The tiles for float queries.
 pub fn tiles<V: Vector, F: BlockFormat>() -> Tiles<V> {
@@ -152,32 +152,80 @@ unsafe fn weighted_rows<V: Vector, F: BlockFormat, const ROWS: usize>(
     row: usize,
 ) {
     // Four sums for each row, and the vectors that are decoded.
-    let width = if 4 * ROWS + 8 <= V::REGISTERS { 4 } else { 2 };
+    let width = if 4 * ROWS + 6 <= V::REGISTERS { 4 } else { 2 };
     let per_block = vectors_per_block::<V>();
     let mut block = 0;
     // SAFETY: the promise of `weighted_sums`.
     unsafe {
         while width > per_block && block + 2 <= blocks {
-            weighted_tile::<V, F, ROWS, 4>(job, next, row, block, 0);
+            let first = scaled_weights::<V, F, ROWS>(job, row, block);
+            let weights = [first, scaled_weights::<V, F, ROWS>(job, row, block + 1)];
+            weighted_tile::<V, F, ROWS, 4>(job, &weights, next, row, block, 0);
             block += 2;
         }
         for block in block..blocks {
+            let weights = &[scaled_weights::<V, F, ROWS>(job, row, block)];
             let width = width.min(per_block);
             for part in 0..per_block / width {
                 match width {
-                    4 => weighted_tile::<V, F, ROWS, 4>(job, next, row, block, 4 * part),
-                    _ => weighted_tile::<V, F, ROWS, 2>(job, next, row, block, 2 * part),
+                    4 => weighted_tile::<V, F, ROWS, 4>(job, weights, next, row, block, 4 * part),
+                    _ => weighted_tile::<V, F, ROWS, 2>(job, weights, next, row, block, 2 * part),
                 }
             }
         }
     }
 }
 
+/// Each row's weights for a step, times the scales of one block of each key. That is one
+/// multiplication for a vector of keys, where scaling the values takes one for each vector of them.
+#[inline(always)]
+unsafe fn scaled_weights<V: Vector, F: BlockFormat, const ROWS: usize>(
+    job: WeightedSums<V>,
+    first_row: usize,
+    block: usize,
+) -> [[f32; STEP]; ROWS] {
+    let mut scaled = [[0.0; STEP]; ROWS];
+    for first_key in (0..STEP).step_by(V::LANES) {
+        // SAFETY: the promise of `weighted_sums`. A row of weights is a whole number of steps.
+        unsafe {
+            let scales = scales_of_keys::<V, F>(job.values, first_key, block);
+            for row in 0..ROWS {
+                let from = job.weights.add((first_row + row) * SCORE_STRIDE + first_key);
+                let to = scaled[row].as_mut_ptr().add(first_key);
+                to.cast::<V>().write_unaligned(from.cast::<V>().read_unaligned() * scales);
+            }
+        }
+    }
+    scaled
+}
+
+/// The scale of one block of each key, for a vector of keys.
+///
+/// # Safety
+/// The keys are within a step of the cache.
+#[inline(always)]
+pub(super) unsafe fn scales_of_keys<V: Vector, F: BlockFormat>(
+    CacheRows { base, offsets, .. }: CacheRows,
+    first_key: usize,
+    block: usize,
+) -> V {
+    let mut halves = [0u16; MAX_LANES];
+    // SAFETY: the caller's promise, and the array is as long as any vector.
+    unsafe {
+        for key in 0..V::LANES {
+            let from = base.add(block * F::BYTES).add(*offsets.add(first_key + key));
+            halves[key] = from.cast::<u16>().read_unaligned();
+        }
+        V::load_f16(halves.as_ptr().cast())
+    }
+}
+
 /// `WIDTH` vectors of the outputs of `ROWS` rows: whole blocks from `first_block` on, or the part of
-/// that block from its vector `first`.
+/// that block from its vector `first`. `weights` has the [`scaled_weights`] of each block.
 #[inline(always)]
 unsafe fn weighted_tile<V: Vector, F: BlockFormat, const ROWS: usize, const WIDTH: usize>(
     job: WeightedSums<V>,
+    weights: &[[[f32; STEP]; ROWS]],
     next: &NextRows,
     first_row: usize,
     first_block: usize,
@@ -188,28 +236,24 @@ unsafe fn weighted_tile<V: Vector, F: BlockFormat, const ROWS: usize, const WIDT
     let mut sums = [[V::zero(); WIDTH]; ROWS];
     // SAFETY: the promise of `weighted_sums`.
     unsafe {
-        for key in 0..count {
-            Level::L1.lines(
-                next[key % STEP].wrapping_add(skipped),
-                WIDTH.div_ceil(per_block) * F::BYTES,
-            );
-            let mut decoded = [V::zero(); WIDTH];
+        for key in 0..count.min(STEP) {
+            Level::L1.lines(next[key].wrapping_add(skipped), weights.len() * F::BYTES);
+            let mut codes = [V::zero(); WIDTH];
             for i in 0..WIDTH {
                 let block = base.add(skipped + *offsets.add(key) + i / per_block * F::BYTES);
-                decoded[i] = F::decode(block, first + i % per_block, scale_of(block));
+                codes[i] = F::decode(block, first + i % per_block, V::splat(1.0));
             }
             for row in 0..ROWS {
-                let weight = V::splat(*job.weights.add((first_row + row) * SCORE_STRIDE + key));
                 for i in 0..WIDTH {
-                    sums[row][i] = weight.mul_add(decoded[i], sums[row][i]);
+                    let weight = V::splat(weights[i / per_block][row][key]);
+                    sums[row][i] = weight.mul_add(codes[i], sums[row][i]);
                 }
             }
         }
+        let outputs = job.outputs.add(first_row * vectors + first_block * per_block + first);
         for row in 0..ROWS {
             for i in 0..WIDTH {
-                let total = job
-                    .outputs
-                    .add((first_row + row) * vectors + first_block * per_block + first + i);
+                let total = outputs.add(row * vectors + i);
                 *total = *total + sums[row][i];
             }
         }

@@ -7,14 +7,14 @@
 
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 
-use super::block_rows::{NextRows, for_row_tiles, steps};
+use super::block_rows::{NextRows, for_row_tiles, scales_of_keys, steps};
 use super::cache_rows::{CacheRows, STEP};
 use super::gemv::{Dots, SCORE_STRIDE};
 use crate::dtype::{BLOCK_VALUES, DType};
 use crate::simd::blocks::{BlockFormat, SCALE_BYTES};
 use crate::simd::dot::Dot;
 use crate::simd::prefetch::Level;
-use crate::simd::{MAX_LANES, Vector, rows};
+use crate::simd::{Vector, rows};
 
 /// A block of a query, in the place of its floats.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -115,11 +115,7 @@ unsafe fn dot_tiles<V: Vector, F: BlockFormat, S: Dot<V>, const ROWS: usize>(
                     }
                 }
 
-                let mut halves = [0u16; MAX_LANES];
-                for key in 0..V::LANES {
-                    halves[key] = of_key(key).cast::<u16>().read_unaligned();
-                }
-                let scales = V::load_f16(halves.as_ptr().cast());
+                let scales = scales_of_keys::<V, F>(job.keys, first_key, block);
                 for row in 0..ROWS {
                     let scales = scales * V::splat(of_row(row).scale);
                     scores[row] = sums[row].ints_to_floats().mul_add(scales, scores[row]);
