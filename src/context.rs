@@ -118,7 +118,7 @@ impl Context {
 
     /// Writes new tokens into their caches.
     pub fn append(&mut self, request: &Append) -> Result<()> {
-        request.in_use.during(|| self.write_cache(&AppendProblem::new(request, self.device())?))
+        request.in_use.during(|| self.write_cache(&*AppendProblem::new(request, self.device())?))
     }
 
     /// An append, and then the attention that `attend` describes over its caches. Both are checked
@@ -138,7 +138,10 @@ impl Context {
                 );
             }
             let attention = attend(append.caches())?;
-            self.write_cache_and_attend(&writes, &AttentionProblem::new(&attention, self.device())?)
+            self.write_cache_and_attend(
+                &writes,
+                &*AttentionProblem::new(&attention, self.device())?,
+            )
         })
     }
 

@@ -42,7 +42,8 @@ impl Scratch {
     pub fn get(&mut self, bytes: usize, workspace: Option<&View>) -> Result<&mut [u8]> {
         let needed = Self::workspace_size(bytes);
         let memory = match workspace {
-            Some(&View { data, shape: [size, ..], .. }) => {
+            Some(workspace) => {
+                let (data, size) = (workspace.data, workspace.shape[0]);
                 require!(size >= needed, "workspace has {size} bytes; expected at least {needed}");
                 // SAFETY: the workspace is lent for this call, and overlaps nothing else in it.
                 unsafe { slice::from_raw_parts_mut(data, needed) }

@@ -30,13 +30,13 @@ impl fmt::Display for Device {
 /// A tensor that a call reads: 1 to 4 dimensions, with strides in elements.
 #[derive(Clone, Copy, Debug)]
 pub struct Tensor<'a> {
-    pub(crate) data: *mut u8,
-    pub(crate) dtype: DType,
-    pub(crate) device: Device,
-    pub(crate) rank: usize,
+    data: *mut u8,
+    dtype: DType,
+    device: Device,
+    rank: usize,
     /// Padded with 1 past `rank`.
-    pub(crate) shape: [usize; 4],
-    pub(crate) strides: [usize; 4],
+    shape: [usize; 4],
+    strides: [usize; 4],
     borrow: PhantomData<&'a [u8]>,
 }
 
@@ -175,6 +175,12 @@ impl<'a> Tensor<'a> {
         Ok(tensor)
     }
 
+    /// The shape and the strides, padded to four dimensions.
+    #[inline(always)]
+    pub(crate) fn padded(&self) -> ([usize; 4], [usize; 4]) {
+        (self.shape, self.strides)
+    }
+
     /// Elements from the first to the last, or `None` on overflow.
     #[inline]
     pub(crate) fn span(&self) -> Option<usize> {
@@ -190,7 +196,7 @@ impl<'a> Tensor<'a> {
 
 /// A tensor that a call writes.
 #[derive(Debug)]
-pub struct TensorMut<'a>(pub(crate) Tensor<'a>);
+pub struct TensorMut<'a>(Tensor<'a>);
 
 impl<'a> TensorMut<'a> {
     accessors!(.0);
@@ -251,15 +257,28 @@ impl<'a> TensorMut<'a> {
     pub fn as_tensor(&mut self) -> Tensor<'_> {
         self.0
     }
+
+    /// For validation, which lets nothing read an output while it is written.
+    #[inline(always)]
+    pub(crate) fn described(&self) -> &Tensor<'_> {
+        &self.0
+    }
+
+    /// # Safety
+    /// As for [`Self::from_raw`].
+    #[inline(always)]
+    pub(crate) unsafe fn assume_writable(tensor: Tensor<'a>) -> Self {
+        Self(tensor)
+    }
 }
 
 /// Scratch memory that the caller lends for one call, on the context's device. It needs no
 /// alignment or contents.
 #[derive(Debug)]
 pub struct Workspace<'a> {
-    pub(crate) data: *mut u8,
-    pub(crate) len: usize,
-    pub(crate) device: Device,
+    data: *mut u8,
+    len: usize,
+    device: Device,
     borrow: PhantomData<&'a mut [u8]>,
 }
 
@@ -285,5 +304,9 @@ impl<'a> Workspace<'a> {
     /// As for [`TensorMut::from_raw`].
     pub unsafe fn from_raw(data: *mut c_void, len: usize, device: Device) -> Self {
         Self { data: data.cast(), len, device, borrow: PhantomData }
+    }
+
+    pub(crate) fn parts(&self) -> (*mut u8, usize, Device) {
+        (self.data, self.len, self.device)
     }
 }

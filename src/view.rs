@@ -1,6 +1,7 @@
 //! Tensors whose descriptions were checked: what the back ends compute on.
 
-use std::ops::Range;
+use std::marker::PhantomData;
+use std::ops::{Deref, Range};
 use std::slice;
 
 use bytemuck::pod_read_unaligned as read;
@@ -11,7 +12,7 @@ use crate::tensor::Device;
 
 /// Always four dimensions. A dimension of size 1 has stride 0, so any index broadcasts along it.
 #[derive(Clone, Copy, Debug)]
-pub struct View {
+pub struct Layout {
     pub data: *mut u8,
     pub dtype: DType,
     pub device: Device,
@@ -20,11 +21,24 @@ pub struct View {
     pub strides: [usize; 4],
 }
 
+/// A layout whose every element can be read for `'a`. Its fields can be read, but not changed.
+#[derive(Clone, Copy, Debug)]
+pub struct View<'a>(Layout, PhantomData<&'a [u8]>);
+
+impl Deref for View<'_> {
+    type Target = Layout;
+
+    #[inline(always)]
+    fn deref(&self) -> &Layout {
+        &self.0
+    }
+}
+
 // SAFETY: a view is an address and a layout. Threads that write through one take disjoint rows,
 // and validation has shown that rows overlap neither each other nor any input.
-unsafe impl Sync for View {}
+unsafe impl Sync for View<'_> {}
 
-impl View {
+impl Layout {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.shape.contains(&0)
@@ -57,6 +71,32 @@ impl View {
     #[inline(always)]
     pub fn byte_stride(&self, dim: usize) -> usize {
         self.strides[dim] * self.dtype.size()
+    }
+}
+
+impl View<'_> {
+    /// # Safety
+    /// Every element is in memory of the layout's device that lives as long as the view.
+    #[inline(always)]
+    pub unsafe fn new(layout: Layout) -> Self {
+        Self(layout, PhantomData)
+    }
+
+    /// The same elements, with dimension `order[i]` as dimension `i`.
+    pub fn permuted(self, order: [usize; 4]) -> Self {
+        assert!((0..4).all(|dim| order.contains(&dim)));
+        let (shape, strides) =
+            (order.map(|dim| self.shape[dim]), order.map(|dim| self.strides[dim]));
+        Self(Layout { shape, strides, ..self.0 }, PhantomData)
+    }
+
+    /// A matrix as `[1, rows, parts, size]`, with each row cut into parts of `size`.
+    pub fn split_columns(self, size: usize) -> Self {
+        let ([rows, columns, 1, 1], [row, column, ..]) = (self.shape, self.strides) else {
+            panic!("only a matrix has columns")
+        };
+        let (shape, strides) = ([1, rows, columns / size, size], [0, row, size * column, column]);
+        Self(Layout { shape, strides, ..self.0 }, PhantomData)
     }
 
     /// `count` neighbours along the last dimension, which must be contiguous, from `index` on.

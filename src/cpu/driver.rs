@@ -19,7 +19,7 @@ use crate::threads::{Stealing, Threads};
 use crate::visibility::intersect;
 
 pub struct Driver<'a, V: Vector> {
-    problem: &'a AttentionProblem,
+    problem: &'a AttentionProblem<'a>,
     planner: Planner<'a>,
     capacity: Capacity,
     prefill: Prefill<'a, V>,

@@ -46,7 +46,7 @@ impl<V: Vector> TaskOutput<'_, V> {
 }
 
 pub struct Epilogue<'a, V> {
-    problem: &'a AttentionProblem,
+    problem: &'a AttentionProblem<'a>,
     /// Rows whose keys were split, each `vectors` long and then its [`SoftmaxState`] in one more.
     partials: Shared<'a, V>,
     vectors: usize,

@@ -7,12 +7,11 @@ use crate::error::Result;
 use crate::host::Host;
 use crate::problem::KeyScoresProblem;
 use crate::simd::{Vector, rows, vectorized};
-use crate::view::View;
 
 const TOKENS_PER_TASK: usize = 16;
 
 pub fn key_scores<V: Vector>(host: &mut Host, problem: &KeyScoresProblem) -> Result<()> {
-    let KeyScoresProblem { v, dt_weight, dt_bias, a, out } = problem;
+    let KeyScoresProblem { v, dt_weight, dt_bias, a, out, .. } = problem;
     let [batch, heads, tokens, size] = v.shape;
     let workers = workers_for(
         (batch * heads * tokens * size).saturating_mul(4 * heads),
@@ -27,12 +26,7 @@ pub fn key_scores<V: Vector>(host: &mut Host, problem: &KeyScoresProblem) -> Res
     let (weights, buffers) = (arena.take::<V>(lens[0]), arena.share::<V>(lens[1]));
     let padded = &mut *weights;
     padded.fill(V::zero());
-    let (row, column) = (dt_weight.strides[0], dt_weight.strides[1]);
-    let by_head = View {
-        shape: [1, heads, heads, size],
-        strides: [0, row, size * column, column],
-        ..*dt_weight
-    };
+    let by_head = dt_weight.split_columns(size);
     vectorized!(V, {
         for (i, part) in padded.chunks_mut(head_vectors).enumerate() {
             addends::span(&by_head, [0, i / heads, i % heads], 0..size, part);

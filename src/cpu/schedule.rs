@@ -68,7 +68,7 @@ pub struct Schedule<'a> {
 
 #[derive(Clone, Copy)]
 pub struct Planner<'a> {
-    pub problem: &'a AttentionProblem,
+    pub problem: &'a AttentionProblem<'a>,
     pub limits: Limits,
 }
 

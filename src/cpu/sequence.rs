@@ -7,7 +7,7 @@ use crate::visibility::VisibleKeys;
 
 #[derive(Clone, Copy)]
 pub struct Sequence<'a> {
-    pub problem: &'a AttentionProblem,
+    pub problem: &'a AttentionProblem<'a>,
     pub index: usize,
     pub tokens: usize,
     pub group: usize,

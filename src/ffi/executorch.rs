@@ -5,7 +5,7 @@ use super::types::Descriptor;
 use crate::context::Context;
 use crate::dtype::DType;
 use crate::error::{Result, require};
-use crate::problem::{AppendProblem, AttentionProblem, require_apart, require_room};
+use crate::problem::{AppendProblem, AttentionProblem, Validated, require_apart, require_room};
 use crate::request::{Append, Attention, CacheWrite};
 use crate::tensor::{Device, Tensor, TensorMut};
 
@@ -47,7 +47,7 @@ pub unsafe extern "C" fn custom_sdpa_out(
     };
     // SAFETY: the pointers are as the header asks.
     unsafe {
-        with_context(ctx, |context| context.attend(&problem(&op.request()?, context.device())?))
+        with_context(ctx, |context| context.attend(&*problem(&op.request()?, context.device())?))
     }
 }
 
@@ -83,7 +83,7 @@ pub unsafe extern "C" fn custom_sdpa_gemm_out(
     // SAFETY: the pointers are as the header asks.
     unsafe {
         with_context(ctx, |context| {
-            context.attend_untiled(&problem(&op.request()?, context.device())?)
+            context.attend_untiled(&*problem(&op.request()?, context.device())?)
         })
     }
 }
@@ -120,11 +120,10 @@ pub unsafe extern "C" fn custom_sdpa_with_kv_cache_out(
             ("value", value, is_seq_dim_2),
             ("value_cache", value_cache, is_v_seq_dim_2),
         )?;
-        let append = AppendProblem::new(
-            &Append { start_pos, ..Append::new(key, Some(value)) },
-            context.device(),
-        )?;
-        let attention = problem(&op.request()?, context.device())?;
+        let (append, attention) =
+            (Append::new(key, Some(value)).start_pos(start_pos), op.request()?);
+        let append = AppendProblem::new(&append, context.device())?;
+        let attention = problem(&attention, context.device())?;
         let (new, rows) = (append.batch.tokens, attention.batch.tokens);
         require!(new == rows, "key has sequence length {new}; expected {rows}, to match q");
         require_apart(
@@ -190,22 +189,19 @@ pub unsafe extern "C" fn custom_sdpa_quantized_out(
             ("v", &mut request.v, ("v_scales", v_scales), ("v_zero_points", v_zero_points)),
         ];
         for ((name, operand, scales, zero_points), flag) in operands.into_iter().zip(seq_dim_2) {
-            let dtype = operand.values.dtype;
+            let dtype = operand.values.dtype();
             require!(dtype == DType::I8, "{name} has dtype {dtype}; expected int8");
             let per_token = |(name, descriptor): (&str, Descriptor)| {
                 let tensor = descriptor.input(name)?;
-                require!(
-                    tensor.rank == 4,
-                    "{name} has rank (ndim) {}; expected 4 dimensions",
-                    tensor.rank
-                );
+                let rank = tensor.shape().len();
+                require!(rank == 4, "{name} has rank (ndim) {rank}; expected 4 dimensions");
                 Ok(heads_first(tensor, flag))
             };
             operand.scales = Some(per_token(scales)?);
             operand.zero_points =
                 zero_points.1.is_given().then(|| per_token(zero_points)).transpose()?;
         }
-        context.attend(&problem(&request, context.device())?)
+        context.attend(&*problem(&request, context.device())?)
     };
     // SAFETY: the pointers are as the header asks.
     unsafe { with_context(ctx, body) }
@@ -275,7 +271,7 @@ impl Op {
     fn request<'a>(&self) -> Result<Attention<'a>> {
         let operand = |i: usize, name| Ok(heads_first(self.qkv[i].input(name)?, self.seq_dim_2[i]));
         let (q, k, v) = (operand(0, "q")?, operand(1, "k")?, operand(2, "v")?);
-        let out = TensorMut(heads_first(self.out.input("out")?, self.seq_dim_2[0]));
+        let out = output(("out", self.out, self.seq_dim_2[0]))?;
         Ok(Attention {
             attn_mask: self.attn_mask.optional("attn_mask")?,
             is_causal: self.is_causal,
@@ -288,27 +284,31 @@ impl Op {
 }
 
 /// Applies ExecuTorch's rule: the valid keys end with the last row, unless a mask alone decides.
-fn problem(request: &Attention, device: Device) -> Result<AttentionProblem> {
+fn problem<'a>(request: &'a Attention, device: Device) -> Result<Validated<AttentionProblem<'a>>> {
     let mut problem = AttentionProblem::new(request, device)?;
     let start_pos = request.start_pos.unwrap_or(0);
     require!(start_pos >= 0, "start_pos is {start_pos}; expected 0 or more");
     if request.is_causal || request.attn_mask.is_none() {
         require_room("start_pos", start_pos, problem.batch.tokens, problem.batch.slots)?;
-        problem.max_kv_len = start_pos as usize + problem.batch.tokens;
+        problem.limit_keys(start_pos as usize + problem.batch.tokens);
     }
     Ok(problem)
 }
 
 fn update_cache(context: &mut Context, request: &Append) -> Result<()> {
-    context.write_cache(&AppendProblem::of_update_cache(request, context.device())?)
+    context.write_cache(&*AppendProblem::of_update_cache(request, context.device())?)
 }
 
 /// A tensor's name, its descriptor and its seq-dim flag.
 type Flagged = (&'static str, Descriptor, bool);
 
-fn cache_write<'a>(tokens: Flagged, cache: Flagged) -> Result<CacheWrite<'a>> {
-    let tensor = |(name, descriptor, flag): Flagged| Ok(heads_first(descriptor.input(name)?, flag));
-    Ok(CacheWrite::new(tensor(tokens)?, TensorMut(tensor(cache)?)))
+fn cache_write<'a>((name, tokens, flag): Flagged, cache: Flagged) -> Result<CacheWrite<'a>> {
+    Ok(CacheWrite::new(heads_first(tokens.input(name)?, flag), output(cache)?))
+}
+
+fn output<'a>((name, descriptor, is_seq_dim_2): Flagged) -> Result<TensorMut<'a>> {
+    let tensor = descriptor.output(name)?;
+    Ok(if is_seq_dim_2 { tensor } else { tensor.transposed() })
 }
 
 fn heads_first(tensor: Tensor, is_seq_dim_2: bool) -> Tensor {

@@ -139,12 +139,13 @@ impl Descriptor {
     }
 
     pub fn output<'a>(self, name: &str) -> Result<TensorMut<'a>> {
-        self.input(name).map(TensorMut)
+        // SAFETY: see the type. C's outputs are writable.
+        Ok(unsafe { TensorMut::assume_writable(self.input(name)?) })
     }
 
     #[inline(always)]
     pub fn optional_output<'a>(self, name: &str) -> Result<Option<TensorMut<'a>>> {
-        Ok(self.optional(name)?.map(TensorMut))
+        self.is_given().then(|| self.output(name)).transpose()
     }
 
     /// # Safety

@@ -54,7 +54,7 @@ impl WithVector for (Untiled<'_>, &mut Host) {
 }
 
 struct Untiled<'a> {
-    problem: &'a AttentionProblem,
+    problem: &'a AttentionProblem<'a>,
     /// With one token, a group's heads are the rows of one product, which reads K and V once.
     heads_per_task: usize,
 }

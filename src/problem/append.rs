@@ -1,48 +1,50 @@
 //! A validated cache append.
 
+use super::Validated;
 use super::batch::{Batch, PADDING, Placement};
 use super::check::{Arg, optional_view};
 use super::overlap::require_apart;
 use crate::dtype::DType;
 use crate::error::{Result, require};
 use crate::request::{Append, CacheWrite};
-use crate::tensor::Device;
+use crate::tensor::{Device, TensorMut};
 use crate::view::View;
 
 /// How float tokens enter a quantised cache. For an 8-bit one they are divided by a scale, rounded
 /// to nearest even, and saturated at ±127 or ±448; the scales are f32, indexed as its rows are.
 #[derive(Clone, Copy, Debug)]
-pub enum Quantize {
+pub enum Quantize<'a> {
     /// The scales are read.
-    Fixed(View),
+    Fixed(View<'a>),
     /// The scales are written: the token's largest magnitude over 127 or 448. A token of zeros
     /// gets scale 0, and one that holds a NaN gets NaN.
-    PerToken(View),
+    PerToken(View<'a>),
     /// The cache is in a block format, and is encoded as ggml does it. A block that holds a NaN gets
     /// a scale of NaN.
     Blocks,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Transfer {
+pub struct Transfer<'a> {
     /// `[B,H,S,D]` with contiguous rows.
-    pub tokens: View,
-    pub cache: View,
+    pub tokens: View<'a>,
+    pub cache: View<'a>,
     /// Without it, tokens and cache have one type and bytes are copied.
-    pub quantize: Option<Quantize>,
+    pub quantize: Option<Quantize<'a>>,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct AppendProblem {
-    pub batch: Batch,
-    pub key: Transfer,
+#[derive(Debug)]
+pub struct AppendProblem<'a> {
+    pub batch: Batch<'a>,
+    pub key: Transfer<'a>,
     /// The same shapes as `key`, but for the last dimension.
-    pub value: Option<Transfer>,
+    pub value: Option<Transfer<'a>>,
     /// Applies when neither `start_positions` nor `indices` is given.
     pub start_pos: usize,
-    pub start_positions: Option<View>,
+    pub start_positions: Option<View<'a>>,
     /// Indexed by the first and third dimensions of the tokens. The last duplicate wins.
-    pub indices: Option<View>,
+    pub indices: Option<View<'a>>,
+    _validated: (),
 }
 
 /// What a call names its tokens, cache, fixed scales and token scales.
@@ -51,23 +53,23 @@ const KEY: Names = ["key", "key_cache", "key_fixed_scales", "key_token_scales"];
 const VALUE: Names = ["value", "value_cache", "value_fixed_scales", "value_token_scales"];
 const ALONE: Names = ["value", "cache", "fixed_scales", "token_scales"];
 
-impl AppendProblem {
-    pub fn new(request: &Append, device: Device) -> Result<Self> {
+impl<'a> AppendProblem<'a> {
+    pub fn new(request: &'a Append, device: Device) -> Result<Validated<Self>> {
         Self::named(request, KEY, true, device)
     }
 
     /// For `update_cache`, which calls its one cache and its tokens by other names, and has no
     /// padding tokens.
-    pub fn of_update_cache(request: &Append, device: Device) -> Result<Self> {
+    pub fn of_update_cache(request: &'a Append, device: Device) -> Result<Validated<Self>> {
         Self::named(request, ALONE, false, device)
     }
 
     fn named(
-        request: &Append,
+        request: &'a Append,
         key_names: Names,
         allow_padding: bool,
         device: Device,
-    ) -> Result<Self> {
+    ) -> Result<Validated<Self>> {
         let (key, tokens, cache) = transfer(&request.key, key_names, device)?;
         let value =
             request.value.as_ref().map(|write| transfer(write, VALUE, device)).transpose()?;
@@ -109,12 +111,13 @@ impl AppendProblem {
             indices: optional_view("indices", request.indices.as_ref(), device, |arg| {
                 arg.dtype(&DType::INDICES)?.shape(&[tokens.view.shape[0], batch.tokens])
             })?,
+            _validated: (),
         };
         problem.check_overlap(key_names)?;
         if device == Device::Host && !problem.is_empty() {
             problem.check_positions(allow_padding)?;
         }
-        Ok(problem)
+        Ok(Validated(problem))
     }
 
     /// There is nothing to write.
@@ -122,7 +125,7 @@ impl AppendProblem {
         self.batch.size == 0 || self.transfers().all(|transfer| transfer.tokens.is_empty())
     }
 
-    pub fn transfers(&self) -> impl Iterator<Item = &Transfer> {
+    pub fn transfers(&self) -> impl Iterator<Item = &Transfer<'a>> {
         std::iter::once(&self.key).chain(&self.value)
     }
 
@@ -214,7 +217,7 @@ pub fn require_room(name: &str, start: i64, count: usize, slots: usize) -> Resul
 }
 
 /// A transfer's tensors, in the order of [`Names`].
-fn views(transfer: Option<&Transfer>) -> [Option<&View>; 4] {
+fn views<'a>(transfer: Option<&'a Transfer>) -> [Option<&'a View<'a>>; 4] {
     let Some(Transfer { tokens, cache, quantize }) = transfer else { return [None; 4] };
     match quantize {
         None | Some(Quantize::Blocks) => [Some(tokens), Some(cache), None, None],
@@ -223,10 +226,14 @@ fn views(transfer: Option<&Transfer>) -> [Option<&View>; 4] {
     }
 }
 
-fn transfer(write: &CacheWrite, names: Names, device: Device) -> Result<(Transfer, Arg, Arg)> {
+fn transfer<'a>(
+    write: &'a CacheWrite,
+    names: Names,
+    device: Device,
+) -> Result<(Transfer<'a>, Arg<'a>, Arg<'a>)> {
     let [tokens_name, cache_name, fixed_name, per_token_name] = names;
     let tokens = Arg::new(tokens_name, &write.tokens, device)?.rows()?;
-    let cache = Arg::new(cache_name, &write.cache.0, device)?.rows()?;
+    let cache = Arg::new(cache_name, write.cache.described(), device)?.rows()?;
     let ([pages, heads, page_size, _], head_size) = (cache.view.shape, cache.view.head_size());
     tokens.size(1, "head count", heads, cache_name)?;
     if cache.view.dtype.is_block_format() {
@@ -242,12 +249,12 @@ fn transfer(write: &CacheWrite, names: Names, device: Device) -> Result<(Transfe
         })
     };
     let fixed = scales(fixed_name, write.fixed_scales.as_ref())?;
-    let per_token = scales(per_token_name, write.token_scales.as_ref().map(|scales| &scales.0))?;
+    let per_token = scales(per_token_name, write.token_scales.as_ref().map(TensorMut::described))?;
     require!(
         fixed.is_none() || per_token.is_none(),
         "{fixed_name} and {per_token_name} are both given; expected one"
     );
-    if let Some(View { shape, .. }) = per_token {
+    if let Some(shape) = per_token.map(|scales| scales.shape) {
         require!(
             shape == rows,
             "{per_token_name} has shape {shape:?}; expected {rows:?}, a scale for each cached token"

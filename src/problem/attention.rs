@@ -1,5 +1,6 @@
 //! A validated attention call.
 
+use super::Validated;
 use super::batch::{Batch, Placement};
 use super::check::{Arg, optional_view};
 use super::overlap::require_apart;
@@ -7,78 +8,80 @@ use crate::dtype::DType;
 use crate::error::{Result, error, require};
 use crate::request::{Attention, Operand, Precision};
 use crate::tensor::{Device, Workspace};
-use crate::view::View;
+use crate::view::{Layout, View};
 use crate::visibility::{VisibleKeys, Window};
 
 /// Q, K or V as `[B,H,S,D]`, with contiguous rows.
 #[derive(Clone, Copy, Debug)]
-pub struct Input {
+pub struct Input<'a> {
     /// The output's type, int8 or e4m3. A cache may also be in a block format, or hold 16-bit floats
     /// where the output is f32.
-    pub values: View,
+    pub values: View<'a>,
     /// f32, indexed as the rows of `values` are. Present exactly when they are 8-bit.
-    pub scales: Option<View>,
+    pub scales: Option<View<'a>>,
     /// int8, indexed likewise. Only beside int8 values.
-    pub zero_points: Option<View>,
+    pub zero_points: Option<View<'a>>,
     /// Head `h` has the scales of head `h / heads_per_scale`: 1, or the group size for a Q that
     /// is scaled by KV head.
     pub heads_per_scale: usize,
 }
 
-impl Input {
-    fn unscaled(values: View) -> Self {
+impl<'a> Input<'a> {
+    fn unscaled(values: View<'a>) -> Self {
         Self { values, scales: None, zero_points: None, heads_per_scale: 1 }
     }
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct DynamicMask {
+pub struct DynamicMask<'a> {
     /// `[B,Hkv,slots]`: f32, or the output's type.
-    pub scores: View,
+    pub scores: View<'a>,
     /// At least 1, and at most `max(slots, 1)`.
     pub keep: usize,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct AttentionProblem {
-    pub batch: Batch,
+#[derive(Debug)]
+pub struct AttentionProblem<'a> {
+    pub batch: Batch<'a>,
     pub q_heads: usize,
     pub kv_heads: usize,
     pub head_size: usize,
     pub value_size: usize,
-    pub q: Input,
-    pub k: Input,
-    pub v: Input,
-    pub out: View,
+    pub q: Input<'a>,
+    pub k: Input<'a>,
+    pub v: Input<'a>,
+    pub out: View<'a>,
     /// f32, indexed as the rows of `out` are.
-    pub lse: Option<View>,
+    pub lse: Option<View<'a>>,
     /// Indexed as the rows of `out` are, and then by key: bool, or any float type.
-    pub mask: Option<View>,
+    pub mask: Option<View<'a>>,
     /// Every sequence's valid keys, or with `kv_lens` or `k_offsets` their upper bound.
     pub max_kv_len: usize,
-    pub kv_lens: Option<View>,
+    pub kv_lens: Option<View<'a>>,
     /// With neither this nor `start_positions`, a sequence's last row sits at its last valid key.
     pub start_pos: Option<i64>,
-    pub start_positions: Option<View>,
+    pub start_positions: Option<View<'a>>,
     pub window: Window,
     pub scale: f32,
     /// Positive.
     pub softcap: Option<f32>,
     /// `[Hq]`: f32, or the output's type.
-    pub sinks: Option<View>,
-    pub dynamic_mask: Option<DynamicMask>,
+    pub sinks: Option<View<'a>>,
+    pub dynamic_mask: Option<DynamicMask<'a>>,
     pub precision: Precision,
     pub batch_invariant: bool,
     /// The caller's scratch, as `shape[0]` bytes of any alignment.
-    pub workspace: Option<View>,
+    pub workspace: Option<View<'a>>,
+    pub(super) _validated: (),
 }
 
-impl AttentionProblem {
-    pub fn new(request: &Attention, device: Device) -> Result<Self> {
+impl<'a> AttentionProblem<'a> {
+    pub fn new(request: &'a Attention, device: Device) -> Result<Validated<Self>> {
         let q = Arg::new("q", &request.q.values, device)?.rows()?;
         let k = Arg::new("k", &request.k.values, device)?.rows()?;
         let v = Arg::new("v", &request.v.values, device)?.rows()?;
-        let out = Arg::new("out", &request.out.0, device)?.rows()?.dtype(&DType::FLOATS)?;
+        let out =
+            Arg::new("out", request.out.described(), device)?.rows()?.dtype(&DType::FLOATS)?;
         if !q.view.dtype.is_quantized() {
             out.dtype(&[q.dtype(&DType::FLOATS)?.view.dtype])?;
         }
@@ -118,13 +121,14 @@ impl AttentionProblem {
             precision: request.precision,
             batch_invariant: request.batch_invariant,
             workspace: None,
+            _validated: (),
         };
         problem.add_optional_tensors(request)?;
         problem.check_overlap()?;
         if device == Device::Host {
             problem.check_indices()?;
         }
-        Ok(problem)
+        Ok(Validated(problem))
     }
 
     /// Query heads per KV head.
@@ -157,7 +161,7 @@ impl AttentionProblem {
     }
 
     /// In place, so that an absent one costs a test and no copy.
-    fn add_optional_tensors(&mut self, request: &Attention) -> Result<()> {
+    fn add_optional_tensors(&mut self, request: &'a Attention) -> Result<()> {
         let (batch, dtype, device) = (&self.batch, self.out.dtype, self.out.device);
         for (input, operand, names) in [
             (&mut self.q, &request.q, ["q", "q_scales", "q_zero_points"]),
@@ -173,7 +177,7 @@ impl AttentionProblem {
         }
         let [q_batch, q_heads, tokens, _] = self.out.shape;
         if let Some(lse) = &request.lse {
-            let lse = Arg::new("lse", &lse.0, device)?.dtype(&[DType::F32])?;
+            let lse = Arg::new("lse", lse.described(), device)?.dtype(&[DType::F32])?;
             self.lse = Some(lse.shape(&[q_batch, q_heads, tokens])?.view);
         }
         if let Some(mask) = &request.attn_mask {
@@ -254,6 +258,13 @@ impl AttentionProblem {
     }
 }
 
+impl Validated<AttentionProblem<'_>> {
+    /// Hides every key from `count` on.
+    pub fn limit_keys(&mut self, count: usize) {
+        self.0.max_kv_len = self.max_kv_len.min(count);
+    }
+}
+
 fn placement<'a>(request: &'a Attention) -> Result<Placement<'a>> {
     if request.k_offsets.is_some() {
         for (name, by_key) in
@@ -304,13 +315,13 @@ fn check_shapes(q: &Arg, k: &Arg, v: &Arg, out: &Arg, device: Device) -> Result<
 }
 
 /// An input whose type is not simply the output's.
-fn converted_input(
-    operand: &Operand,
+fn converted_input<'a>(
+    operand: &Operand<'a>,
     [name, scales_name, zero_points_name]: [&'static str; 3],
     float: DType,
     kv_heads: usize,
     device: Device,
-) -> Result<Input> {
+) -> Result<Input<'a>> {
     let values = Arg::new(name, &operand.values, device)?;
     match (operand.scales, operand.zero_points) {
         (None, None) => {
@@ -337,8 +348,9 @@ fn converted_input(
         }
     };
     let [batch, heads, tokens, _] = values.view.shape;
-    let by_kv_head =
-        operand.scales.is_some_and(|scales| kv_heads > 1 && scales.shape[1] == kv_heads);
+    let by_kv_head = operand
+        .scales
+        .is_some_and(|scales| kv_heads > 1 && scales.shape().get(1) == Some(&kv_heads));
     let full = [batch, if by_kv_head { kv_heads } else { heads }, tokens, 1];
     let per_row = |name, tensor, dtype| {
         optional_view(name, tensor, device, |arg| arg.dtype(&[dtype])?.broadcast_from_left(full))
@@ -378,12 +390,12 @@ fn softcap(cap: f64) -> Result<Option<f32>> {
     Ok((cap < 1e30).then_some(cap as f32))
 }
 
-fn dynamic_mask(
-    request: &Attention,
+fn dynamic_mask<'a>(
+    request: &'a Attention,
     batch: &Batch,
     kv_heads: usize,
     float: DType,
-) -> Result<Option<DynamicMask>> {
+) -> Result<Option<DynamicMask<'a>>> {
     let scores = optional_view("key_scores", request.key_scores.as_ref(), batch.device, |arg| {
         arg.dtype(&[DType::F32, float])?.shape(&[batch.size, kv_heads, batch.slots])
     })?;
@@ -396,17 +408,16 @@ fn dynamic_mask(
     Ok(scores.map(|scores| DynamicMask { scores, keep: keep.min(batch.slots.max(1)) }))
 }
 
-fn workspace(lent: &Workspace, device: Device) -> Result<View> {
-    let &Workspace { data, len, .. } = lent;
-    require!(
-        lent.device == device,
-        "workspace is on {}; expected the context's device, {device}",
-        lent.device
-    );
+fn workspace<'a>(lent: &'a Workspace, device: Device) -> Result<View<'a>> {
+    let (data, len, place) = lent.parts();
+    require!(place == device, "workspace is on {place}; expected the context's device, {device}");
     require!(len == 0 || !data.is_null(), "workspace is null; expected memory for its {len} bytes");
     require!(
         len <= isize::MAX as usize && data.addr().checked_add(len).is_some(),
         "workspace has a size of {len} bytes, which overflows"
     );
-    Ok(View { data, dtype: DType::I8, device, shape: [len, 1, 1, 1], strides: [1, 0, 0, 0] })
+    let layout =
+        Layout { data, dtype: DType::I8, device, shape: [len, 1, 1, 1], strides: [1, 0, 0, 0] };
+    // SAFETY: these are the workspace's bytes.
+    Ok(unsafe { View::new(layout) })
 }

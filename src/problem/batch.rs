@@ -9,18 +9,18 @@ use crate::tensor::{Device, Tensor};
 use crate::view::View;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Batch {
+pub struct Batch<'a> {
     pub device: Device,
     /// The number of sequences.
     pub size: usize,
     /// Tokens of each sequence or, with `q_offsets`, of all sequences together.
     pub tokens: usize,
     /// `[size + 1]`. With it, token tensors have a batch size of 1.
-    pub q_offsets: Option<View>,
+    pub q_offsets: Option<View<'a>>,
     /// `[size + 1]`. With it, a cache has a batch size of 1, and each sequence owns a run of it.
-    pub k_offsets: Option<View>,
+    pub k_offsets: Option<View<'a>>,
     /// `[size, pages per sequence]`. With it, a cache's first dimension counts pages.
-    pub page_table: Option<View>,
+    pub page_table: Option<View<'a>>,
     /// The cache's first dimension.
     pub pages: usize,
     /// The cache's third dimension.
@@ -39,12 +39,12 @@ pub struct Placement<'a> {
 /// An index or a page that marks a padding token, which an append skips.
 pub const PADDING: i64 = -1;
 
-impl Batch {
+impl<'a> Batch<'a> {
     pub(super) fn new(
         device: Device,
         tokens: Arg,
         cache: Arg,
-        Placement { q_offsets, k_offsets, page_table }: Placement,
+        Placement { q_offsets, k_offsets, page_table }: Placement<'a>,
     ) -> Result<Self> {
         let q_offsets = optional_view("q_offsets", q_offsets, device, |arg| {
             arg.dtype(&DType::INDICES)?.rank(1)
@@ -102,8 +102,8 @@ impl Batch {
     pub(super) fn per_sequence(
         &self,
         name: &'static str,
-        tensor: Option<&Tensor>,
-    ) -> Result<Option<View>> {
+        tensor: Option<&Tensor<'a>>,
+    ) -> Result<Option<View<'a>>> {
         optional_view(name, tensor, self.device, |arg| {
             arg.dtype(&DType::INDICES)?.shape(&[self.size])
         })

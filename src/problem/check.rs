@@ -5,28 +5,29 @@ use std::fmt;
 use crate::dtype::{BLOCK_VALUES, DType};
 use crate::error::{Result, require};
 use crate::tensor::{Device, Tensor};
-use crate::view::View;
+use crate::view::{Layout, View};
 
 /// Each dimension is below this, so kernels may count rows and keys in 32 bits.
 pub const DIMENSION_LIMIT: usize = 1 << 31;
 
 /// A tensor that is sound to address, with the name that refusals give it.
 #[derive(Clone, Copy)]
-pub struct Arg {
+pub struct Arg<'a> {
     pub name: &'static str,
-    pub view: View,
+    pub view: View<'a>,
     rank: usize,
 }
 
 // The checks that every call makes are inlined, or passing `self` along would cost more than they do.
-impl Arg {
-    pub fn new(name: &'static str, tensor: &Tensor, device: Device) -> Result<Self> {
-        let &Tensor { data, dtype, rank, shape, strides, .. } = tensor;
+impl<'a> Arg<'a> {
+    pub fn new(name: &'static str, tensor: &Tensor<'a>, device: Device) -> Result<Self> {
+        let (data, dtype) = (tensor.as_ptr().cast_mut().cast::<u8>(), tensor.dtype());
+        let (rank, (shape, strides)) = (tensor.shape().len(), tensor.padded());
         let sizes = &shape[..rank];
         require!(
-            tensor.device == device,
+            tensor.device() == device,
             "{name} is on {}; expected the context's device, {device}",
-            tensor.device
+            tensor.device()
         );
         require!(
             shape.iter().fold(0, |bits, size| bits | size) < DIMENSION_LIMIT,
@@ -55,13 +56,15 @@ impl Arg {
         );
         let strides =
             std::array::from_fn(|dim| if empty || shape[dim] == 1 { 0 } else { strides[dim] });
-        Ok(Self { name, view: View { data, dtype, device, shape, strides }, rank })
+        // SAFETY: these are the tensor's elements, and no address among them overflows.
+        let view = unsafe { View::new(Layout { data, dtype, device, shape, strides }) };
+        Ok(Self { name, view, rank })
     }
 
     #[inline(always)]
     pub fn optional(
         name: &'static str,
-        tensor: Option<&Tensor>,
+        tensor: Option<&Tensor<'a>>,
         device: Device,
     ) -> Result<Option<Self>> {
         tensor.map(|tensor| Self::new(name, tensor, device)).transpose()
@@ -159,13 +162,10 @@ impl Arg {
 
     /// Each dimension is 1 or `full`'s; those that are missing at the start count as 1.
     pub fn broadcast_from_right(self, full: [usize; 4]) -> Result<Self> {
-        let mut view = self.view;
-        view.shape.rotate_left(self.rank);
-        view.strides.rotate_left(self.rank);
-        self.broadcast(view, full)
+        self.broadcast(self.view.permuted(std::array::from_fn(|dim| (dim + self.rank) % 4)), full)
     }
 
-    fn broadcast(self, view: View, full: [usize; 4]) -> Result<Self> {
+    fn broadcast(self, view: View<'a>, full: [usize; 4]) -> Result<Self> {
         require!(
             view.shape.iter().zip(full).all(|(&size, full)| size == 1 || size == full),
             "{} has shape {:?}; expected one that broadcasts to {full:?}",
@@ -178,12 +178,12 @@ impl Arg {
 
 /// Checks an optional tensor with `check`. Inlined, one that is absent costs a single test.
 #[inline(always)]
-pub fn optional_view(
+pub fn optional_view<'a>(
     name: &'static str,
-    tensor: Option<&Tensor>,
+    tensor: Option<&Tensor<'a>>,
     device: Device,
-    check: impl FnOnce(Arg) -> Result<Arg>,
-) -> Result<Option<View>> {
+    check: impl FnOnce(Arg<'a>) -> Result<Arg<'a>>,
+) -> Result<Option<View<'a>>> {
     Ok(Arg::optional(name, tensor, device)?.map(check).transpose()?.map(|arg| arg.view))
 }
 

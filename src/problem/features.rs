@@ -6,7 +6,7 @@ use crate::feature::{Feature, Features};
 use crate::view::View;
 use crate::visibility::Window;
 
-impl AttentionProblem {
+impl AttentionProblem<'_> {
     /// No pattern here has a `..`, so a new field does not compile until it is given a feature, or
     /// is marked with `_` as one that every kernel handles.
     pub fn features(&self) -> Features {
@@ -35,6 +35,7 @@ impl AttentionProblem {
             precision: _,
             batch_invariant,
             workspace: _,
+            _validated: _,
         } = self;
         let Batch {
             device: _,

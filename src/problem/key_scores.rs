@@ -1,5 +1,6 @@
 //! A validated request for the dynamic mask's key scores.
 
+use super::Validated;
 use super::check::{Arg, optional_view};
 use super::overlap::require_apart;
 use crate::dtype::DType;
@@ -9,41 +10,42 @@ use crate::view::View;
 
 /// `out[b,h,s] = exp(a[h] * softplus(dt_weight[h] · v[b,:,s,:] + dt_bias[h]))`.
 /// The weights are f32 or `v`'s type, with any strides.
-#[derive(Clone, Copy, Debug)]
-pub struct KeyScoresProblem {
+#[derive(Debug)]
+pub struct KeyScoresProblem<'a> {
     /// `[B,H,S,D]` of a float type, with contiguous rows.
-    pub v: View,
+    pub v: View<'a>,
     /// `[H, H*D]`.
-    pub dt_weight: View,
+    pub dt_weight: View<'a>,
     /// `[H]`.
-    pub dt_bias: Option<View>,
+    pub dt_bias: Option<View<'a>>,
     /// `[H]`.
-    pub a: View,
+    pub a: View<'a>,
     /// f32 `[B,H,S]`.
-    pub out: View,
+    pub out: View<'a>,
+    _validated: (),
 }
 
-impl KeyScoresProblem {
+impl<'a> KeyScoresProblem<'a> {
     pub fn new(
-        v: &Tensor,
-        dt_weight: &Tensor,
-        dt_bias: Option<&Tensor>,
-        a: &Tensor,
-        out: &TensorMut,
+        v: &Tensor<'a>,
+        dt_weight: &Tensor<'a>,
+        dt_bias: Option<&Tensor<'a>>,
+        a: &Tensor<'a>,
+        out: &'a TensorMut,
         device: Device,
-    ) -> Result<Self> {
+    ) -> Result<Validated<Self>> {
         let v = Arg::new("v", v, device)?.rows()?.dtype(&DType::FLOATS)?.view;
         let [batch, heads, tokens, size] = v.shape;
         require!(size > 0, "v has head size 0; expected 1 or more");
         let weights = [DType::F32, v.dtype];
-        let per_head = |arg: Arg| arg.dtype(&weights)?.shape(&[heads]);
+        let per_head = |arg: Arg<'a>| arg.dtype(&weights)?.shape(&[heads]);
         let dt_weight = Arg::new("dt_weight", dt_weight, device)?
             .dtype(&weights)?
             .shape(&[heads, heads * size])?
             .view;
         let dt_bias = optional_view("dt_bias", dt_bias, device, per_head)?;
         let a = per_head(Arg::new("a", a, device)?)?.view;
-        let out = Arg::new("out", &out.0, device)?
+        let out = Arg::new("out", out.described(), device)?
             .dtype(&[DType::F32])?
             .shape(&[batch, heads, tokens])?
             .view;
@@ -56,6 +58,6 @@ impl KeyScoresProblem {
                 ("a", Some(&a)),
             ],
         )?;
-        Ok(Self { v, dt_weight, dt_bias, a, out })
+        Ok(Validated(Self { v, dt_weight, dt_bias, a, out, _validated: () }))
     }
 }

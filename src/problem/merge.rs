@@ -1,5 +1,6 @@
 //! A validated merge of partial attention results.
 
+use super::Validated;
 use super::check::{Arg, optional_view};
 use super::overlap::require_apart;
 use crate::dtype::DType;
@@ -10,32 +11,32 @@ use crate::view::View;
 /// As many as fit in a CUDA kernel's parameters. More are merged in rounds.
 pub const MAX_MERGE_PARTS: usize = 32;
 
-#[derive(Clone, Copy, Debug)]
-pub struct MergeProblem {
-    parts: [(View, View); MAX_MERGE_PARTS],
+#[derive(Debug)]
+pub struct MergeProblem<'a> {
+    parts: [(View<'a>, View<'a>); MAX_MERGE_PARTS],
     count: usize,
     /// `[B,H,S,D]` of a float type, with contiguous rows.
-    pub out: View,
+    pub out: View<'a>,
     /// f32 `[B,H,S]`.
-    pub lse: Option<View>,
+    pub lse: Option<View<'a>>,
 }
 
-impl MergeProblem {
-    pub fn new<'a>(
-        parts: impl ExactSizeIterator<Item = Result<(Tensor<'a>, Tensor<'a>)>>,
-        out: &TensorMut,
-        lse: Option<&TensorMut>,
+impl<'a> MergeProblem<'a> {
+    pub fn new<'p: 'a>(
+        parts: impl ExactSizeIterator<Item = Result<(Tensor<'p>, Tensor<'p>)>>,
+        out: &'a TensorMut,
+        lse: Option<&'a TensorMut>,
         device: Device,
-    ) -> Result<Self> {
+    ) -> Result<Validated<Self>> {
         let count = parts.len();
         require!(
             (1..=MAX_MERGE_PARTS).contains(&count),
             "count is {count}; expected 1 to {MAX_MERGE_PARTS} parts"
         );
-        let out = Arg::new("out", &out.0, device)?.rows()?.dtype(&DType::FLOATS)?.view;
+        let out = Arg::new("out", out.described(), device)?.rows()?.dtype(&DType::FLOATS)?.view;
         require!(out.shape[3] > 0, "out has head size 0; expected 1 or more");
-        let check_lse = |arg: Arg| arg.dtype(&[DType::F32])?.shape(&out.shape[..3]);
-        let lse = optional_view("lse", lse.map(|lse| &lse.0), device, check_lse)?;
+        let check_lse = |arg: Arg<'a>| arg.dtype(&[DType::F32])?.shape(&out.shape[..3]);
+        let lse = optional_view("lse", lse.map(TensorMut::described), device, check_lse)?;
         let mut problem = Self { parts: [(out, out); MAX_MERGE_PARTS], count, out, lse };
         for (slot, part) in problem.parts.iter_mut().zip(parts) {
             let (part_out, part_lse) = part?;
@@ -52,12 +53,12 @@ impl MergeProblem {
                 &[("part_outs", Some(&slot.0)), ("part_lses", Some(&slot.1))],
             )?;
         }
-        Ok(problem)
+        Ok(Validated(problem))
     }
 
     /// Each part's output and log-sum-exp, typed and shaped as `out` and `lse`. A row of a part
     /// whose log-sum-exp is -inf counts for nothing, whatever it holds.
-    pub fn parts(&self) -> &[(View, View)] {
+    pub fn parts(&self) -> &[(View<'a>, View<'a>)] {
         &self.parts[..self.count]
     }
 }

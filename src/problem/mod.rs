@@ -13,6 +13,8 @@ mod key_scores;
 mod merge;
 mod overlap;
 
+use std::ops::Deref;
+
 pub use append::{AppendProblem, Quantize, Transfer, require_room};
 pub use attention::{AttentionProblem, DynamicMask, Input};
 #[cfg(feature = "cuda")]
@@ -22,3 +24,16 @@ pub use key_scores::KeyScoresProblem;
 pub use merge::MAX_MERGE_PARTS;
 pub use merge::MergeProblem;
 pub use overlap::require_apart;
+
+/// A problem as validation left it. It can be read, but neither changed nor copied.
+#[derive(Debug)]
+pub struct Validated<Problem>(Problem);
+
+impl<Problem> Deref for Validated<Problem> {
+    type Target = Problem;
+
+    #[inline(always)]
+    fn deref(&self) -> &Problem {
+        &self.0
+    }
+}

@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use crate::error::{Result, require};
-use crate::view::View;
+use crate::view::{Layout, View};
 
 /// A tensor of a call, if it was given.
-pub type Named<'a> = (&'static str, Option<&'a View>);
+pub type Named<'a> = (&'static str, Option<&'a View<'a>>);
 
 /// Refuses an output that overlaps itself or another output, or whose byte range meets an input's.
 pub fn require_apart(outputs: &[Named], inputs: &[Named]) -> Result<()> {
@@ -37,7 +37,7 @@ pub fn require_apart(outputs: &[Named], inputs: &[Named]) -> Result<()> {
     Ok(())
 }
 
-fn given<'a>(tensors: &[Named<'a>]) -> impl Iterator<Item = (&'static str, &'a View)> {
+fn given<'a>(tensors: &[Named<'a>]) -> impl Iterator<Item = (&'static str, &'a View<'a>)> {
     tensors.iter().filter_map(|&(name, view)| Some((name, view.filter(|view| !view.is_empty())?)))
 }
 
@@ -46,13 +46,13 @@ fn ranges_meet(a: &Range<usize>, b: &Range<usize>) -> bool {
 }
 
 /// Two tensors of one layout that share no element, as K and V do in a `[pages,2,…]` pool.
-fn interleaved(a: &View, b: &View) -> bool {
+fn interleaved(a: &Layout, b: &Layout) -> bool {
     let distance = a.data.addr().abs_diff(b.data.addr()) / a.dtype.size();
     (a.dtype, a.shape, a.strides) == (b.dtype, b.shape, b.strides) && !collides(a, distance, true)
 }
 
 /// A quick proof that no two elements collide, for [B,H,S,D] and [B,S,H,D].
-fn is_nested(view: &View) -> bool {
+fn is_nested(view: &Layout) -> bool {
     [[3, 2, 1, 0], [3, 1, 2, 0]].iter().any(|order| {
         let mut reach = 0;
         order.iter().all(|&dim| {
@@ -65,7 +65,7 @@ fn is_nested(view: &View) -> bool {
 }
 
 /// Whether two elements of the view lie `distance` apart. `same_counts`: they may be one element.
-fn collides(view: &View, distance: usize, same_counts: bool) -> bool {
+fn collides(view: &Layout, distance: usize, same_counts: bool) -> bool {
     let mut dims: [(i64, i64); 4] =
         std::array::from_fn(|dim| (view.shape[dim] as i64 - 1, view.strides[dim] as i64));
     dims.sort_unstable_by_key(|&(_, stride)| Reverse(stride));
@@ -101,7 +101,7 @@ mod tests {
         let shape = [2, 3, 2, 2];
         for code in 0..13 * 13 * 13 {
             let strides = [code % 13, code / 13 % 13, code / 169, 1];
-            let view = View {
+            let view = Layout {
                 data: std::ptr::null_mut(),
                 dtype: DType::I8,
                 device: crate::Device::Host,

@@ -30,8 +30,8 @@ impl<'a> CacheWrite<'a> {
 
     /// The cache as attention reads it.
     fn operand(&self) -> Operand<'_> {
-        let token_scales = self.token_scales.as_ref().map(|scales| scales.0);
-        Operand { scales: token_scales.or(self.fixed_scales), ..self.cache.0.into() }
+        let token_scales = self.token_scales.as_ref().map(|scales| *scales.described());
+        Operand { scales: token_scales.or(self.fixed_scales), ..(*self.cache.described()).into() }
     }
 }
 

@@ -78,14 +78,14 @@ fn reference(problem: &AttentionProblem, rows: usize) -> Vec<f64> {
 
 /// Runs a request, holds it to `bound`, and returns the features that it needed.
 fn check(cpu: &mut Cpu, request: &Attention, rows: usize, bound: f64) -> Features {
-    let problem = AttentionProblem::new(request, Device::Host).unwrap();
-    cpu.attention(&problem).unwrap();
+    let problem = &AttentionProblem::new(request, Device::Host).unwrap();
+    cpu.attention(problem).unwrap();
     let result = |row| {
         let lse = problem.lse.map(|lse| lse.float([0, 0, row]));
         (0..SIZE).map(move |i| problem.out.float([0, 0, row, i])).chain(lse)
     };
     let (mut error, mut norm) = (0.0, 0.0);
-    for (got, expected) in (0..rows).flat_map(result).zip(reference(&problem, rows)) {
+    for (got, expected) in (0..rows).flat_map(result).zip(reference(problem, rows)) {
         error += (f64::from(got) - expected).powi(2);
         norm += expected * expected;
     }

@@ -66,7 +66,7 @@ impl<V: Vector> Multiplier<V> {
 }
 
 pub struct CacheReader<'a, V: Vector> {
-    view: &'a View,
+    view: &'a View<'a>,
     multiplier: Multiplier<V>,
     /// The rows of each head that the cache is multiplied with.
     rows: usize,

@@ -50,7 +50,7 @@ const BLOCKS_PER_CARRY: usize = 4;
 
 #[derive(Clone, Copy)]
 pub struct Decode<'a, V> {
-    problem: &'a AttentionProblem,
+    problem: &'a AttentionProblem<'a>,
     target: Target,
     /// The candidates for Q·K and for P·V, among which a task's rows decide.
     qk: Kernels,

@@ -66,7 +66,7 @@ struct Product<V: Vector> {
 /// The kernel's products and dimensions for one problem.
 #[derive(Clone, Copy)]
 pub struct Prefill<'a, V: Vector> {
-    problem: &'a AttentionProblem,
+    problem: &'a AttentionProblem<'a>,
     qk: Product<V>,
     pv: Product<V>,
     /// The words of an encoded query or key, and the values of a row, padded to whole tiles.

@@ -90,7 +90,7 @@ impl<'a> Selector<'a> {
     }
 }
 
-fn dynamic_mask<'a>(sequence: &Sequence<'a>) -> &'a DynamicMask {
+fn dynamic_mask<'a>(sequence: &Sequence<'a>) -> &'a DynamicMask<'a> {
     sequence.problem.dynamic_mask.as_ref().expect("only a dynamic mask top_k")
 }
 

@@ -6,7 +6,6 @@ use fastrand::Rng;
 
 use crate::feature::Feature::{self, *};
 use crate::feature::Features;
-use crate::problem::AttentionProblem;
 use crate::{Attention, DType, Device, Precision, Tensor, TensorMut};
 
 pub const WINDOW_LEFT: usize = 150;
@@ -261,11 +260,11 @@ impl Case {
 
     /// # Safety
     /// Unless the problem is only planned, `place` returns device memory that holds the array.
-    pub unsafe fn problem(
+    pub unsafe fn request(
         &self,
         arrays: &Arrays,
         place: &dyn Fn(&Array) -> u64,
-    ) -> AttentionProblem {
+    ) -> Attention<'static> {
         let tensor = |array: &Array| {
             let Array { dtype, shape, strides, .. } = array;
             // SAFETY: the caller's promise.
@@ -303,7 +302,6 @@ impl Case {
         call.scale = Some(self.scale());
         call.precision = self.precision;
         call.batch_invariant = self.has(BatchInvariant);
-        AttentionProblem::new(&call, Device::Cuda)
-            .unwrap_or_else(|error| panic!("{self:?}: {error}"))
+        call
     }
 }

@@ -10,6 +10,7 @@ use crate::cuda::plan::Planner;
 use crate::cuda::runtime::device::Device;
 use crate::error::Result;
 use crate::feature::Features;
+use crate::problem::AttentionProblem;
 
 const SEEDS: u64 = 40_000;
 
@@ -29,7 +30,8 @@ pub fn plan(case: &Case, device: &Device) -> Result<Planned> {
         address.get()
     };
     // SAFETY: the problem is only planned.
-    let problem = unsafe { case.problem(&case.arrays(), &far_apart) };
+    let request = unsafe { case.request(&case.arrays(), &far_apart) };
+    let problem = AttentionProblem::new(&request, crate::Device::Cuda).unwrap();
     let mut planner = Planner::default();
     let plan = planner.plan(&problem, &mut Params::new(&problem), device)?;
     let declared = |function| every_kernel().find(|kernel| kernel.function == function);

@@ -19,6 +19,7 @@ use crate::cuda::runtime::device::Limits;
 use crate::cuda::runtime::device::tests::RTX_4090;
 use crate::cuda::runtime::driver::{call, device_count};
 use crate::cuda::runtime::scratch::Needs;
+use crate::problem::AttentionProblem;
 use crate::{DType, E4m3, Precision, bf16, f16};
 
 /// Calls the driver as a host program would.
@@ -86,7 +87,8 @@ fn check(cuda: &mut Cuda, case: &Case) -> Result<(), String> {
         address
     };
     // SAFETY: the arrays are uploaded, and freed only once the results have been read.
-    let problem = unsafe { case.problem(&arrays, &place) };
+    let request = unsafe { case.request(&arrays, &place) };
+    let problem = AttentionProblem::new(&request, crate::Device::Cuda).unwrap();
     cuda.attention(&problem).unwrap();
 
     let (power, bound) = match (case.precision, case.dtype) {
