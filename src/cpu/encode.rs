@@ -2,7 +2,6 @@
 
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 
-use super::quantize::Quantizer;
 use crate::cpu::microkernels::Format;
 use crate::dtype::DType;
 use crate::problem::{AttentionProblem, Input};
@@ -76,15 +75,14 @@ pub fn dequantize<V: Vector>(input: &Input, at: [usize; 3], factor: f32, to: &mu
     }
 }
 
-/// Encodes a query in `format`, with `factor` in its scale or in its values. A float query needs a
-/// `quantizer` for an integer format.
+/// Encodes a query in `format`, with `factor` in its scale or in its values. For an integer format it
+/// is int8 already.
 #[inline(always)]
 pub fn query<V: Vector>(
     format: Format,
     input: &Input,
     at: [usize; 3],
     factor: f32,
-    quantizer: Option<&mut Quantizer<V>>,
     to: &mut [V],
 ) -> Affine {
     let scale = match format {
@@ -94,14 +92,19 @@ pub fn query<V: Vector>(
         }
         Format::Bf16 => {
             let exact = math::exact_part(factor);
-            rows::load::<V, f32>(input.values.row(at), to);
-            for words in to {
-                let (low, high) = words.unpack_bf16();
-                *words = (low * V::splat(exact)).pack_bf16(high * V::splat(exact));
-            }
+            rows::load_and_map::<V, f32>(
+                input.values.row(at),
+                to,
+                #[inline(always)]
+                |words| {
+                    let low = words.map_bits(|word| word << 16) * V::splat(exact);
+                    let high = words.map_bits(|word| word & 0xffff_0000) * V::splat(exact);
+                    low.zip_bits(high, |low, high| low >> 16 | high & 0xffff_0000)
+                },
+            );
             factor / exact
         }
-        _ => return integer_query(format, input, at, factor, quantizer, to),
+        _ => return integer_query(format, input, at, factor, to),
     };
     Affine { scale, zero: 0.0, sum: 0.0 }
 }
@@ -112,17 +115,10 @@ fn integer_query<V: Vector>(
     input: &Input,
     at: [usize; 3],
     factor: f32,
-    quantizer: Option<&mut Quantizer<V>>,
     to: &mut [V],
 ) -> Affine {
-    let Affine { scale, zero, sum } = match quantizer.filter(|_| input.values.dtype != DType::I8) {
-        Some(quantizer) => {
-            real_values(input, at, 1.0, quantizer.row());
-            quantizer.quantize(format, to)
-        }
-        None => stored_integers(format, input, at, to),
-    };
-    let offset = if let Format::I8 { query_offset } = format { query_offset } else { 0 };
+    let Affine { scale, zero, sum } = stored_integers(format, input, at, to);
+    let offset = format.query_offset();
     if offset != 0 {
         for byte in cast_slice_mut::<V, u8>(to) {
             *byte = byte.wrapping_add(offset);
@@ -143,12 +139,7 @@ pub fn stored_integers<V: Vector>(
     at: [usize; 3],
     to: &mut [V],
 ) -> Affine {
-    Affine { sum: integers(format, input.values.row(at), to), ..Affine::stored(input, at) }
-}
-
-/// Lays int8 out in an integer format, and returns their sum.
-#[inline(always)]
-pub fn integers<V: Vector>(format: Format, bytes: &[u8], to: &mut [V]) -> f32 {
+    let bytes = input.values.row(at);
     if format == Format::I16 {
         rows::load::<V, I8Pairs>(bytes, to)
     } else {
@@ -158,5 +149,5 @@ pub fn integers<V: Vector>(format: Format, bytes: &[u8], to: &mut [V]) -> f32 {
     for &byte in bytes {
         sum += i32::from(byte as i8);
     }
-    sum as f32
+    Affine { sum: sum as f32, ..Affine::stored(input, at) }
 }

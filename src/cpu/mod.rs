@@ -16,6 +16,7 @@ mod mask;
 mod merge;
 mod microkernels;
 mod modifiers;
+mod pass;
 mod prefill;
 mod quantize;
 mod schedule;

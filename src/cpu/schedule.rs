@@ -79,11 +79,11 @@ impl<'a> Planner<'a> {
         let top_k = keys > self.keys_without_top_k();
         let prefill = match top_k {
             false => rows >= self.limits.prefill_from,
-            // Evictions cost about what three tokens' own selections do, and a sort what eight do.
-            true if topk::evicts(problem) => {
+            // A selection that rows share costs about what three tokens' own do.
+            true => {
                 rows >= self.limits.prefill_from.min(4 * problem.group())
+                    && keys <= topk::MAX_PREFILL_KEYS
             }
-            true => rows >= 8 * problem.group() && keys <= topk::MAX_PREFILL_KEYS,
         };
         Method { prefill, top_k }
     }

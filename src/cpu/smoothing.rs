@@ -20,17 +20,9 @@ const SAMPLES: usize = 32;
 /// A mask's addend below this takes a key out of the sample.
 const OUTWEIGHED: f32 = -100.0;
 
-/// What a key has lost: `length` times one of the directions.
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
-pub struct Component {
-    pub direction: u32,
-    pub length: f32,
-}
-
 /// The products of a row with [`DIRECTIONS`] others that lie one after another.
 #[inline(always)]
-pub fn products<V: Vector>(row: &[V], others: &[V]) -> [f32; DIRECTIONS] {
+fn products<V: Vector>(row: &[V], others: &[V]) -> [f32; DIRECTIONS] {
     let mut sums = [V::zero(); DIRECTIONS];
     for (nth, sum) in sums.iter_mut().enumerate() {
         for (&x, &y) in row.iter().zip(&others[nth * row.len()..]) {
@@ -40,19 +32,52 @@ pub fn products<V: Vector>(row: &[V], others: &[V]) -> [f32; DIRECTIONS] {
     V::sums(sums)
 }
 
-/// Takes from a key its component along the nearest of the directions.
+/// The components along each direction of the rows in the lanes of `channels`.
 #[inline(always)]
-pub fn smooth<V: Vector>(key: &mut [V], directions: &[V]) -> Component {
-    let lengths = products(key, directions);
-    let mut nearest = 0;
-    for other in 1..DIRECTIONS {
-        nearest = if lengths[other].abs() > lengths[nearest].abs() { other } else { nearest };
+pub fn components<V: Vector>(channels: &[V], directions: &[V]) -> [V; DIRECTIONS] {
+    let (directions, mut sums) = (split(directions, channels.len()), [V::zero(); DIRECTIONS]);
+    for (i, &channel) in channels.iter().enumerate() {
+        for nth in 0..DIRECTIONS {
+            sums[nth] = channel.mul_add(V::splat(directions[nth][i]), sums[nth]);
+        }
     }
-    let (length, direction) = (lengths[nearest], &directions[nearest * key.len()..]);
-    for (key, &direction) in key.iter_mut().zip(direction) {
-        *key = direction.mul_add(V::splat(-length), *key);
+    sums
+}
+
+/// Takes from the key in each lane its component along the nearest direction. Returns that
+/// direction's index, as the bits of a u32, and the component.
+#[inline(always)]
+pub fn smooth<V: Vector>(channels: &mut [V], directions: &[V]) -> (V, V) {
+    let all = components(channels, directions);
+    // The components to take away: 0 along all the directions but one.
+    let (mut taken, mut index, mut length) = ([V::zero(); DIRECTIONS], V::zero(), all[0]);
+    taken[0] = length;
+    for nth in 1..DIRECTIONS {
+        let (best, other) = (length.max(V::zero() - length), all[nth].max(V::zero() - all[nth]));
+        for earlier in &mut taken[..nth] {
+            *earlier = best.if_below(other, V::zero(), *earlier);
+        }
+        taken[nth] = best.if_below(other, all[nth], V::zero());
+        index = best.if_below(other, V::splat(f32::from_bits(nth as u32)), index);
+        length = best.if_below(other, all[nth], length);
     }
-    Component { direction: nearest as u32, length }
+    let directions = split(directions, channels.len());
+    for (i, channel) in channels.iter_mut().enumerate() {
+        for nth in 0..DIRECTIONS {
+            *channel = taken[nth].mul_add(V::splat(-directions[nth][i]), *channel);
+        }
+    }
+    (index, length)
+}
+
+/// The first `size` elements of each direction.
+#[inline(always)]
+fn split<V: Vector>(directions: &[V], size: usize) -> [&[f32]; DIRECTIONS] {
+    let stride = directions.len() / DIRECTIONS * V::LANES;
+    from_fn(
+        #[inline(always)]
+        |nth| &floats(directions)[nth * stride..][..size],
+    )
 }
 
 /// Room for [`find_directions`], at this many vectors a key.

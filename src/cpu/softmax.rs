@@ -10,10 +10,6 @@ use crate::view::View;
 /// follows. Most blocks then need no rescaling, and weights of up to 2^8 cost no accuracy.
 pub const RESCALE_THRESHOLD: f32 = 8.0;
 
-/// The `unit` of a row whose weighted sum of values overflowed, and was computed again. It exceeds
-/// the largest sum of weights: 2^31 keys of 2^8 each.
-pub const LARGE_UNIT: f32 = (1u64 << 40) as f32;
-
 /// A row's keys so far have weights `e^(score - row_max)`, which add up to `sum`. Beside this goes
 /// the sum of their values by those weights. A `sum` of 0 means that no key was visible.
 #[derive(Clone, Copy, Pod, Zeroable)]

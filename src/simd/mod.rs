@@ -136,6 +136,18 @@ pub trait Vector:
         self
     }
 
+    /// [`Self::map_bits`], on the lanes of two vectors.
+    #[inline(always)]
+    fn zip_bits(mut self, other: Self, map: impl Fn(u32, u32) -> u32) -> Self {
+        let others: &[u32] = bytemuck::cast_slice(std::slice::from_ref(&other));
+        for (lane, &other) in
+            bytemuck::cast_slice_mut(std::slice::from_mut(&mut self)).iter_mut().zip(others)
+        {
+            *lane = map(*lane, other);
+        }
+        self
+    }
+
     #[inline(always)]
     fn zero() -> Self {
         Self::zeroed()
@@ -166,28 +178,13 @@ pub trait Vector:
         Self::sums([self; 4])[0]
     }
 
-    /// The two vectors that [`Self::pack_bf16`] packed.
-    #[inline(always)]
-    fn unpack_bf16(self) -> (Self, Self) {
-        let mut halves = [self; 2];
-        let (low, high) = bytemuck::cast_slice_mut::<_, u32>(&mut halves).split_at_mut(Self::LANES);
-        for (low, high) in low.iter_mut().zip(high) {
-            (*low, *high) = (*low << 16, *high & 0xffff_0000);
-        }
-        halves.into()
-    }
-
     /// Rounds two vectors to bf16 and packs them lane by lane, `self` in the low halves. Ties
     /// round away from zero and a NaN may be lost.
     #[inline(always)]
-    fn pack_bf16(mut self, high: Self) -> Self {
-        let high: &[u32] = bytemuck::cast_slice(std::slice::from_ref(&high));
-        for (low, high) in
-            bytemuck::cast_slice_mut::<_, u32>(std::slice::from_mut(&mut self)).iter_mut().zip(high)
-        {
-            *low = low.wrapping_add(0x8000) >> 16 | high.wrapping_add(0x8000) & 0xffff_0000;
-        }
-        self
+    fn pack_bf16(self, high: Self) -> Self {
+        self.zip_bits(high, |low, high| {
+            low.wrapping_add(0x8000) >> 16 | high.wrapping_add(0x8000) & 0xffff_0000
+        })
     }
 }
 

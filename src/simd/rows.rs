@@ -27,8 +27,9 @@ pub fn widen_scaled<V: Vector>(dtype: DType, row: &[u8], factor: f32, to: &mut [
     with_stored!(dtype, T => load_and_map::<V, T>(row, to, #[inline(always)] |vector| vector * V::splat(factor)))
 }
 
+/// [`load`], with `map` applied to each vector.
 #[inline(always)]
-fn load_and_map<V: Vector, T: Stored>(row: &[u8], to: &mut [V], map: impl Fn(V) -> V) {
+pub fn load_and_map<V: Vector, T: Stored>(row: &[u8], to: &mut [V], map: impl Fn(V) -> V) {
     let step = V::LANES * T::BYTES;
     let (whole, rest) = row.split_at(row.len() / step * step);
     let (to, last) = to.split_at_mut(whole.len() / step);

@@ -23,8 +23,9 @@ use super::mask::{self, Coverage};
 use super::microkernels::gemv::SCORE_STRIDE;
 use super::microkernels::many_rows::{self, pack_rows};
 use super::microkernels::{Format, Instruction, Microkernel};
+use super::pass::Pass;
 use super::sequence::{Task, split_of};
-use super::softmax::{LARGE_UNIT, carry_interval};
+use super::softmax::carry_interval;
 use super::{Target, modifiers};
 use crate::arena::Arena;
 use crate::dtype::DType;
@@ -63,22 +64,6 @@ pub struct Decode<'a, V> {
     value_vectors: usize,
     streams: Option<Streams>,
     vector: PhantomData<V>,
-}
-
-/// Clean data takes one pass over a split. Rows whose outputs it leaves infinite or NaN take the next.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Pass {
-    Fast,
-    /// Keeps out hidden values that are not finite. Otherwise its bits are the fast pass's.
-    Careful,
-    /// As `Careful`, and counts the outputs in [`LARGE_UNIT`], so that large values cannot overflow.
-    Rescaled,
-}
-
-impl Pass {
-    fn unit(self) -> f32 {
-        if self == Self::Rescaled { LARGE_UNIT } else { 1.0 }
-    }
 }
 
 /// What a block needs beyond the plain products and softmax.
@@ -197,12 +182,11 @@ impl<'a, V: Vector> Decode<'a, V> {
     ) {
         const { assert!(MAX_ROWS < u64::BITS as usize) };
         let mut unwritten = (1 << (task.heads.len() * task.rows.len())) - 1;
-        let mut hid_floats = false;
-        for pass in [Pass::Fast, Pass::Careful, Pass::Rescaled] {
-            if unwritten != 0 && (pass != Pass::Careful || hid_floats) {
-                hid_floats = self.main_loop(task, &keys, pass, buffers);
-                unwritten = self.write(task, split, pass, unwritten, output, buffers);
-            }
+        let mut pass = Pass::Fast;
+        while unwritten != 0 {
+            let hid_floats = self.main_loop(task, &keys, pass, buffers);
+            unwritten = self.write(task, split, pass, unwritten, output, buffers);
+            pass = pass.next(hid_floats);
         }
     }
 
@@ -328,8 +312,7 @@ impl<'a, V: Vector> Decode<'a, V> {
                 for (((_, at), query), affine) in
                     places.zip(queries.chunks_mut(vectors)).zip(affines)
                 {
-                    *affine =
-                        encode::query(self.format, &problem.q, at, problem.scale, None, query);
+                    *affine = encode::query(self.format, &problem.q, at, problem.scale, query);
                     if self.format == Format::F32 && problem.k.zero_points.is_some() {
                         affine.sum = floats(query).iter().sum();
                     }
@@ -438,13 +421,13 @@ impl<'a, V: Vector> Decode<'a, V> {
         buffers: &mut Buffers<V>,
     ) -> u64 {
         vectorized!(V, {
+            let suspect = pass != Pass::Rescaled && non_finite_lanes(buffers.recent.outputs) != 0;
             let mut index = 0;
             for head in task.heads.clone() {
                 for row in task.rows.clone() {
                     let (state, values) = buffers.recent.row(index, pass.unit());
                     // A sum of 0 gives zeros and one of NaN gives NaN, whatever the values.
-                    let again =
-                        pass != Pass::Rescaled && state.sum > 0.0 && non_finite_lanes(values) != 0;
+                    let again = suspect && state.sum > 0.0 && non_finite_lanes(values) != 0;
                     if unwritten >> index & 1 != 0 && !again {
                         output.write(head, row, split, state, values);
                         unwritten ^= 1 << index;

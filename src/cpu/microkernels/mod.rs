@@ -98,6 +98,11 @@ impl Format {
         matches!(self, Self::I16 | Self::I8 { .. })
     }
 
+    /// What is added to each byte of a query: 0, or 128, which flips its top bit.
+    pub fn query_offset(self) -> u8 {
+        if let Self::I8 { query_offset } = self { query_offset } else { 0 }
+    }
+
     /// The words that hold this many elements.
     pub fn words(self, elements: usize) -> usize {
         match self {

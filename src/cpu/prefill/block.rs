@@ -2,14 +2,17 @@
 
 use std::ops::Range;
 
+use bytemuck::{Pod, Zeroable};
+
 use super::{BLOCK, Prefill, Staging, non_finite};
 use crate::arena::Arena;
 use crate::cpu::encode::{self, Affine};
 use crate::cpu::keys::Keys;
 use crate::cpu::microkernels::Format;
 use crate::cpu::microkernels::matmul::Words;
+use crate::cpu::quantize::Quantizer;
 use crate::cpu::sequence::Task;
-use crate::cpu::smoothing::{self, Component};
+use crate::cpu::smoothing;
 use crate::cpu::topk::{Selection, evictions};
 use crate::dtype::DType;
 use crate::problem::Input;
@@ -24,6 +27,18 @@ pub enum Values {
     Codes,
 }
 
+/// What a key that was quantised here stands for: its int8 times `scale`, plus `length` times one of
+/// the directions of the smoothing.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct QuantizedKey {
+    pub scale: f32,
+    /// The sum of its int8.
+    pub sum: f32,
+    pub length: f32,
+    pub direction: u32,
+}
+
 pub struct Block<'a, V> {
     /// Rows of encoded keys.
     keys: &'a mut [V],
@@ -34,9 +49,9 @@ pub struct Block<'a, V> {
     value_stride: usize,
     /// Whether any value is infinite or NaN, once a tile has asked.
     non_finite: Option<bool>,
+    /// For keys that are stored as int8, and for those that are quantised here.
     pub affines: &'a mut [Affine],
-    /// What smoothing took from each key.
-    pub components: &'a mut [Component],
+    pub quantized: &'a mut [QuantizedKey],
     /// The dynamic mask's scores, or nothing.
     pub biases: &'a mut [f32],
     /// Each key is seen by one run of tokens, `from..to`, counted from the task's first.
@@ -65,7 +80,7 @@ impl<'a, V: Vector> Block<'a, V> {
             key_stride: stride(prefill.depth),
             values: std::array::from_fn(|_| arena.take(value_rows * value_stride)),
             non_finite: None,
-            components: arena.take(BLOCK),
+            quantized: arena.take(BLOCK),
             places: arena.take(BLOCK),
             has_places: false,
             value_stride,
@@ -136,18 +151,7 @@ impl<'a, V: Vector> Block<'a, V> {
     /// Whether a packed value is infinite or NaN. If so, the other [`Values`] are ready.
     pub fn separate_non_finite(&mut self, prefill: &Prefill<V>) -> bool {
         let ([packed, finite, codes], format) = (&mut self.values, prefill.pv.format);
-        *self.non_finite.get_or_insert_with(|| {
-            let (rows, vectors) = match format {
-                Format::Bf16 => (prefill.problem.value_size, self.len.div_ceil(2 * V::LANES)),
-                _ => (self.len, prefill.problem.value_size.div_ceil(V::LANES)),
-            };
-            let found =
-                non_finite::any(format, packed.chunks(self.value_stride).take(rows), vectors);
-            if found {
-                non_finite::separate(format, packed, finite, codes);
-            }
-            found
-        })
+        *self.non_finite.get_or_insert_with(|| non_finite::separate(format, packed, finite, codes))
     }
 
     pub fn keys_from(&self, first: usize) -> Words<'_> {
@@ -165,7 +169,8 @@ impl<'a, V: Vector> Block<'a, V> {
         }
     }
 
-    /// Reads and encodes the block. Padding keys stay arbitrary, since their scores are replaced. Padding values are zeros.
+    /// Reads and encodes the block. Padding keys stay arbitrary, since their scores are replaced.
+    /// Padding values are zeros.
     pub fn pack(
         &mut self,
         prefill: &Prefill<V>,
@@ -178,8 +183,10 @@ impl<'a, V: Vector> Block<'a, V> {
         keys.biases(sequence, head, self.biases);
         if prefill.qk.format == Format::F32 {
             widen(task, &problem.k, keys, self.keys, self.key_stride);
+        } else if prefill.quantizes_keys() {
+            self.quantize_keys(prefill, task, keys, directions, &mut staging.quantizer);
         } else {
-            self.encode_keys(prefill, task, keys, directions, staging);
+            self.copy_keys(prefill, task, keys);
         }
         if prefill.pv.format == Format::Bf16 {
             self.pair_values(task, keys, staging.rows);
@@ -190,18 +197,11 @@ impl<'a, V: Vector> Block<'a, V> {
         }
     }
 
-    fn encode_keys(
-        &mut self,
-        prefill: &Prefill<V>,
-        task: &Task,
-        keys: &Keys,
-        directions: &[V],
-        staging: &mut Staging<V>,
-    ) {
+    /// Packs keys that are bf16 or int8 already.
+    fn copy_keys(&mut self, prefill: &Prefill<V>, task: &Task, keys: &Keys) {
         let (input, format, vectors) =
             (&prefill.problem.k, prefill.qk.format, prefill.depth.div_ceil(V::LANES));
-        let (to, stride) = (&mut *self.keys, self.key_stride);
-        let (affines, components) = (&mut *self.affines, &mut *self.components);
+        let (to, stride, affines) = (&mut *self.keys, self.key_stride, &mut *self.affines);
         vectorized!(V, {
             keys.for_each(
                 &task.sequence,
@@ -212,15 +212,50 @@ impl<'a, V: Vector> Block<'a, V> {
                     let words = &mut to[nth * stride..][..vectors];
                     if format == Format::Bf16 {
                         rows::load::<V, f32>(row, words);
-                    } else if directions.is_empty() {
-                        affines[nth] = encode::stored_integers(format, input, at, words);
                     } else {
-                        encode::real_values(input, at, 1.0, staging.quantizer.row());
-                        components[nth] = smoothing::smooth(staging.quantizer.row(), directions);
-                        affines[nth] = staging.quantizer.quantize(format, words);
+                        affines[nth] = encode::stored_integers(format, input, at, words);
                     }
                 },
             )
+        })
+    }
+
+    /// Smooths and quantises the keys, one in each lane.
+    fn quantize_keys(
+        &mut self,
+        prefill: &Prefill<V>,
+        task: &Task,
+        keys: &Keys,
+        directions: &[V],
+        quantizer: &mut Quantizer<V>,
+    ) {
+        let (input, stride) = (&prefill.problem.k, self.key_stride);
+        vectorized!(V, {
+            for first in (0..keys.len()).step_by(V::LANES) {
+                let keys = keys.part(first..first + V::LANES);
+                keys.for_each(
+                    &task.sequence,
+                    &input.values,
+                    task.heads.start,
+                    #[inline(always)]
+                    |lane, at, _| encode::real_values(input, at, 1.0, quantizer.row(lane)),
+                );
+                let (direction, length) = smoothing::smooth(quantizer.transpose(), directions);
+                let (words, scale, sum) = quantizer.quantize(prefill.qk.format);
+                let to = &mut self.keys[first * stride..][..V::LANES * stride];
+                for (column, square) in words.chunks_exact(V::LANES).enumerate() {
+                    transpose(
+                        |word| square[word],
+                        |lane, vector| to[lane * stride + column] = vector,
+                    );
+                }
+                let fields = [scale, sum, length, direction];
+                for (lane, key) in self.quantized[first..][..V::LANES].iter_mut().enumerate() {
+                    let [scale, sum, length, direction] =
+                        std::array::from_fn(|field| floats(&fields)[field * V::LANES + lane]);
+                    *key = QuantizedKey { scale, sum, length, direction: direction.to_bits() };
+                }
+            }
         })
     }
 

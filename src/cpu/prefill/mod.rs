@@ -23,10 +23,11 @@ use super::keys::Keys;
 use super::mask::{self, ABOVE_NEGLIGIBLE, Coverage};
 use super::microkernels::matmul::{Micropanels, Session, Shape};
 use super::microkernels::{Format, Instruction};
-use super::quantize::{self, Quantizer};
+use super::pass::Pass;
+use super::quantize::Quantizer;
 use super::schedule::Limits;
 use super::sequence::Task;
-use super::softmax::{LARGE_UNIT, carry_interval};
+use super::softmax::carry_interval;
 use super::topk::Selection;
 use crate::arena::Arena;
 use crate::dtype::DType;
@@ -120,12 +121,7 @@ impl<'a, V: Vector> Prefill<'a, V> {
         // Beside int8's error, rounding V to bf16 is nothing.
         let in_bf16 = [v, problem.out.dtype] == [DType::Bf16; 2];
         let pv = product(if in_bf16 || int8 { Operands::Bf16 } else { Operands::Floats })?;
-        let size = if qk.format.is_integer() {
-            quantize::encoded_size::<V>(problem)
-        } else {
-            problem.head_size
-        };
-        let depth = qk.format.words(size).next_multiple_of(qk.kernel.tile.depth);
+        let depth = qk.format.words(problem.head_size).next_multiple_of(qk.kernel.tile.depth);
         let value_rows = problem.value_size.next_multiple_of(pv.kernel.tile.keys);
         let task_rows = (target.tuning.task_bytes / (4 * (depth + value_rows))).clamp(1, 512);
         let inexact_scale = problem.scale / math::exact_part(problem.scale);
@@ -189,23 +185,31 @@ impl<'a, V: Vector> Prefill<'a, V> {
         let session = Session::begin([self.qk.instruction, self.pv.instruction]);
         let mut buffers = self.buffers(task.rows.len(), arena);
         buffers.rows.load(self, task, summary, &mut buffers.staging);
-        // Clean data takes one pass. Rows whose outputs overflow take a second, in a larger unit.
-        for unit in [1.0, LARGE_UNIT] {
+        let mut pass = Pass::Fast;
+        loop {
             buffers.rows.clear();
-            self.main_loop(
-                Pass { task, summary, session: &session, unit },
+            let hid_values = self.main_loop(
+                Run { task, summary, session: &session, pass },
                 next,
                 &keys,
                 &mut buffers,
             );
-            if !buffers.rows.write(self, task, unit, output, &mut buffers.staging) {
+            if !buffers.rows.write(self, task, pass, output, &mut buffers.staging) {
                 break;
             }
+            pass = pass.next(hid_values);
         }
     }
 
-    fn main_loop(&self, pass: Pass<V>, next: Option<&Task>, keys: &Keys, buffers: &mut Buffers<V>) {
-        let task = pass.task;
+    /// Returns whether some tile hid keys from some of its rows.
+    fn main_loop(
+        &self,
+        run: Run<V>,
+        next: Option<&Task>,
+        keys: &Keys,
+        buffers: &mut Buffers<V>,
+    ) -> bool {
+        let (task, mut hid_values) = (run.task, false);
         let blocks = self.blocks(task, keys);
         for (nth, block) in blocks.clone().enumerate() {
             let (prefetches, mut later) = (&mut buffers.prefetches, blocks.clone().skip(nth + 1));
@@ -223,8 +227,9 @@ impl<'a, V: Vector> Prefill<'a, V> {
                     &keys.part(self.blocks(next, &keys).next().unwrap_or_default()),
                 );
             }
-            self.attend_block(pass, &keys.part(block), buffers);
+            hid_values |= self.attend_block(run, &keys.part(block), buffers);
         }
+        hid_values
     }
 
     /// The blocks of `keys` that the task's rows see. They are counted from the first of `keys`,
@@ -253,17 +258,22 @@ impl<'a, V: Vector> Prefill<'a, V> {
             counts: arena.take(V::TILE_WIDTH * self.value_rows),
             staging: Staging {
                 rows: arena.take(longest.next_multiple_of(V::LANES)),
-                quantizer: Quantizer::new(self.problem, arena),
+                quantizer: Quantizer::new(
+                    self.problem,
+                    if self.problem.precision == Precision::Int8 { self.depth } else { 0 },
+                    arena,
+                ),
             },
         }
     }
 
-    fn attend_block(&self, pass: Pass<V>, keys: &Keys, buffers: &mut Buffers<V>) {
-        let Pass { task, summary, .. } = pass;
+    /// Returns what [`Self::main_loop`] does.
+    fn attend_block(&self, run: Run<V>, keys: &Keys, buffers: &mut Buffers<V>) -> bool {
+        let Run { task, summary, .. } = run;
         let (sequence, head) = (&task.sequence, task.heads.start);
         buffers.block.begin(self, task, keys, summary.selection);
         let panels = task.rows.len().div_ceil(Self::PANEL_ROWS);
-        let mut packed = false;
+        let (mut packed, mut hid_values) = (false, false);
         for panel in 0..panels {
             let first_row = task.rows.start + panel * Self::PANEL_ROWS;
             let rows = first_row..(first_row + Self::PANEL_ROWS).min(task.rows.end);
@@ -301,25 +311,21 @@ impl<'a, V: Vector> Prefill<'a, V> {
             if tiles > 0 && tiles & (self.carry_interval - 1) == 0 {
                 buffers.rows.carry(self, tile.micropanels.clone(), tiles == self.carry_interval);
             }
-            self.attend_tile(pass, &tile, panels - panel, buffers);
+            self.attend_tile(run, &tile, panels - panel, buffers);
             buffers.rows.tiles[panel] += 1;
+            hid_values |= tile.may_hide();
         }
+        hid_values
     }
 
     /// The main loop's body: scores, their softmax, and the values by those weights.
-    fn attend_tile(
-        &self,
-        pass: Pass<V>,
-        tile: &Tile,
-        panels_left: usize,
-        buffers: &mut Buffers<V>,
-    ) {
+    fn attend_tile(&self, run: Run<V>, tile: &Tile, panels_left: usize, buffers: &mut Buffers<V>) {
         let Buffers { rows, block, scores, visible, counts, staging, prefetches } = buffers;
         let (qk, pv) =
-            (pass.session.matmul(self.qk.instruction), pass.session.matmul(self.pv.instruction));
+            (run.session.matmul(self.qk.instruction), run.session.matmul(self.pv.instruction));
         let (micropanels, keys, stride) = (tile.micropanels.len(), tile.part.len(), SCORE_STRIDE);
         let started = rows.tiles[tile.micropanels.start / V::TILE_WIDTH] > 0;
-        let careful = (tile.bounded || tile.masked.is_some()) && block.separate_non_finite(self);
+        let careful = run.pass != Pass::Fast && tile.may_hide() && block.separate_non_finite(self);
         qk.multiply(
             Shape { micropanels, rows: keys, depth: self.depth, accumulate: false },
             block.keys_from(tile.part.start),
@@ -334,7 +340,13 @@ impl<'a, V: Vector> Prefill<'a, V> {
             if careful {
                 non_finite::mark_visible(self.pv.format, scores, &mut visible[nth * stride..]);
             }
-            softmax::step(self, state, scores, if started { outputs } else { &mut [] }, pass.unit);
+            softmax::step(
+                self,
+                state,
+                scores,
+                if started { outputs } else { &mut [] },
+                run.pass.unit(),
+            );
         }
         let shape = Shape {
             micropanels,
@@ -371,12 +383,11 @@ impl<'a, V: Vector> Prefill<'a, V> {
 
 /// One run of the main loop over a task's keys.
 #[derive(Clone, Copy)]
-struct Pass<'a, V> {
+struct Run<'a, V> {
     task: &'a Task<'a>,
     summary: HeadSummary<'a, V>,
     session: &'a Session,
-    /// What the outputs are counted in: see `SoftmaxState::unit`.
-    unit: f32,
+    pass: Pass,
 }
 
 /// One panel against part of one block.
@@ -390,4 +401,10 @@ struct Tile<'a> {
     bounded: bool,
     /// The part's keys, if the mask has something to add.
     masked: Option<&'a Keys<'a>>,
+}
+
+impl Tile<'_> {
+    fn may_hide(&self) -> bool {
+        self.bounded || self.masked.is_some()
+    }
 }

@@ -3,12 +3,10 @@
 //! A weight of 0 times such a value is NaN. So P·V runs on a copy with zeros in their place. A second
 //! product, of 1 for each visible key by a code for each such value, counts those that a row sees.
 
-use std::slice::from_ref;
-
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use crate::cpu::microkernels::Format;
-use crate::simd::{MAX_LANES, Vector, vectorized};
+use crate::simd::{Vector, vectorized};
 
 /// The codes, which are exact in bf16. A block has too few keys for one's sum to reach the next.
 const POSITIVE: f32 = 1.0;
@@ -18,32 +16,14 @@ const _: () = assert!(super::BLOCK <= NEGATIVE as usize / 2);
 
 const EXPONENT: u32 = f32::INFINITY.to_bits();
 
-/// Whether the first `vectors` of these rows of packed values hold any that is not finite.
-pub fn any<'a, V: Vector>(
-    format: Format,
-    rows: impl Iterator<Item = &'a [V]>,
-    vectors: usize,
-) -> bool {
-    // Adding one to an exponent carries into the sign only if all its bits are set.
-    let exponents = if format == Format::Bf16 { EXPONENT | EXPONENT >> 16 } else { EXPONENT };
-    let ones = exponents & !(exponents << 1);
-    vectorized!(V, {
-        let mut carries = [0; MAX_LANES];
-        for row in rows {
-            for vector in &row[..vectors] {
-                for (carries, &word) in
-                    carries.iter_mut().zip(cast_slice::<V, u32>(from_ref(vector)))
-                {
-                    *carries |= (word & exponents) + ones;
-                }
-            }
-        }
-        carries.iter().fold(0, |all, lane| all | lane) & ones << 8 != 0
-    })
-}
-
 /// Parts packed values into the finite ones and the codes of the others, each with zeros elsewhere.
-pub fn separate<V: Vector>(format: Format, values: &[V], finite: &mut [V], codes: &mut [V]) {
+/// Returns whether there were any others.
+pub fn separate<V: Vector>(
+    format: Format,
+    values: &[V],
+    finite: &mut [V],
+    codes: &mut [V],
+) -> bool {
     #[inline(always)]
     fn parts(bits: u32) -> (u32, u32) {
         let code = if bits == EXPONENT {
@@ -69,6 +49,7 @@ pub fn separate<V: Vector>(format: Format, values: &[V], finite: &mut [V], codes
                 (*finite, *code) = parts(word);
             }
         }
+        cast_slice::<V, u32>(codes).iter().fold(0, |any, code| any | code) != 0
     })
 }
 

@@ -11,10 +11,12 @@ use crate::arena::Arena;
 use crate::cpu::encode;
 use crate::cpu::epilogue::TaskOutput;
 use crate::cpu::microkernels::matmul::Micropanels;
+use crate::cpu::pass::Pass;
 use crate::cpu::sequence::Task;
 use crate::cpu::smoothing::{self, DIRECTIONS};
 use crate::cpu::softmax::{SoftmaxState, carry, end_carry};
 use crate::cpu::topk::Selection;
+use crate::dtype::DType;
 use crate::simd::{Vector, floats, floats_mut, math, non_finite_lanes, transpose, vectorized};
 
 /// What a micropanel knows of its rows, a lane each.
@@ -24,7 +26,7 @@ pub struct State<V> {
     /// The running [`SoftmaxState`].
     pub row_max: V,
     pub sum: V,
-    /// The same at the last carry, for the second level of the accumulation.
+    /// That state at the last carry, for the second level of the accumulation.
     total_max: V,
     total_sum: V,
     /// The row's token, counted from the task's first.
@@ -103,14 +105,13 @@ impl<'a, V: Vector> Rows<'a, V> {
         staging: &mut Staging<V>,
     ) {
         vectorized!(V, {
-            let (problem, sequence) = (prefill.problem, &task.sequence);
+            let (problem, sequence, format) = (prefill.problem, &task.sequence, prefill.qk.format);
             let (vectors, first_token) =
                 (prefill.depth.div_ceil(V::LANES), sequence.tokens_of(&task.rows).start);
-
+            let quantizes = format.is_integer() && problem.q.values.dtype != DType::I8;
             let (mut rows, mut row) =
                 (sequence.rows_at(task.heads.start, task.rows.clone()), Default::default());
             self.unwritten.fill(u32::MAX);
-            let mut nth_row = 0;
             for (state, queries) in
                 self.states.iter_mut().zip(self.queries.chunks_mut(self.query_stride))
             {
@@ -119,37 +120,50 @@ impl<'a, V: Vector> Rows<'a, V> {
                     // Spare lanes repeat the last row, so they never decide anything alone.
                     row = rows.next().unwrap_or(row);
                     let (token, at) = row;
-                    let affine = encode::query(
-                        prefill.qk.format,
-                        &problem.q,
-                        at,
-                        problem.scale,
-                        Some(&mut staging.quantizer),
-                        words,
-                    );
                     *lane_of(&mut state.token, lane) = (token - first_token) as f32;
-                    *lane_of(&mut state.query_scale, lane) = affine.scale;
-                    *lane_of(&mut state.query_zero, lane) = affine.zero;
-                    *lane_of(&mut state.query_sum, lane) = affine.sum;
-                    if let Selection::Thresholds { of_rows, .. } = summary.selection {
-                        *lane_of(&mut state.threshold, lane) =
-                            of_rows[nth_row.min(task.rows.len() - 1)];
+                    if quantizes || prefill.quantizes_keys() {
+                        encode::real_values(
+                            &problem.q,
+                            at,
+                            problem.scale,
+                            staging.quantizer.row(lane),
+                        );
                     }
-                    if !summary.directions.is_empty() {
-                        let query = staging.quantizer.row();
-                        encode::real_values(&problem.q, at, problem.scale, query);
-                        let products = smoothing::products(query, summary.directions);
-                        for (along, product) in state.along_directions.iter_mut().zip(products) {
-                            *lane_of(along, lane) = product;
-                        }
+                    if !quantizes {
+                        let affine = encode::query(format, &problem.q, at, problem.scale, words);
+                        *lane_of(&mut state.query_scale, lane) = affine.scale;
+                        *lane_of(&mut state.query_zero, lane) = affine.zero;
+                        *lane_of(&mut state.query_sum, lane) = affine.sum;
                     }
-                    nth_row += 1;
                 }
-                for (column, square) in queries.chunks_exact_mut(V::LANES).enumerate() {
-                    transpose(
-                        |lane| staging.rows[lane * vectors + column],
-                        |i, vector| square[i] = vector,
-                    );
+                if quantizes || prefill.quantizes_keys() {
+                    let channels = staging.quantizer.transpose();
+                    if prefill.quantizes_keys() {
+                        state.along_directions =
+                            smoothing::components(channels, summary.directions);
+                    }
+                }
+                if quantizes {
+                    let ((words, scale, sum), offset) =
+                        (staging.quantizer.quantize(format), format.query_offset());
+                    (state.query_scale, state.query_sum) = (scale, sum);
+                    state.query_zero = V::splat(offset.into());
+                    for (query, word) in queries.iter_mut().zip(words) {
+                        *query = word.map_bits(|bytes| bytes ^ u32::from_ne_bytes([offset; 4]));
+                    }
+                } else {
+                    for (column, square) in queries.chunks_exact_mut(V::LANES).enumerate() {
+                        transpose(
+                            |lane| staging.rows[lane * vectors + column],
+                            |i, vector| square[i] = vector,
+                        );
+                    }
+                }
+            }
+            if let Selection::Thresholds { of_rows, .. } = summary.selection {
+                for row in 0..self.states.len() * V::LANES {
+                    let threshold = &mut self.states[row / V::LANES].threshold;
+                    *lane_of(threshold, row % V::LANES) = of_rows[row.min(task.rows.len() - 1)];
                 }
             }
         })
@@ -184,13 +198,13 @@ impl<'a, V: Vector> Rows<'a, V> {
         })
     }
 
-    /// Writes the rows that are not yet written. With a `unit` of 1 it leaves those whose outputs
-    /// may have overflowed, and returns whether it left any.
+    /// Writes the rows that are not yet written. It leaves those that need a further pass, and
+    /// returns whether it left any.
     pub fn write(
         &mut self,
         prefill: &Prefill<V>,
         task: &Task,
-        unit: f32,
+        pass: Pass,
         output: &mut TaskOutput<V>,
         staging: &mut Staging<V>,
     ) -> bool {
@@ -207,7 +221,8 @@ impl<'a, V: Vector> Rows<'a, V> {
                 }
                 // A sum of 0 gives zeros and one of NaN gives NaN, whatever the outputs.
                 let suspect = V::zero().lanes_below(state.sum) & non_finite_lanes(&outputs[..size]);
-                let left = if unit == 1.0 { suspect } else { 0 };
+                let left =
+                    if pass == Pass::Rescaled { 0 } else { suspect & self.unwritten[micropanel] };
                 let ready = std::mem::replace(&mut self.unwritten[micropanel], left) & !left;
                 left_any |= left != 0;
 
@@ -224,7 +239,11 @@ impl<'a, V: Vector> Rows<'a, V> {
                 {
                     let state = match floats(&sums)[lane] {
                         0.0 => SoftmaxState::NONE,
-                        sum => SoftmaxState { row_max: floats(&row_maxima)[lane], sum, unit },
+                        sum => SoftmaxState {
+                            row_max: floats(&row_maxima)[lane],
+                            sum,
+                            unit: pass.unit(),
+                        },
                     };
                     if ready >> lane & 1 != 0 {
                         output.write(task.heads.start, row, task.split, state, values);

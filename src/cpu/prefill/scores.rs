@@ -41,11 +41,10 @@ impl<V: Vector> ScoreLayout<V> for RowsInLanes<'_, V> {
         let State { query_scale, query_zero, query_sum, ref along_directions, .. } = *self.state;
         let first = self.tile.part.start;
         if self.prefill.quantizes_keys() {
-            let keys = self.block.affines[first..].iter().zip(&self.block.components[first..]);
-            for (score, (key, lost)) in scores.iter_mut().zip(keys) {
+            for (score, key) in scores.iter_mut().zip(&self.block.quantized[first..]) {
                 let centered = query_zero.mul_add(V::splat(-key.sum), score.ints_to_floats());
                 let lost =
-                    along_directions[lost.direction as usize % DIRECTIONS] * V::splat(lost.length);
+                    along_directions[key.direction as usize % DIRECTIONS] * V::splat(key.length);
                 *score = (centered * query_scale).mul_add(V::splat(key.scale), lost);
             }
         } else if self.prefill.qk.format.is_integer() {

@@ -29,7 +29,7 @@ pub enum Selection<'a> {
 }
 
 /// Whether each row's candidates extend the previous row's, so that a key once evicted stays out.
-pub fn evicts(problem: &AttentionProblem) -> bool {
+fn evicts(problem: &AttentionProblem) -> bool {
     let same_for_all_rows =
         |strides: [usize; 4]| strides[2] == 0 && (strides[1] == 0 || problem.group() == 1);
     problem.window.left.is_none() && problem.mask.is_none_or(|mask| same_for_all_rows(mask.strides))

@@ -77,10 +77,12 @@ impl<'a> Sweep<'a> {
                 read_mask::<V>(mask, at, keys.clone(), shown);
             }
             if last_token.replace(token) != Some(token) || new_mask_row.is_some() {
-                let bounds = sequence.visible.seen_by_any(token..token + 1);
+                let bounds = intersect(&sequence.visible.seen_by_any(token..token + 1), &keys);
                 for word in 0..words {
-                    let now =
-                        shown[word] & bits_in(&intersect(&bounds, &keys), keys.start + word * WORD);
+                    let now = shown[word] & bits_in(&bounds, keys.start + word * WORD);
+                    if now == seen[word] {
+                        continue;
+                    }
                     for bit in ones(now ^ seen[word]) {
                         best.toggle(place_of(word * WORD + bit));
                     }
@@ -152,13 +154,18 @@ impl<'a> BestPlaces<'a> {
 /// Sets a bit of `shown` for each of `keys` that a row of the mask does not hide.
 fn read_mask<V: Vector>(mask: &View, at: [usize; 3], keys: Range<usize>, shown: &mut [u64]) {
     vectorized!(V, {
-        // Enough for the shortest vectors, of 4 lanes.
-        let mut addends = [V::zero(); WORD / 4];
-        for (shown, first) in shown.iter_mut().zip(keys.clone().step_by(WORD)) {
-            addends::span(mask, at, first..keys.end.min(first + WORD), &mut addends);
-            *shown = u64::MAX;
-            for (nth, addends) in addends[..WORD / V::LANES].iter().enumerate() {
-                *shown ^= u64::from(addends.lanes_below(V::splat(f32::MIN))) << (nth * V::LANES);
+        // Long runs spread the cost of finding and checking the mask's row.
+        const VECTORS: usize = 64;
+        let (mut addends, run) = ([V::zero(); VECTORS], VECTORS * V::LANES);
+        for (shown, first) in shown.chunks_mut(run / WORD).zip(keys.clone().step_by(run)) {
+            addends::span(mask, at, first..keys.end.min(first + run), &mut addends);
+            for (shown, addends) in shown.iter_mut().zip(addends.chunks_exact(WORD / V::LANES)) {
+                let mut hidden = 0;
+                for (nth, addends) in addends.iter().enumerate() {
+                    hidden |=
+                        u64::from(addends.lanes_below(V::splat(f32::MIN))) << (nth * V::LANES);
+                }
+                *shown = !hidden;
             }
         }
     })
