@@ -31,6 +31,7 @@ impl<'a> Arena<'a> {
         arena.used
     }
 
+    #[inline(always)]
     pub fn take<T: Pod>(&mut self, count: usize) -> &'a mut [T] {
         let offset = self.used;
         let bytes = count.saturating_mul(size_of::<T>()).checked_next_multiple_of(LINE);

@@ -289,6 +289,7 @@ impl Kernels {
 
     /// The cheapest of some decode [`Self::candidates`], for `rows` queries and cache rows of
     /// `vectors`.
+    #[inline]
     pub fn cheapest_for(self, rows: usize, vectors: usize) -> &'static Kernel {
         let fits = |kernel: &&Kernel| match kernel.microkernel {
             Microkernel::ShortRows => short_rows::fits(rows, vectors),

@@ -421,13 +421,14 @@ impl<'a, V: Vector> Decode<'a, V> {
         buffers: &mut Buffers<V>,
     ) -> u64 {
         vectorized!(V, {
-            let suspect = pass != Pass::Rescaled && non_finite_lanes(buffers.recent.outputs) != 0;
             let mut index = 0;
+            buffers.recent.add_lanes();
             for head in task.heads.clone() {
                 for row in task.rows.clone() {
                     let (state, values) = buffers.recent.row(index, pass.unit());
                     // A sum of 0 gives zeros and one of NaN gives NaN, whatever the values.
-                    let again = suspect && state.sum > 0.0 && non_finite_lanes(values) != 0;
+                    let again =
+                        non_finite_lanes(values) != 0 && state.sum > 0.0 && pass != Pass::Rescaled;
                     if unwritten >> index & 1 != 0 && !again {
                         output.write(head, row, split, state, values);
                         unwritten ^= 1 << index;

@@ -5,7 +5,7 @@ use std::slice::from_mut;
 
 use crate::arena::Arena;
 use crate::cpu::softmax::{RESCALE_THRESHOLD, SoftmaxState, carry, end_carry};
-use crate::simd::{Vector, math};
+use crate::simd::{Vector, floats, floats_mut, math};
 
 /// The [`SoftmaxState`] and the output of each of a task's rows.
 pub struct Accumulators<'a, V> {
@@ -22,7 +22,7 @@ impl<'a, V: Vector> Accumulators<'a, V> {
     pub fn new(rows: usize, vectors: usize, arena: &mut Arena<'a>) -> Self {
         Self {
             row_maxima: arena.take(rows),
-            sums: arena.take(rows),
+            sums: arena.take(rows.next_multiple_of(4)),
             outputs: arena.take(rows * vectors),
             vectors,
             first_block: true,
@@ -36,9 +36,25 @@ impl<'a, V: Vector> Accumulators<'a, V> {
         self.outputs.fill(V::zero());
     }
 
+    /// Adds each row's sum across its lanes, into the first, four rows at a time.
+    #[inline(always)]
+    pub fn add_lanes(&mut self) {
+        for four in self.sums.as_chunks_mut::<4>().0 {
+            let totals = V::sums(*four);
+            for (sum, total) in four.iter_mut().zip(totals) {
+                floats_mut(from_mut(sum))[0] = total;
+            }
+        }
+    }
+
+    /// A row's result, after [`Self::add_lanes`].
     #[inline(always)]
     pub fn row(&mut self, row: usize, unit: f32) -> (SoftmaxState, &mut [V]) {
-        let state = SoftmaxState { row_max: self.row_maxima[row], sum: self.sums[row].sum(), unit };
+        let state = SoftmaxState {
+            row_max: self.row_maxima[row],
+            sum: floats(self.sums)[row * V::LANES],
+            unit,
+        };
         (state, &mut self.outputs[row * self.vectors..][..self.vectors])
     }
 

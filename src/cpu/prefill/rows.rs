@@ -219,19 +219,22 @@ impl<'a, V: Vector> Rows<'a, V> {
                     end_carry(&self.totals[start..][..size], shrink, outputs);
                     end_carry(&[state.total_sum], shrink, from_mut(&mut state.sum));
                 }
-                // A sum of 0 gives zeros and one of NaN gives NaN, whatever the outputs.
-                let suspect = V::zero().lanes_below(state.sum) & non_finite_lanes(&outputs[..size]);
-                let left =
-                    if pass == Pass::Rescaled { 0 } else { suspect & self.unwritten[micropanel] };
-                let ready = std::mem::replace(&mut self.unwritten[micropanel], left) & !left;
-                left_any |= left != 0;
-
+                let mut spoilt = 0;
                 for (column, square) in outputs.chunks_exact(V::LANES).take(vectors).enumerate() {
+                    spoilt |= non_finite_lanes(&square[..V::LANES.min(size - column * V::LANES)]);
+
                     transpose(
                         |i| square[i],
                         |lane, vector| staging.rows[lane * vectors + column] = vector,
                     );
                 }
+                // A sum of 0 gives zeros and one of NaN gives NaN, whatever the outputs.
+                let suspect = V::zero().lanes_below(state.sum) & spoilt;
+                let left =
+                    if pass == Pass::Rescaled { 0 } else { suspect & self.unwritten[micropanel] };
+                let ready = std::mem::replace(&mut self.unwritten[micropanel], left) & !left;
+                left_any |= left != 0;
+
                 let rows = (task.rows.start + micropanel * V::LANES..task.rows.end).take(V::LANES);
                 let (row_maxima, sums) =
                     ([state.row_max * V::splat(prefill.folded_scale)], [state.sum]);
