@@ -75,8 +75,8 @@ pub fn dequantize<V: Vector>(input: &Input, at: [usize; 3], factor: f32, to: &mu
     }
 }
 
-/// Encodes a query in `format`, with `factor` in its scale or in its values. For an integer format it
-/// is int8 already.
+/// Encodes a query in `format`, with `factor` in its scale or in its values. For an integer format
+/// it is int8 already.
 #[inline(always)]
 pub fn query<V: Vector>(
     format: Format,

@@ -22,8 +22,8 @@ pub enum Coverage {
     Full,
     /// It hides every key.
     Empty,
-    /// It is near f32's lowest value, as transformers writes "hidden". That is still a number, so the
-    /// tile counts for rows that see nothing else.
+    /// It is near f32's lowest value, as transformers writes "hidden". That is still a number, so
+    /// the tile counts for rows that see nothing else.
     Negligible,
     Partial,
 }
@@ -52,8 +52,8 @@ pub fn coverage(sequence: &Sequence, head: usize, tokens: Range<usize>, keys: &K
     tile.unwrap_or(Coverage::Empty)
 }
 
-/// A sequence's keys, less those at either end that the mask keeps from every row. A ring cache that
-/// is mostly hidden is then split among threads by what it shows.
+/// A sequence's keys, less those at either end that the mask keeps from every row. A ring cache
+/// that is mostly hidden is then split among threads by what it shows.
 pub fn visible_keys<V: Vector>(sequence: &Sequence) -> Range<usize> {
     // This runs on one thread, which a mask for each head would give too much to read.
     let Some(mask) = sequence.problem.mask.as_ref().filter(|mask| mask.shape[1] == 1) else {
@@ -74,8 +74,8 @@ pub fn visible_keys<V: Vector>(sequence: &Sequence) -> Range<usize> {
     trim::<V>(sequence, mask, sequence.keys(), distinct(mask, 2, 0..sequence.tokens), false).0
 }
 
-/// Cuts from both ends of `keys` what is hidden, or `negligible_too`, for all of `tokens`. Also says
-/// whether it cut anything negligible.
+/// Cuts from both ends of `keys` what is hidden, or `negligible_too`, for all of `tokens`. Also
+/// says whether it cut anything negligible.
 fn trim<V: Vector>(
     sequence: &Sequence,
     mask: &View,

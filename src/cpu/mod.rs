@@ -1,8 +1,8 @@
 //! The flash kernels for CPUs.
 //!
 //! A *row* is one query head of one token. The rows of a KV head go token by token, each with its
-//! whole group of query heads, so K and V are read once for the group. Many rows go to the `prefill`
-//! kernel and few to the `decode` one.
+//! whole group of query heads, so K and V are read once for the group. Many rows go to the
+//! `prefill` kernel and few to the `decode` one.
 
 mod append;
 mod catalogue;

@@ -12,7 +12,8 @@ pub enum Pass {
 }
 
 impl Pass {
-    /// What the outputs are counted in. The large unit exceeds any sum of weights: 2^31 keys of 2^8.
+    /// What the outputs are counted in. The large unit exceeds any sum of weights: 2^31 keys of
+    /// 2^8.
     pub fn unit(self) -> f32 {
         if self == Self::Rescaled { (1u64 << 40) as f32 } else { 1.0 }
     }

@@ -55,7 +55,8 @@ impl<'a, V: Vector> Quantizer<'a, V> {
         &mut self.rows[lane * vectors..][..vectors]
     }
 
-    /// Takes in the rows, and returns their channels, which may be changed before [`Self::quantize`].
+    /// Takes in the rows, and returns their channels, which may be changed before
+    /// [`Self::quantize`].
     pub fn transpose(&mut self) -> &mut [V] {
         let (rows, channels, vectors) =
             (&*self.rows, &mut *self.channels, self.rows.len() / V::LANES);
@@ -73,7 +74,8 @@ impl<'a, V: Vector> Quantizer<'a, V> {
             (&mut *self.channels, &mut *self.words, self.size, self.rotates);
         let (scale, sum) = vectorized!(V, {
             if rotates {
-                // The longest run that is a power of two, at the start and, if that leaves any, at the end.
+                // The longest run that is a power of two, at the start and, if that leaves any, at
+                // the end.
                 let run = 1 << size.ilog2();
                 hadamard(&mut channels[..run]);
                 if run < size {
@@ -121,7 +123,8 @@ fn round_and_pack<V: Vector, const N: usize>(channels: &[V], factor: V, words: &
     sum
 }
 
-/// The orthonormal Walsh-Hadamard transform of the channels times [`SIGNS`]. They are a power of two.
+/// The orthonormal Walsh-Hadamard transform of the channels times [`SIGNS`]. They are a power of
+/// two.
 #[inline(always)]
 fn hadamard<V: Vector>(channels: &mut [V]) {
     /// Two rounds of butterflies at once, which halves the loads and stores.

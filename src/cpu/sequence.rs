@@ -93,7 +93,8 @@ pub struct Task<'a> {
     pub first_partial: usize,
 }
 
-/// Which of `keys` keys, counted from 0, a split has. Splits are as even as whole vectors of keys allow.
+/// Which of `keys` keys, counted from 0, a split has. Splits are as even as whole vectors of keys
+/// allow.
 pub fn split_of(keys: usize, split: usize, splits: usize) -> Range<usize> {
     let start = |split| if split == splits { keys } else { (keys * split / splits + 8) / 16 * 16 };
     start(split)..start(split + 1)

@@ -1,4 +1,4 @@
-//! K smoothing, for `precision="int8"`: real keys share large offsets, which would use up int8's range.
+//! K smoothing. Real keys share large offsets, which would use up the range of `precision="int8"`.
 //!
 //! A pre-pass finds a few directions in which a head's keys cluster. Each key loses its component
 //! along the nearest, and its scores get that back in f32. Unlike subtracting a mean, this never

@@ -36,7 +36,8 @@ impl SoftmaxState {
         }
     }
 
-    /// The `unit` in which this many finite parts, each of a unit up to `largest`, have a finite sum.
+    /// The `unit` in which this many finite parts, each of a unit up to `largest`, have a finite
+    /// sum.
     pub fn unit_for(parts: usize, largest: f32) -> f32 {
         largest * (2 * parts.next_power_of_two()) as f32
     }

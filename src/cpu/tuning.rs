@@ -10,11 +10,12 @@ use crate::simd::prefetch::Level;
 /// Chosen once for a context. Any tuning is right on any processor, though it can change the bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tuning {
-    /// The L1 data cache that decode counts on, and the size of each of its ways: addresses that are
-    /// a multiple of a way apart share a set.
+    /// The L1 data cache that decode counts on, and the size of each of its ways: addresses that
+    /// are a multiple of a way apart share a set.
     pub l1_bytes: usize,
     pub l1_way_bytes: usize,
-    /// The share of L2 for a prefill task's queries and outputs, which every block of keys revisits.
+    /// The share of L2 for a prefill task's queries and outputs, which every block of keys
+    /// revisits.
     pub task_bytes: usize,
     /// Read a block of keys as several streams at once. See `decode::streams`.
     pub interleave_streams: bool,

@@ -192,7 +192,8 @@ impl<'a> Untiled<'a> {
     }
 }
 
-/// Turns the products of a row's first `keys` keys into probabilities, and the rest into [`HIDDEN`].
+/// Turns the products of a row's first `keys` keys into probabilities, and the rest into
+/// [`HIDDEN`].
 fn softmax<V: Vector>(
     problem: &AttentionProblem,
     scale: f32,

@@ -40,7 +40,8 @@ impl<'a> WeightedSum<'a> {
         }
     }
 
-    /// A `careful` pass multiplies the finite values, and adds the others to the rows that see them.
+    /// A `careful` pass multiplies the finite values, and adds the others to the rows that see
+    /// them.
     unsafe fn pass<V: Vector>(&mut self, p: Matrix, v: Matrix, out: Matrix, careful: bool) {
         let (chunks, size) = (v.rows.div_ceil(CHUNK).max(1), v.columns);
         self.totals.fill(0.0);
@@ -75,8 +76,8 @@ impl<'a> WeightedSum<'a> {
         accumulate: bool,
     ) {
         let finite = Matrix::over(self.finite, v.rows, v.columns, v.columns);
-        // SAFETY: the promise of `run`; `finite` is this worker's.
         vectorized!(V, {
+            // SAFETY: the promise of `run`; `finite` is this worker's.
             unsafe {
                 v.copy_to(&finite);
                 let mut spoilt = [false; CHUNK];

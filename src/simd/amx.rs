@@ -13,7 +13,8 @@ pub const ROW_BYTES: usize = 4 * SIDE;
 #[derive(Clone, Copy)]
 pub struct Amx(());
 
-/// The calling thread's eight tile registers, configured at full size. A thread holds one at a time.
+/// The calling thread's eight tile registers, configured at full size. A thread holds one at a
+/// time.
 pub struct Tiles(PhantomData<*const ()>);
 
 impl Amx {

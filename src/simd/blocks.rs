@@ -29,7 +29,8 @@ pub trait BlockFormat {
     /// See [`Self::codes`].
     fn bias(unsigned: bool) -> i32;
 
-    /// Writes a block's codes, and returns its scale. The bytes are those of ggml's reference encoder.
+    /// Writes a block's codes, and returns its scale. The bytes are those of ggml's reference
+    /// encoder.
     fn encode(values: &[f32; BLOCK_VALUES], codes: &mut [u8]) -> f32;
 }
 
@@ -65,7 +66,8 @@ impl BlockFormat for Q8 {
     }
 }
 
-/// `value = (code - 8) * scale`. Byte `j` has the codes of values `j` and, in its high half, `j + 16`.
+/// `value = (code - 8) * scale`. Byte `j` has the codes of values `j` and, in its high half,
+/// `j + 16`.
 pub struct Q4;
 
 impl BlockFormat for Q4 {

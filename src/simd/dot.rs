@@ -1,4 +1,5 @@
-//! Dot-product instructions: each multiplies the elements in a lane's 32-bit word, and adds them up.
+//! Dot-product instructions: each multiplies the elements in a lane's 32-bit word, and adds them
+//! up.
 
 use super::Vector;
 use crate::isa::Isa;

@@ -67,7 +67,8 @@ pub trait Vector:
     fn max_lane(self) -> f32;
     /// The sum of each vector's lanes.
     fn sums(vectors: [Self; 4]) -> [f32; 4];
-    /// A *quad* is four neighbouring lanes. Lane `i` of each quad is that quad's sum in `vectors[i]`.
+    /// A *quad* is four neighbouring lanes. Lane `i` of each quad is that quad's sum in
+    /// `vectors[i]`.
     fn quad_sums(vectors: [Self; 4]) -> Self;
     /// Alternates the lanes of two vectors: first their low halves, then their high halves.
     fn zip(self, other: Self) -> (Self, Self);

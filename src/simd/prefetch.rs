@@ -48,8 +48,8 @@ impl Level {
 /// Memory to prefetch: its first address, and the one past its end.
 pub type PrefetchRange = [usize; 2];
 
-/// Prefetches ranges into L1 a few at a time, between the tiles of a product. All at once, they would
-/// fill the core's miss buffers and stall it for as long as the loads themselves.
+/// Prefetches ranges into L1 a few at a time, between the tiles of a product. All at once, they
+/// would fill the core's miss buffers and stall it for as long as the loads themselves.
 pub struct Prefetcher<'a> {
     ranges: std::slice::Iter<'a, PrefetchRange>,
     per_step: usize,

@@ -137,7 +137,8 @@ fn hidden_keys_do_not_coarsen_int8() {
     let case = Case { tokens: 256, keys: 256, head_size: 64, precision: Precision::Int8, ..PLAIN };
     let garbage: [fn(f32) -> f32; 3] = [|old| old * 1e5, |_| 1e30, |_| f32::NAN];
     for garbage in garbage {
-        // The first 64 rows see keys with a large offset. Most keys, which they do not see, are garbage.
+        // The first 64 rows see keys with a large offset. Most keys, which they do not see, are
+        // garbage.
         let mut inputs = Inputs::random(case, 6);
         inputs.k.edit(|_, channel, old| old + if channel % 20 == 3 { 40.0 } else { 0.0 });
         let mut expected = inputs.reference();

@@ -90,7 +90,8 @@ pub fn contexts(threads: usize, tuning: &str) -> Vec<Context> {
     REPORT.call_once(|| {
         for (path, _) in absent {
             // Not `eprintln!`, which the test runner would hide.
-            writeln!(std::io::stderr(), "skipped {path}: this processor lacks it").unwrap();
+            let note = format!("skipped {path}: this processor lacks it\n");
+            std::io::stderr().write_all(note.as_bytes()).unwrap();
         }
     });
     present.into_iter().map(|(_, context)| context).collect()

@@ -1,4 +1,5 @@
-//! Walks the catalogue: every kernel is reached, every feature is served, and the manual is current.
+//! Walks the catalogue: every kernel is reached, every feature is served, and the manual is
+//! current.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;

@@ -108,7 +108,8 @@ impl<'a, V: Vector> CacheReader<'a, V> {
             copy.fill(V::zero());
         }
         // A whole step of tokens that share their sets overflows L1's 8 or 12 ways. The sums' order
-        // follows the step, so it is not taken from the tokens' stride, which may depend on the batch.
+        // follows the step, so it is not taken from the tokens' stride, which may depend on the
+        // batch.
         let (heads, side_by_side) = (view.shape[1], whole && view.byte_stride(1) == padded_bytes);
         let aliased = side_by_side
             && heads > 1

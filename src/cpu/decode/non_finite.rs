@@ -1,7 +1,7 @@
 //! Keeps a value that is infinite or NaN from the rows that do not see its key.
 //!
-//! A weight of 0 times such a value is NaN. So P·V runs on a copy with zeros in their place, and they
-//! are then added to just the rows that see them.
+//! A weight of 0 times such a value is NaN. So P·V runs on a copy with zeros in their place, and
+//! they are then added to just the rows that see them.
 
 use std::ops::BitAnd;
 

@@ -102,7 +102,8 @@ impl<'a> Offsets<'a> {
         })
     }
 
-    /// Counts from the start of a head. Offsets past the last key repeat it, as tiles may read them.
+    /// Counts from the start of a head. Offsets past the last key repeat it, as tiles may read
+    /// them.
     fn list_runs<V: Vector>(
         &mut self,
         view: &View,

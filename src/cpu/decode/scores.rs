@@ -13,7 +13,8 @@ use crate::dtype::DType;
 use crate::simd::{Vector, floats_mut};
 use crate::view::View;
 
-/// What each key of a block has of its own, for one head. Only those that the problem has are filled.
+/// What each key of a block has of its own, for one head. Only those that the problem has are
+/// filled.
 pub struct PerKey<'a, V> {
     key_scales: &'a mut [V],
     key_zeros: &'a mut [V],
@@ -31,7 +32,8 @@ impl<'a, V: Vector> PerKey<'a, V> {
         Self { key_scales, key_zeros, biases, value_scales, scales_values: false, addends }
     }
 
-    /// The outputs are to be counted in `unit`. V's zero points go to `value_zeros`, since P·V takes all the heads at once.
+    /// The outputs are to be counted in `unit`. V's zero points go to `value_zeros`, since P·V
+    /// takes all the heads at once.
     #[inline(always)]
     pub fn load(
         &mut self,

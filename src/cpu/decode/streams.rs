@@ -45,7 +45,8 @@ impl Streams {
         Some(Self { token_bytes: token_bytes(&problem.k)?.min(token_bytes(&problem.v)?) })
     }
 
-    /// Reorders the offsets of a block of keys. If they all rise by a `stride`, the first few will do.
+    /// Reorders the offsets of a block of keys. If they all rise by a `stride`, the first few will
+    /// do.
     #[inline(always)]
     pub fn reorder(self, offsets: &mut [usize], keys: usize, stride: Option<usize>) {
         let len = keys / STREAMS;

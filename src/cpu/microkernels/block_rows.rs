@@ -220,8 +220,8 @@ pub(super) unsafe fn scales_of_keys<V: Vector, F: BlockFormat>(
     }
 }
 
-/// `WIDTH` vectors of the outputs of `ROWS` rows: whole blocks from `first_block` on, or the part of
-/// that block from its vector `first`. `weights` has the [`scaled_weights`] of each block.
+/// `WIDTH` vectors of the outputs of `ROWS` rows: whole blocks from `first_block` on, or the part
+/// of that block from its vector `first`. `weights` has the [`scaled_weights`] of each block.
 #[inline(always)]
 unsafe fn weighted_tile<V: Vector, F: BlockFormat, const ROWS: usize, const WIDTH: usize>(
     job: WeightedSums<V>,

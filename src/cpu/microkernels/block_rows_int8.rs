@@ -1,4 +1,5 @@
-//! Decode's Q·K on a cache in a block format, in integers. Queries are quantised block by block too.
+//! Decode's Q·K on a cache in a block format, in integers. Queries are quantised block by block
+//! too.
 //!
 //! Each lane holds a key of its own, so a block's scales multiply a whole vector of sums, and no
 //! sum goes across lanes.

@@ -65,7 +65,8 @@ impl<V> WeightedSums<V> {
 pub struct Tiles<V> {
     pub dots: unsafe fn(&Dots),
     pub weighted_sums: unsafe fn(&WeightedSums<V>),
-    /// Each tile spans a whole row of the cache, so it reads in address order however long a step is.
+    /// Each tile spans a whole row of the cache, so it reads in address order however long a step
+    /// is.
     pub span_rows: bool,
 }
 

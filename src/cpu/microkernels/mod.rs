@@ -2,7 +2,8 @@
 //! int8.
 //!
 //! Prefill multiplies packed blocks (`matmul`). Decode reads the cache in place (`gemv`, and its
-//! variants `short_rows`, `many_rows` and `block_rows`). Each is written once, for any [`Instruction`].
+//! variants `short_rows`, `many_rows` and `block_rows`). Each is written once, for any
+//! [`Instruction`].
 
 #[cfg(target_arch = "x86_64")]
 mod amx;

@@ -24,7 +24,8 @@ pub unsafe fn multiply<V: Vector, S: Dot<V>>(dot: S, product: &Product) {
 #[inline(always)]
 unsafe fn with_unit_stride<V: Vector, S: Dot<V>>(dot: S, product: Product) {
     // A stride that is known to be 1 goes into the loads' displacements, and takes no instructions.
-    // SAFETY: the promise of `multiply`, and `Matmul::multiply` has checked that one of the two is 1.
+    // SAFETY: the promise of `multiply`, and `Matmul::multiply` has checked that one of the two is
+    // 1.
     unsafe {
         if S::TAKES_COLUMNS && product.a_step != 1 {
             choose_tiles::<V, S>(dot, Product { a_row: 1, ..product })

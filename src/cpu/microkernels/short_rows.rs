@@ -10,7 +10,8 @@ use super::gemv::{Dots, SCORE_STRIDE, Tiles, WeightedSums, weighted_tile};
 use crate::simd::stored::Stored;
 use crate::simd::{Vector, vectorized};
 
-/// Declares the shapes that have tiles: each count of queries, with the vectors that a row may have.
+/// Declares the shapes that have tiles: each count of queries, with the vectors that a row may
+/// have.
 macro_rules! shapes {
     ($($rows:literal: $($width:literal)+;)+) => {
         /// Whether there are tiles for this many queries, and vectors in a row.

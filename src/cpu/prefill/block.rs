@@ -27,8 +27,8 @@ pub enum Values {
     Codes,
 }
 
-/// What a key that was quantised here stands for: its int8 times `scale`, plus `length` times one of
-/// the directions of the smoothing.
+/// What a key that was quantised here stands for: its int8 times `scale`, plus `length` times one
+/// of the directions of the smoothing.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct QuantizedKey {
@@ -47,7 +47,7 @@ pub struct Block<'a, V> {
     /// There is a buffer for each of [`Values`].
     values: [&'a mut [V]; 3],
     value_stride: usize,
-    /// Whether any value is infinite or NaN, once a tile has asked.
+    /// What [`Self::separate_non_finite`] found in this block, if it has run.
     non_finite: Option<bool>,
     /// For keys that are stored as int8, and for those that are quantised here.
     pub affines: &'a mut [Affine],
@@ -271,7 +271,8 @@ impl<'a, V: Vector> Block<'a, V> {
                 widen(task, input, &keys, staging, vectors);
                 staging[keys.len() * vectors..].fill(V::zero());
                 if input.values.dtype != DType::Bf16 {
-                    // Rounding would carry a NaN's payload out of it, and the largest f32 to infinity.
+                    // Rounding would carry a NaN's payload out of it, and the largest f32 to
+                    // infinity.
                     let high = V::splat(half::bf16::MAX.to_f32());
                     for value in staging.iter_mut() {
                         let (x, low) = (*value, V::zero() - high);

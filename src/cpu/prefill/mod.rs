@@ -6,6 +6,7 @@
 //! softmax has no step across lanes. Each block of K and V is packed once for all a task's panels.
 
 mod block;
+mod mainloop;
 mod non_finite;
 mod prefetch;
 mod rows;
@@ -13,15 +14,14 @@ mod scores;
 mod softmax;
 
 use std::ffi::CStr;
-use std::ops::Range;
 
 use super::Target;
 use super::catalogue::{self, FOLDED_SCALE, Family, Kernel, Operands};
 use super::encode;
 use super::epilogue::TaskOutput;
 use super::keys::Keys;
-use super::mask::{self, ABOVE_NEGLIGIBLE, Coverage};
-use super::microkernels::matmul::{Micropanels, Session, Shape};
+
+use super::microkernels::matmul::Session;
 use super::microkernels::{Format, Instruction};
 use super::pass::Pass;
 use super::quantize::Quantizer;
@@ -35,9 +35,10 @@ use crate::error::Result;
 use crate::feature::Features;
 use crate::problem::AttentionProblem;
 use crate::request::Precision;
-use crate::simd::{Vector, floats, math, vectorized};
+use crate::simd::{Vector, math};
 
-use block::{Block, Values};
+use block::Block;
+use mainloop::Run;
 use prefetch::PrefetchQueue;
 use rows::Rows;
 
@@ -78,8 +79,9 @@ pub struct Prefill<'a, V: Vector> {
     /// The most rows in a task.
     task_rows: usize,
     carry_interval: usize,
-    /// Whether [`FOLDED_SCALE`] applies, and what the exponential multiplies scores by: else 1.
+    /// [`FOLDED_SCALE`] applies.
     folds: bool,
+    /// What the exponential multiplies scores by: 1, unless it does.
     folded_scale: f32,
     interleave_streams: bool,
 }
@@ -188,7 +190,7 @@ impl<'a, V: Vector> Prefill<'a, V> {
         let mut pass = Pass::Fast;
         loop {
             buffers.rows.clear();
-            let hid_values = self.main_loop(
+            let hid_values = self.mainloop(
                 Run { task, summary, session: &session, pass },
                 next,
                 &keys,
@@ -199,51 +201,6 @@ impl<'a, V: Vector> Prefill<'a, V> {
             }
             pass = pass.next(hid_values);
         }
-    }
-
-    /// Returns whether some tile hid keys from some of its rows.
-    fn main_loop(
-        &self,
-        run: Run<V>,
-        next: Option<&Task>,
-        keys: &Keys,
-        buffers: &mut Buffers<V>,
-    ) -> bool {
-        let (task, mut hid_values) = (run.task, false);
-        let blocks = self.blocks(task, keys);
-        for (nth, block) in blocks.clone().enumerate() {
-            let (prefetches, mut later) = (&mut buffers.prefetches, blocks.clone().skip(nth + 1));
-            prefetches.clear();
-            if later.len() == 1 || blocks.len() == 1 {
-                prefetches.rows(task, &self.problem.out);
-            }
-            if let Some(following) = later.next() {
-                prefetches.keys_and_values(task, &keys.part(following));
-            } else if let Some(next) = next {
-                prefetches.rows(next, &self.problem.q.values);
-                let keys = Keys::Span(next.keys.clone());
-                prefetches.keys_and_values(
-                    next,
-                    &keys.part(self.blocks(next, &keys).next().unwrap_or_default()),
-                );
-            }
-            hid_values |= self.attend_block(run, &keys.part(block), buffers);
-        }
-        hid_values
-    }
-
-    /// The blocks of `keys` that the task's rows see. They are counted from the first of `keys`,
-    /// whether or not it is seen: a row's bits must not depend on its neighbours.
-    fn blocks(
-        &self,
-        task: &Task,
-        keys: &Keys,
-    ) -> impl ExactSizeIterator<Item = Range<usize>> + Clone + use<V> {
-        let seen =
-            keys.numbers_in(task.sequence.visible.seen_by_any(task.sequence.tokens_of(&task.rows)));
-        let end = seen.end.next_multiple_of(self.key_multiple);
-        (seen.start / BLOCK..seen.end.div_ceil(BLOCK))
-            .map(move |block| block * BLOCK..end.min((block + 1) * BLOCK))
     }
 
     fn buffers<'s>(&self, rows: usize, arena: &mut Arena<'s>) -> Buffers<'s, V> {
@@ -265,146 +222,5 @@ impl<'a, V: Vector> Prefill<'a, V> {
                 ),
             },
         }
-    }
-
-    /// Returns what [`Self::main_loop`] does.
-    fn attend_block(&self, run: Run<V>, keys: &Keys, buffers: &mut Buffers<V>) -> bool {
-        let Run { task, summary, .. } = run;
-        let (sequence, head) = (&task.sequence, task.heads.start);
-        buffers.block.begin(self, task, keys, summary.selection);
-        let panels = task.rows.len().div_ceil(Self::PANEL_ROWS);
-        let (mut packed, mut hid_values) = (false, false);
-        for panel in 0..panels {
-            let first_row = task.rows.start + panel * Self::PANEL_ROWS;
-            let rows = first_row..(first_row + Self::PANEL_ROWS).min(task.rows.end);
-            let micropanels =
-                panel * V::TILE_WIDTH..panel * V::TILE_WIDTH + rows.len().div_ceil(V::LANES);
-            let tokens = sequence.tokens_of(&rows);
-            let Some((part, bounded)) = buffers.block.seen_by(self, tokens.clone()) else {
-                continue;
-            };
-            let part_keys = &keys.part(part.clone());
-            let coverage = match self.problem.mask {
-                Some(_) => vectorized!(V, { mask::coverage(sequence, head, tokens, part_keys) }),
-                None => Coverage::Full,
-            };
-            let outweighed = || {
-                buffers.rows.states[micropanels.clone()].iter().all(|state| {
-                    floats(&[state.row_max]).iter().all(|&row_max| row_max >= ABOVE_NEGLIGIBLE)
-                })
-            };
-            if coverage == Coverage::Empty || coverage == Coverage::Negligible && outweighed() {
-                continue;
-            }
-            if !std::mem::replace(&mut packed, true) {
-                buffers.block.pack(self, task, keys, summary.directions, &mut buffers.staging);
-            }
-
-            let tile = Tile {
-                task,
-                micropanels,
-                part,
-                bounded,
-                masked: (coverage != Coverage::Full).then_some(part_keys),
-            };
-            let tiles = buffers.rows.tiles[panel] as usize;
-            if tiles > 0 && tiles & (self.carry_interval - 1) == 0 {
-                buffers.rows.carry(self, tile.micropanels.clone(), tiles == self.carry_interval);
-            }
-            self.attend_tile(run, &tile, panels - panel, buffers);
-            buffers.rows.tiles[panel] += 1;
-            hid_values |= tile.may_hide();
-        }
-        hid_values
-    }
-
-    /// The main loop's body: scores, their softmax, and the values by those weights.
-    fn attend_tile(&self, run: Run<V>, tile: &Tile, panels_left: usize, buffers: &mut Buffers<V>) {
-        let Buffers { rows, block, scores, visible, counts, staging, prefetches } = buffers;
-        let (qk, pv) =
-            (run.session.matmul(self.qk.instruction), run.session.matmul(self.pv.instruction));
-        let (micropanels, keys, stride) = (tile.micropanels.len(), tile.part.len(), SCORE_STRIDE);
-        let started = rows.tiles[tile.micropanels.start / V::TILE_WIDTH] > 0;
-        let careful = run.pass != Pass::Fast && tile.may_hide() && block.separate_non_finite(self);
-        qk.multiply(
-            Shape { micropanels, rows: keys, depth: self.depth, accumulate: false },
-            block.keys_from(tile.part.start),
-            rows.queries_from(tile.micropanels.start),
-            Micropanels { vectors: scores, stride },
-            prefetches.take(2 * panels_left),
-        );
-        for (nth, micropanel) in tile.micropanels.clone().enumerate() {
-            let scores = &mut scores[nth * stride..][..keys];
-            let (state, outputs) = rows.micropanel(micropanel);
-            scores::modify(self, tile, micropanel, state, block, scores, staging.rows);
-            if careful {
-                non_finite::mark_visible(self.pv.format, scores, &mut visible[nth * stride..]);
-            }
-            softmax::step(
-                self,
-                state,
-                scores,
-                if started { outputs } else { &mut [] },
-                run.pass.unit(),
-            );
-        }
-        let shape = Shape {
-            micropanels,
-            rows: self.value_rows,
-            depth: self.pv.format.words(keys),
-            accumulate: started,
-        };
-        pv.multiply(
-            shape,
-            block.values_from(
-                self,
-                if careful { Values::Finite } else { Values::Packed },
-                tile.part.start,
-            ),
-            Micropanels { vectors: scores, stride },
-            rows.outputs_from(tile.micropanels.start),
-            prefetches.take(2 * panels_left - 1),
-        );
-        if careful {
-            pv.multiply(
-                Shape { accumulate: false, ..shape },
-                block.values_from(self, Values::Codes, tile.part.start),
-                Micropanels { vectors: visible, stride },
-                Micropanels { vectors: counts, stride: self.value_rows },
-                &[],
-            );
-            for (micropanel, counts) in tile.micropanels.clone().zip(counts.chunks(self.value_rows))
-            {
-                non_finite::add_counted(counts, rows.micropanel(micropanel).1);
-            }
-        }
-    }
-}
-
-/// One run of the main loop over a task's keys.
-#[derive(Clone, Copy)]
-struct Run<'a, V> {
-    task: &'a Task<'a>,
-    summary: HeadSummary<'a, V>,
-    session: &'a Session,
-    pass: Pass,
-}
-
-/// One panel against part of one block.
-struct Tile<'a> {
-    task: &'a Task<'a>,
-    /// The panel's micropanels, counted from the task's first.
-    micropanels: Range<usize>,
-    /// The keys, counted from the block's first. They may end in padding.
-    part: Range<usize>,
-    /// Causality, a window, top-k or padding hides some key from some row.
-    bounded: bool,
-    /// The part's keys, if the mask has something to add.
-    masked: Option<&'a Keys<'a>>,
-}
-
-impl Tile<'_> {
-    fn may_hide(&self) -> bool {
-        self.bounded || self.masked.is_some()
     }
 }

@@ -1,7 +1,8 @@
 //! Keeps a value that is infinite or NaN from the rows of a tile that do not see its key.
 //!
-//! A weight of 0 times such a value is NaN. So P·V runs on a copy with zeros in their place. A second
-//! product, of 1 for each visible key by a code for each such value, counts those that a row sees.
+//! A weight of 0 times such a value is NaN. So P·V runs on a copy with zeros in their place. A
+//! second product, of 1 for each visible key by a code for each such value, counts those that a row
+//! sees.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 

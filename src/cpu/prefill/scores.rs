@@ -1,8 +1,9 @@
 //! Prefill's side of the score modifiers: a vector holds one key's scores for a micropanel's rows.
 
+use super::Prefill;
 use super::block::Block;
+use super::mainloop::Tile;
 use super::rows::State;
-use super::{Prefill, Tile};
 use crate::cpu::mask;
 use crate::cpu::microkernels::Format;
 use crate::cpu::modifiers::{self, ScoreLayout};

@@ -94,7 +94,8 @@ fn dynamic_mask<'a>(sequence: &Sequence<'a>) -> &'a DynamicMask<'a> {
     sequence.problem.dynamic_mask.as_ref().expect("only a dynamic mask top_k")
 }
 
-/// A key's rank. Greater is better: the higher score, and then the earlier key. NaN is best, so that it is seen.
+/// A key's rank. Greater is better: the higher score, and then the earlier key. NaN is best, so
+/// that it is seen.
 #[inline(always)]
 fn rank(mask: &DynamicMask, sequence: &Sequence, head: usize, key: usize) -> u64 {
     let score = mask.scores.float([sequence.index, head, key]);

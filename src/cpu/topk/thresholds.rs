@@ -14,7 +14,8 @@ use crate::simd::{Vector, vectorized};
 use crate::view::View;
 use crate::visibility::intersect;
 
-/// Places count from here, so that their bits are normal f32s, which vectors compare in the same order.
+/// Places count from here, so that their bits are normal f32s, which vectors compare in the same
+/// order.
 const FIRST_PLACE: u32 = f32::MIN_POSITIVE.to_bits();
 pub const MAX_KEYS: usize = (f32::MAX.to_bits() - FIRST_PLACE) as usize;
 const WORD: usize = u64::BITS as usize;
