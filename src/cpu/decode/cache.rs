@@ -80,6 +80,7 @@ pub struct CacheReader<'a, V: Vector> {
     offsets: Offsets<'a>,
     /// See [`CacheRows::step`].
     step: usize,
+    lookahead_bytes: usize,
     /// For a [`Widener`].
     staging: &'a mut [V],
 }
@@ -118,8 +119,25 @@ impl<'a, V: Vector> CacheReader<'a, V> {
         // have their sums stored half as often.
         let crowded = 2 * STEP * padded_bytes >= target.tuning.l1_bytes && rows <= 16;
         let step = if (aliased || crowded) && !blocks { STEP / 2 } else { STEP };
+        let lookahead_bytes = match multiplier {
+            Multiplier::Floats(Tiles { prefetch: Level::L2, .. }) => target.tuning.task_bytes / 2,
+            // Half of L1, and room for the scales of a block format.
+            _ => target.tuning.l1_bytes / 32 * 17,
+        };
         let (offsets, staging) = (Offsets::new(arena), arena.take(STEP * vectors));
-        Self { view, multiplier, rows, vectors, padded_bytes, whole, copy, offsets, step, staging }
+        Self {
+            view,
+            multiplier,
+            rows,
+            vectors,
+            padded_bytes,
+            whole,
+            copy,
+            offsets,
+            step,
+            lookahead_bytes,
+            staging,
+        }
     }
 
     /// `shifted` subtracts zero points, which only int8 has.
@@ -243,6 +261,7 @@ impl<'a, V: Vector> CacheReader<'a, V> {
         let span_rows = matches!(self.multiplier, Multiplier::Floats(tiles) if tiles.span_rows);
         let step = if alone && span_rows { BLOCK } else { self.step };
         let (vectors, head_stride) = (self.vectors, view.byte_stride(1));
+        let lookahead_bytes = self.lookahead_bytes;
         let rows = |base, heads, offsets| CacheRows {
             base,
             heads,
@@ -251,6 +270,7 @@ impl<'a, V: Vector> CacheReader<'a, V> {
             count,
             vectors,
             step,
+            lookahead_bytes,
         };
         let finite_only = block.finite_only && matches!(side, Side::Values);
         if self.whole && !finite_only {

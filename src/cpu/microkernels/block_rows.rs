@@ -16,6 +16,7 @@ pub fn tiles<V: Vector, F: BlockFormat>() -> Tiles<V> {
             dots: |job| vectorized!(V, { dots::<V, F>(*job) }),
             weighted_sums: |job| vectorized!(V, { weighted_sums::<V, F>(*job) }),
             span_rows: false,
+            prefetch: Level::L1,
         }
     }
 }

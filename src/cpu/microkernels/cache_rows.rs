@@ -9,8 +9,6 @@ use crate::simd::stored::Stored;
 pub const STEP: usize = 16;
 /// The tiles prefetch a step ahead.
 pub const AHEAD: usize = STEP;
-/// A step of all the heads that is larger than this would crowd L1, and is prefetched head by head.
-const LARGEST_CONTIGUOUS: usize = 16 << 10;
 
 /// The same rows of some heads of a cache, each a whole number of vectors long.
 #[derive(Clone, Copy)]
@@ -26,6 +24,9 @@ pub struct CacheRows {
     pub vectors: usize,
     /// [`STEP`] keys, or half as many. Tiles that span whole rows may take all of a lone head's.
     pub step: usize,
+    /// A step of all the heads that is larger than this would crowd the cache that it is prefetched
+    /// into, and is prefetched head by head.
+    pub lookahead_bytes: usize,
 }
 
 /// The rows that a tile prefetches: as many as it reads.
@@ -117,9 +118,9 @@ impl CacheRows {
             let (first, last) = (*offsets, *offsets.add(STEP - 1));
             (last.wrapping_sub(first) == (STEP - 1) * stride).then_some(first)
         };
-        let (all_heads, step_bytes) = (self.heads * row_bytes, STEP * row_bytes);
+        let (all_heads, step_bytes) = (self.heads * row_bytes, self.step * row_bytes);
         let side_by_side = self.head_stride == row_bytes
-            && STEP * all_heads <= LARGEST_CONTIGUOUS
+            && STEP * all_heads <= self.lookahead_bytes
             && self.step <= STEP;
         let mut first = 0;
         while first < self.count {

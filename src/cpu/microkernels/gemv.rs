@@ -5,6 +5,7 @@
 
 use super::cache_rows::{CacheRows, Lookahead};
 use crate::simd::dot::{Dot, Fma};
+use crate::simd::prefetch::Level;
 use crate::simd::stored::Stored;
 use crate::simd::{Vector, vectorized};
 
@@ -68,6 +69,7 @@ pub struct Tiles<V> {
     /// Each tile spans a whole row of the cache, so it reads in address order however long a step
     /// is.
     pub span_rows: bool,
+    pub prefetch: Level,
 }
 
 impl<V: Vector> Tiles<V> {
@@ -79,6 +81,7 @@ impl<V: Vector> Tiles<V> {
                 dots: |job| dots::<V, T, _>(Fma, job),
                 weighted_sums: |job| vectorized!(V, { weighted_sums::<V, T, false>(*job) }),
                 span_rows: false,
+                prefetch: T::PREFETCH,
             }
         }
     }

@@ -40,6 +40,7 @@ fn of_shape<V: Vector, T: Stored, const ROWS: usize, const WIDTH: usize>() -> Ti
             dots: |job| vectorized!(V, { dots::<V, T, ROWS, WIDTH>(*job) }),
             weighted_sums: |job| vectorized!(V, { weighted_sums::<V, T, ROWS, WIDTH>(*job) }),
             span_rows: true,
+            prefetch: T::PREFETCH,
         }
     }
 }
