@@ -30,7 +30,9 @@ export NVCC := $(or $(FOUND_NVCC),$(CURDIR)/$(TOOLS)/cuda/toolkit/bin/nvcc)
 export CUSTOM_SDPA_KERNEL_CACHE ?= $(CURDIR)/target/kernel-cache
 endif
 
-.PHONY: blas-tools cuda-tools
+.PHONY: cmake-tools blas-tools cuda-tools
+cmake-tools:
+	@scripts/require cmake
 blas-tools:
 	@scripts/require pkg-config
 	@scripts/require openblas
@@ -47,15 +49,21 @@ ARCHIVE := target/release/libcustom_sdpa.a
 # The CPU kernels alone: what `make install` gives on a machine without CUDA.
 PLAIN_LIBRARY := target/plain/lib/libcustom_sdpa.so
 
+# $(call build_package,DIRECTORY,FEATURES): the libraries as they are installed.
+build_package = cmake -S . -B $(1) --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
+	  -DCMAKE_LIBRARY_OUTPUT_DIRECTORY=lib -DCUSTOM_SDPA_CARGO=$$(command -v $(CARGO)) \
+	  -DCUSTOM_SDPA_BLAS=$(if $(filter blas,$(2)),ON,OFF) \
+	  -DCUSTOM_SDPA_CUDA=$(if $(filter cuda,$(2)),ON,OFF) && cmake --build $(1)
+
 .PHONY: all library plain-library
 all: library build/sdpa_bench ## Build the library (target/release) and build/sdpa_bench
 
-library: $(FEATURES:%=%-tools) ## Build the library alone
+library: cmake-tools $(FEATURES:%=%-tools) ## Build the library alone
 	$(CARGO) build $(CARGO_FLAGS)
-	@scripts/seal-archive $(ARCHIVE) $(ARCHIVE)
+	@cmake -DINPUT=$(ARCHIVE) -DARCHIVE=$(ARCHIVE) -P packaging/seal.cmake
 
-plain-library:
-	scripts/build-package target/plain
+plain-library: cmake-tools
+	$(call build_package,target/plain)
 
 $(LIBRARY): library ;
 $(PLAIN_LIBRARY): plain-library ;
@@ -66,28 +74,17 @@ bench: all ## Check and time the quick cases; ARGS='--suite all' runs others
 
 # ---- Tests
 
-.PHONY: test test-rust test-arm check-android
+.PHONY: test test-rust
 test: test-rust test-cpp test-guest test-abi test-examples test-python ## Run the tests that need no PyTorch
 
 test-rust: library
 	$(CARGO) test $(CARGO_FLAGS)
 
-ARM_TESTS := scripts/cargo-cross aarch64-unknown-linux-gnu test --release --locked --test kernels
-test-arm: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER := aarch64-linux-gnu-gcc
-test-arm: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER := qemu-aarch64 -L /usr/aarch64-linux-gnu
-test-arm: ## Run the kernel tests for aarch64 under qemu, with and without dotprod
-	@scripts/require qemu arm-gcc arm-libc
-	QEMU_CPU=neoverse-n1 $(ARM_TESTS)
-	QEMU_CPU=cortex-a53 $(ARM_TESTS)
-
-check-android: ## Check that the crate compiles for Android
-	RUSTFLAGS=-Dwarnings scripts/cargo-cross aarch64-linux-android check --locked
-
 # ---- Linters
 
 LINT_BIN := $(TOOLS)/lint/bin
 CXX_FILES = $(filter-out include/custom_sdpa.h cpp-tests/abi/frozen/%,\
-	$(shell find cpp-tests cuda examples executorch ggml include python -type f | grep -E '\.(c|cc|cpp|h|hpp|cu|cuh)$$'))
+	$(shell find cpp-tests cuda examples executorch ggml include packaging python -type f | grep -E '\.(c|cc|cpp|h|hpp|cu|cuh)$$'))
 
 .PHONY: lint lint-tools lint-rust lint-format format
 lint: lint-format lint-rust lint-cpp lint-python ## Run every linter
@@ -101,7 +98,7 @@ lint-format: lint-tools
 	@$(LINT_BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(LINT_BIN)/ruff check --quiet
 	$(LINT_BIN)/ruff format --check --quiet
-	$(LINT_BIN)/shellcheck scripts/* .ci/run cpp-tests/*/*.sh
+	$(LINT_BIN)/shellcheck scripts/* .ci/run cpp-tests/*/*.sh packaging/*/*.sh
 
 lint-rust: $(FEATURES:%=%-tools)
 	$(CARGO) clippy $(CARGO_FLAGS) --all-targets -- -D warnings
@@ -122,17 +119,23 @@ DIST := custom-sdpa-$(VERSION)-$(shell uname -m)-linux
 PACKAGE := target/$(if $(strip $(PACKAGE_FEATURES)),package,plain)
 
 .PHONY: package install install-built dist
-package: $(PACKAGE_FEATURES:%=%-tools) ## Build the libraries as they are installed
-	scripts/build-package $(PACKAGE) $(PACKAGE_FEATURES)
+package: cmake-tools $(PACKAGE_FEATURES:%=%-tools) ## Build the libraries as they are installed
+	$(call build_package,$(PACKAGE),$(PACKAGE_FEATURES))
 
 install: package ## Install the libraries, headers, pkg-config file and CMake package under PREFIX
 install-built: ## Install what `package` built, without running cargo: for use with sudo
 install install-built:
-	scripts/install $(PACKAGE) "$(DESTDIR)$(PREFIX)"
+	@test -e $(PACKAGE)/lib/libcustom_sdpa.so || \
+	  { echo "There is no library in $(PACKAGE). Run 'make package' first, with the same settings." >&2; exit 1; }
+	@mkdir -p "$(DESTDIR)$(PREFIX)/lib/pkgconfig" "$(DESTDIR)$(PREFIX)/share/custom_sdpa" || \
+	  { echo "Choose another place with PREFIX=..., or use sudo make install-built." >&2; exit 1; }
+	cmake --install $(PACKAGE) --prefix "$(PREFIX)"
+	@# One that root wrote would stop the next installation by another user.
+	@rm -f $(PACKAGE)/install_manifest.txt
 
 dist: package ## Pack what `install` installs into an archive in dist/
 	rm -rf dist/$(DIST)
-	scripts/install $(PACKAGE) dist/$(DIST)
+	DESTDIR= cmake --install $(PACKAGE) --prefix dist/$(DIST)
 	tar -C dist -czf dist/$(DIST).tar.gz $(DIST)
 	rm -rf dist/$(DIST)
 
@@ -144,6 +147,7 @@ help: ## Print this list
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 24
 
 include cpp-tests/cpp-tests.mk
+include packaging/cross/cross.mk
 -include python/python.mk
 -include executorch/executorch.mk
 -include ggml/ggml.mk

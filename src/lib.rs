@@ -20,8 +20,8 @@
 //! # Ok::<(), custom_sdpa::Error>(())
 //! ```
 
-#[cfg(not(all(unix, any(target_arch = "x86_64", target_arch = "aarch64"))))]
-compile_error!("custom-sdpa needs a POSIX system on x86-64 or AArch64");
+#[cfg(not(all(any(unix, windows), any(target_arch = "x86_64", target_arch = "aarch64"))))]
+compile_error!("custom-sdpa needs a POSIX system or Windows, on x86-64 or AArch64");
 
 // Each group uses only those above it.
 mod dtype;

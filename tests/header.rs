@@ -1,6 +1,6 @@
 //! The committed C header is what cbindgen makes of the source.
 
-#![cfg(target_arch = "x86_64")]
+#![cfg(all(unix, target_arch = "x86_64"))]
 
 use std::fs;
 use std::path::Path;

@@ -1,7 +1,7 @@
 //! Explores every interleaving of the thread pool's handshake under the C11 memory model. A lost
 //! wake-up is a deadlock here, and a missing ordering is a race on a cell.
 
-#![cfg(target_arch = "x86_64")]
+#![cfg(all(unix, target_arch = "x86_64"))]
 
 #[path = "../src/threads/mailbox.rs"]
 mod mailbox;

@@ -16,6 +16,9 @@ thread_local! {
 
 /// Runs the body of an entry point, and records how it ended.
 pub fn guard(body: impl FnOnce() -> Result<()>) -> i32 {
+    // There a thread that ends calls back into this library, to free its thread-local variables.
+    #[cfg(target_os = "android")]
+    crate::os::keep_library_loaded();
     let _mode = FloatMode::enter();
     panics::silence();
     let outcome = panics::catch(body);

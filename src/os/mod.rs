@@ -1,16 +1,32 @@
-//! Every call into the operating system. All are POSIX but for affinity and the AMX request.
+//! Every call into the operating system. `unix` and `windows` offer the same items.
 
 #[cfg(any(target_os = "linux", target_os = "android"))]
 mod affinity;
+#[cfg(unix)]
+mod unix;
+#[cfg(windows)]
+mod windows;
 
 use std::ffi::{CStr, c_void};
-use std::mem::MaybeUninit;
-use std::ptr;
 
-use crate::error::{Result, error};
+#[cfg(unix)]
+use unix as system;
+#[cfg(windows)]
+use windows as system;
 
 #[cfg(any(target_os = "linux", target_os = "android"))]
 pub use affinity::unpinned;
+#[cfg(any(feature = "cuda", target_os = "android"))]
+pub use system::keep_library_loaded;
+#[cfg(target_arch = "x86_64")]
+pub use system::request_amx;
+pub use system::{Thread, available_cores, register_hooks, thread_generation};
+
+use crate::error::Result;
+
+type ThreadMain = extern "C" fn(*mut c_void) -> *mut c_void;
+
+const STACK_BYTES: usize = 4 << 20;
 
 /// Other systems' threads do not inherit an affinity mask.
 #[cfg(not(any(target_os = "linux", target_os = "android")))]
@@ -18,79 +34,52 @@ pub fn unpinned<T>(_cores: usize, action: impl FnOnce() -> T) -> T {
     action()
 }
 
-/// Shows `read` an environment variable, trimmed, unless it is unset or blank.
+/// Shows `read` an environment variable, trimmed, unless it is unset or blank. `std::env` would
+/// allocate.
 pub fn environment<T>(name: &CStr, read: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
-    // SAFETY: getenv returns null or a C string, which is not kept. `std::env` would allocate.
-    let value = unsafe { libc::getenv(name.as_ptr()).as_ref().map(|value| CStr::from_ptr(value)) };
-    let value = value.map(|value| value.to_str().unwrap_or("<not UTF-8>").trim());
-    value.filter(|value| !value.is_empty()).map(read).transpose()
+    system::with_variable(name, |value| {
+        let text = str::from_utf8(value).unwrap_or("<not UTF-8>").trim();
+        (!text.is_empty()).then(|| read(text)).transpose()
+    })
 }
 
-/// Runs `at_exit` when the process ends or the library is unloaded, and `in_child` after a fork.
-pub fn register_hooks(at_exit: extern "C" fn(), in_child: unsafe extern "C" fn()) -> Result<()> {
-    // SAFETY: the C library forgets both hooks when it unloads the code that registered them.
-    let failed = unsafe {
-        libc::pthread_atfork(None, None, Some(in_child)) != 0 || libc::atexit(at_exit) != 0
-    };
-    if failed {
-        Err(error!(OutOfMemory, "could not register the fork and exit handlers"))
-    } else {
-        Ok(())
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_environment_is_read_as_the_standard_library_reads_it() {
+        let read = |name| environment(name, |text| Ok(text.to_owned())).unwrap();
+        assert_eq!(read(c"CARGO_PKG_NAME"), Some(std::env::var("CARGO_PKG_NAME").unwrap()));
+        assert_eq!(read(c"CUSTOM_SDPA_NEVER_SET"), None);
     }
-}
 
-/// Asks for the AMX tile registers, which Linux grants per process.
-#[cfg(target_arch = "x86_64")]
-pub fn request_amx() -> bool {
-    #[cfg(target_os = "linux")]
-    {
-        const ARCH_REQ_XCOMP_PERM: libc::c_long = 0x1023;
-        const XFEATURE_XTILEDATA: libc::c_long = 18;
-        // SAFETY: the call takes no pointers.
-        unsafe { libc::syscall(libc::SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA) == 0 }
-    }
-    #[cfg(not(target_os = "linux"))]
-    false
-}
+    #[test]
+    fn a_thread_has_run_to_its_end_or_never_runs_once_it_is_joined() {
+        use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+        use std::time::Duration;
 
-/// A thread that starts without `std::thread`'s allocations, which abort when they fail.
-pub struct Thread(libc::pthread_t);
-
-// SAFETY: any thread may join another.
-unsafe impl Send for Thread {}
-
-impl Thread {
-    const STACK_BYTES: usize = 4 << 20;
-
-    /// # Safety
-    /// `argument` must suit `main` until the thread has been joined.
-    pub unsafe fn start(
-        main: extern "C" fn(*mut c_void) -> *mut c_void,
-        argument: *mut c_void,
-    ) -> Option<Self> {
-        let mut thread = MaybeUninit::uninit();
-        let mut attributes = MaybeUninit::uninit();
-        let (mut blocked, mut previous) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-        // SAFETY: each object is initialised by the first call that takes it.
-        unsafe {
-            // The host's signals are not for our threads, which inherit this mask. Faults are.
-            libc::sigfillset(blocked.as_mut_ptr());
-            for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE] {
-                libc::sigdelset(blocked.as_mut_ptr(), fault);
-            }
-            libc::pthread_sigmask(libc::SIG_BLOCK, blocked.as_ptr(), previous.as_mut_ptr());
-            libc::pthread_attr_init(attributes.as_mut_ptr());
-            libc::pthread_attr_setstacksize(attributes.as_mut_ptr(), Self::STACK_BYTES);
-            let code =
-                libc::pthread_create(thread.as_mut_ptr(), attributes.as_ptr(), main, argument);
-            libc::pthread_attr_destroy(attributes.as_mut_ptr());
-            libc::pthread_sigmask(libc::SIG_SETMASK, previous.as_ptr(), ptr::null_mut());
-            (code == 0).then(|| Self(thread.assume_init()))
+        extern "C" fn main(steps: *mut c_void) -> *mut c_void {
+            // SAFETY: the counters outlive their threads.
+            let steps = unsafe { &*steps.cast::<AtomicU32>() };
+            steps.fetch_add(1, SeqCst);
+            std::thread::sleep(Duration::from_millis(3));
+            steps.fetch_add(1, SeqCst);
+            std::ptr::null_mut()
         }
-    }
-
-    pub fn join(self) {
-        // SAFETY: the handle is joinable, and is consumed.
-        unsafe { libc::pthread_join(self.0, ptr::null_mut()) };
+        let counters = [const { AtomicU32::new(0) }; 20];
+        let mut at_join = Vec::new();
+        for (nth, steps) in counters.iter().enumerate() {
+            // SAFETY: as above.
+            let thread = unsafe { Thread::start(main, steps.as_ptr().cast()) }.unwrap();
+            while nth % 2 == 0 && steps.load(SeqCst) == 0 {
+                std::thread::yield_now();
+            }
+            thread.join();
+            at_join.push(steps.load(SeqCst));
+        }
+        std::thread::sleep(Duration::from_millis(20));
+        assert!(!at_join.contains(&1), "{at_join:?}");
+        assert_eq!(at_join, counters.map(AtomicU32::into_inner));
     }
 }

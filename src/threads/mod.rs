@@ -4,7 +4,6 @@ mod mailbox;
 mod pool;
 mod sync;
 
-use std::num::NonZero;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -21,7 +20,7 @@ pub type ParallelFor = Box<dyn Fn(usize, &(dyn Fn(usize) + Sync)) + Send>;
 
 const MAX_THREADS: usize = 1024;
 
-/// `CUSTOM_SDPA_THREADS`, or the process's cores within its cgroup's quota.
+/// `CUSTOM_SDPA_THREADS`, or the cores that the process may use.
 pub fn default_count() -> Result<usize> {
     static COUNT: OnceLock<Result<usize>> = OnceLock::new();
     let parse = |text: &str| {
@@ -32,10 +31,7 @@ pub fn default_count() -> Result<usize> {
             )
         })
     };
-    let available = || {
-        let cores = os::unpinned(MAX_THREADS, std::thread::available_parallelism);
-        cores.map_or(1, NonZero::get).min(MAX_THREADS)
-    };
+    let available = || os::available_cores().min(MAX_THREADS);
     COUNT
         .get_or_init(|| {
             Ok(os::environment(c"CUSTOM_SDPA_THREADS", parse)?.unwrap_or_else(available))

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 use std::time::{Duration, Instant};
-use std::{mem, process, ptr};
+use std::{mem, ptr};
 
 use super::mailbox::Mailbox;
 use crate::error::Result;
@@ -27,8 +27,8 @@ pub struct Pool {
     /// The most threads that a call can ask for, the caller among them.
     threads: usize,
     last_failure: Option<Instant>,
-    /// Threads don't survive a fork, so the workers belong to this process alone.
-    process: u32,
+    /// The [`os::thread_generation`] that the workers belong to.
+    generation: u32,
 }
 
 // SAFETY: the mailboxes are on the heap, and hold a job only during `run`.
@@ -41,14 +41,14 @@ impl Pool {
             workers: try_vec(threads - 1)?,
             threads,
             last_failure: None,
-            process: process::id(),
+            generation: os::thread_generation(),
         })
     }
 
     /// Runs `body(0)` here, and `body(i)` for `i` below `threads` on those of the other threads
     /// that can be started and that wake in time. `body` does not unwind.
     pub fn run(&mut self, threads: usize, body: &(dyn Fn(usize) + Sync)) {
-        self.forget_the_parents_workers();
+        self.forget_vanished_workers();
         if self.workers.len() + 1 < threads
             && self.last_failure.is_none_or(|failure| failure.elapsed() > RETRY_AFTER)
         {
@@ -91,9 +91,9 @@ impl Pool {
         Some(())
     }
 
-    fn forget_the_parents_workers(&mut self) {
-        let process = process::id();
-        if mem::replace(&mut self.process, process) != process {
+    fn forget_vanished_workers(&mut self) {
+        let generation = os::thread_generation();
+        if mem::replace(&mut self.generation, generation) != generation {
             self.workers.clear();
         }
     }
@@ -101,7 +101,7 @@ impl Pool {
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        self.forget_the_parents_workers();
+        self.forget_vanished_workers();
         for Worker { mailbox, thread } in self.workers.drain(..) {
             // SAFETY: the box is ours again once its thread has ended.
             unsafe {

@@ -1,45 +1,9 @@
 //! Random tensors that end at a guard page, and know their exact values.
 
-use std::ptr;
-
 use custom_sdpa::{DType, Device, E4m3, Operand, Tensor, TensorMut, bf16, f16};
 use fastrand::Rng;
 
-/// Bytes whose last is followed by a page that faults.
-struct Guarded {
-    mapping: *mut u8,
-    mapped: usize,
-    data: *mut u8,
-}
-
-impl Guarded {
-    /// A whole number of pages on every system.
-    const GUARD: usize = 1 << 16;
-
-    fn new(bytes: &[u8]) -> Self {
-        let usable = bytes.len().next_multiple_of(Self::GUARD);
-        let (mapped, flags) = (usable + Self::GUARD, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
-        // SAFETY: all of it is within a fresh mapping.
-        unsafe {
-            let mapping =
-                libc::mmap(ptr::null_mut(), mapped, libc::PROT_NONE, flags, -1, 0).cast::<u8>();
-            assert_eq!(
-                libc::mprotect(mapping.cast(), usable, libc::PROT_READ | libc::PROT_WRITE),
-                0
-            );
-            let data = mapping.add(usable - bytes.len());
-            data.copy_from(bytes.as_ptr(), bytes.len());
-            Self { mapping, mapped, data }
-        }
-    }
-}
-
-impl Drop for Guarded {
-    fn drop(&mut self) {
-        // SAFETY: the mapping is ours.
-        unsafe { libc::munmap(self.mapping.cast(), self.mapped) };
-    }
-}
+use crate::guarded::Guarded;
 
 /// `[1,H,S,D]`, stored as that or as `[1,S,H,D]`.
 pub struct Data {

@@ -3,6 +3,7 @@
 
 mod data;
 mod extremes;
+mod guarded;
 mod harness;
 mod reference;
 mod threads;

@@ -7,6 +7,13 @@ use custom_sdpa::{ParallelFor, Precision};
 
 use crate::harness::{Case, Inputs, PLAIN, TUNINGS, TYPES, context, contexts};
 
+/// Windows counts a thread's time in ticks longer than these calls, so there it is the wall's.
+#[cfg(windows)]
+fn thread_nanoseconds() -> i64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap().as_nanos() as i64
+}
+
+#[cfg(unix)]
 fn thread_nanoseconds() -> i64 {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: writes `time` alone.

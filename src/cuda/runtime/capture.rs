@@ -2,14 +2,15 @@
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Once};
 
 use cudarc::driver::sys::{self, CUgraph};
 
 use super::driver::call;
 use super::launch::Queue;
 use crate::error::Result;
+use crate::os;
 
 /// A capture in progress. It lasts at least as long as the call that found it.
 pub struct Capture {
@@ -46,7 +47,9 @@ impl Capture {
             unsafe { Arc::<AtomicBool>::from_raw(flag.cast()) }.store(true, Ordering::Release);
         }
         const NO_SYNC: u32 = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
-        keep_library_loaded();
+        // A graph may be destroyed after the host has closed this library, and the driver then
+        // calls into it.
+        os::keep_library_loaded();
         let (life, mut object) = (GraphLife(Arc::default()), null_mut());
         let flag = Arc::into_raw(life.0.clone()).cast_mut().cast();
         // SAFETY: the graph is being captured, and the object takes over the reference in `flag`.
@@ -70,17 +73,4 @@ impl GraphLife {
     pub fn is_over(&self) -> bool {
         self.0.load(Ordering::Acquire)
     }
-}
-
-/// A graph may be destroyed after the host has closed this library, and the driver then calls into it.
-fn keep_library_loaded() {
-    static ONCE: Once = Once::new();
-    // SAFETY: `Dl_info` is plain data, and RTLD_NOLOAD runs no code. In an executable, which is
-    // never unloaded, the second call finds nothing.
-    ONCE.call_once(|| unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        if libc::dladdr((&raw const ONCE).cast(), &mut info) != 0 {
-            libc::dlopen(info.dli_fname, libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE);
-        }
-    });
 }
