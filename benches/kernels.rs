@@ -18,6 +18,8 @@ const PATHS: [&str; 9] = [
     "amx",
     "neon",
     "neon-dotprod",
+    "neon-i8mm",
+    "neon-bf16",
 ];
 const KEYS: usize = 256;
 /// A name, rows and a head size. With 4 channels the softmax is nearly all the work.

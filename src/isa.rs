@@ -19,6 +19,8 @@ pub enum Path {
     Amx,
     Neon,
     NeonDotprod,
+    NeonI8mm,
+    NeonBf16,
 }
 
 /// Proof that this processor can run a [`Path`]: only detection makes one. Every vector type and
@@ -34,7 +36,7 @@ impl Isa {
             || os::environment(c"CUSTOM_SDPA_ISA", |text| Path::parse("CUSTOM_SDPA_ISA", text));
         let limit = match limit {
             Some(text) => Some(Path::parse("isa", text)?),
-            None => DEFAULT_LIMIT.get_or_init(read).clone()?,
+            None => DEFAULT_LIMIT.get_or_init(read).clone()?.or_else(Path::fastest_if_not_highest),
         };
         let mut best_first = Path::NATIVE.iter().rev().copied();
         let best =
@@ -69,7 +71,8 @@ impl Path {
         Self::Amx,
     ];
     #[cfg(target_arch = "aarch64")]
-    const NATIVE: &[Self] = &[Self::Scalar, Self::Neon, Self::NeonDotprod];
+    const NATIVE: &[Self] =
+        &[Self::Scalar, Self::Neon, Self::NeonDotprod, Self::NeonI8mm, Self::NeonBf16];
 
     pub fn name(self) -> &'static CStr {
         match self {
@@ -82,7 +85,19 @@ impl Path {
             Self::Amx => c"amx",
             Self::Neon => c"neon",
             Self::NeonDotprod => c"neon-dotprod",
+            Self::NeonI8mm => c"neon-i8mm",
+            Self::NeonBf16 => c"neon-bf16",
         }
+    }
+
+    /// Apple's cores have the matrix instructions, but by published peaks run `bfmmla` at about half
+    /// the rate of f32's `fmla`, and `smmla` no faster than `sdot`.
+    fn fastest_if_not_highest() -> Option<Self> {
+        #[cfg(target_arch = "aarch64")]
+        if os::arm::is_apple_processor() {
+            return Some(Self::NeonDotprod);
+        }
+        None
     }
 
     fn parse(source: &str, text: &str) -> Result<Self> {
@@ -126,7 +141,7 @@ impl Path {
                     && std::arch::x86_64::__cpuid_count(7, 0).edx & BF16_TILE_INT8 == BF16_TILE_INT8
                     && os::request_amx()
             }
-            Self::Neon | Self::NeonDotprod => false,
+            Self::Neon | Self::NeonDotprod | Self::NeonI8mm | Self::NeonBf16 => false,
         }
     }
 
@@ -135,6 +150,8 @@ impl Path {
         match self {
             Self::Scalar | Self::Neon => true,
             Self::NeonDotprod => std::arch::is_aarch64_feature_detected!("dotprod"),
+            Self::NeonI8mm => Self::NeonDotprod.is_present() && os::arm::has_i8mm(),
+            Self::NeonBf16 => Self::NeonI8mm.is_present() && os::arm::has_bf16(),
             _ => false,
         }
     }

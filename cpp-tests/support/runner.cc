@@ -41,8 +41,8 @@ bool BuiltWith(uint32_t part) {
 std::vector<std::string> InstructionSets() {
   const std::string highest = custom_sdpa::Context().capabilities().value.isa;
   std::vector<std::string> found;
-  for (const char* isa : {"scalar", "neon", "neon-dotprod", "avx2", "avx2-vnni", "avx512",
-                          "avx512-vnni", "avx512-bf16", "amx"}) {
+  for (const char* isa : {"scalar", "neon", "neon-dotprod", "neon-i8mm", "neon-bf16", "avx2",
+                          "avx2-vnni", "avx512", "avx512-vnni", "avx512-bf16", "amx"}) {
     custom_sdpa_context_options options{};
     options.isa = isa;
     // Another architecture's name is refused, and one that the processor lacks gives a lower set.

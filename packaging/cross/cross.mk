@@ -1,14 +1,14 @@
 # Builds for other systems and processors, checked as far as Linux can. See docs/platforms.md.
 
-.PHONY: test-arm test-windows cross-apple cross-android
+.PHONY: test-arm bench-arm-loops test-windows cross-apple cross-android
 
-ARM_TESTS := scripts/cargo-cross aarch64-unknown-linux-gnu test --release --locked --test kernels
-test-arm: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER := aarch64-linux-gnu-gcc
-test-arm: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER := qemu-aarch64 -L /usr/aarch64-linux-gnu
-test-arm: ## Run the kernel tests for aarch64 under qemu, with and without dotprod
+test-arm: ## Run the kernel tests for aarch64 under qemu, on four processors
 	@scripts/require qemu arm-gcc arm-libc
-	QEMU_CPU=neoverse-n1 $(ARM_TESTS)
-	QEMU_CPU=cortex-a53 $(ARM_TESTS)
+	packaging/cross/arm.sh
+
+bench-arm-loops: ## Estimate the cycles of the Arm matrix loops with llvm-mca
+	@scripts/require arm-gcc arm-libc llvm-mca
+	packaging/cross/arm.sh --mca llvm-mca-22
 
 CROSS_OPT_LEVEL ?= 3
 test-windows cross-apple cross-android: export CARGO_PROFILE_RELEASE_OPT_LEVEL := $(CROSS_OPT_LEVEL)

@@ -2,6 +2,8 @@
 
 #[cfg(any(target_os = "linux", target_os = "android"))]
 mod affinity;
+#[cfg(target_arch = "aarch64")]
+pub mod arm;
 #[cfg(unix)]
 mod unix;
 #[cfg(windows)]

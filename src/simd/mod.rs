@@ -14,6 +14,8 @@ pub mod blocks;
 pub mod dot;
 pub mod math;
 #[cfg(target_arch = "aarch64")]
+pub mod mmla;
+#[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
 pub mod prefetch;
@@ -206,7 +208,9 @@ pub fn dispatch<B: WithVector>(isa: Isa, body: B) -> B::Output {
             body.call::<avx512::Avx512>()
         }
         #[cfg(target_arch = "aarch64")]
-        Path::Neon | Path::NeonDotprod => body.call::<neon::Neon>(),
+        Path::Neon | Path::NeonDotprod | Path::NeonI8mm | Path::NeonBf16 => {
+            body.call::<neon::Neon>()
+        }
         _ => body.call::<portable::Portable>(),
     }
 }

@@ -195,7 +195,7 @@ impl Vector for Neon {
 
 extension!(
     /// The dotprod extension's `sdot`.
-    Sdot for Neon, Path::NeonDotprod, "dotprod", {
+    Sdot for Neon, Path::NeonDotprod | Path::NeonI8mm | Path::NeonBf16, "dotprod", {
         const INTEGER: bool = true;
 
         #[inline(always)]

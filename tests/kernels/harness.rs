@@ -15,7 +15,7 @@ use crate::reference::Reference;
 const PATHS: &[&str] =
     &["scalar", "avx2", "avx2-vnni", "avx512", "avx512-vnni", "avx512-bf16", "amx"];
 #[cfg(target_arch = "aarch64")]
-const PATHS: &[&str] = &["scalar", "neon", "neon-dotprod"];
+const PATHS: &[&str] = &["scalar", "neon", "neon-dotprod", "neon-i8mm", "neon-bf16"];
 
 /// q, k, v and out.
 pub const TYPES: [[DType; 4]; 7] = [

@@ -1,6 +1,8 @@
 //! Walks both CPU kernels on every path of this architecture, through the Rust API. It is small
 //! enough for an emulator; cpp-tests has the wider suite, on one path at a time.
 
+#[cfg(target_arch = "aarch64")]
+mod arm;
 mod data;
 mod extremes;
 mod guarded;

@@ -119,8 +119,15 @@ pub const INTERLEAVED_STREAMS: FastPath = FastPath {
 };
 
 const AVX512: &[Path] = &[Path::Avx512, Path::Avx512Vnni, Path::Avx512Bf16, Path::Amx];
-const BELOW_AVX512: &[Path] =
-    &[Path::Scalar, Path::Avx2, Path::Avx2Vnni, Path::Neon, Path::NeonDotprod];
+const BELOW_AVX512: &[Path] = &[
+    Path::Scalar,
+    Path::Avx2,
+    Path::Avx2Vnni,
+    Path::Neon,
+    Path::NeonDotprod,
+    Path::NeonI8mm,
+    Path::NeonBf16,
+];
 const ANY_PATH: &[Path] = &[
     Path::Scalar,
     Path::Avx2,
@@ -131,6 +138,8 @@ const ANY_PATH: &[Path] = &[
     Path::Amx,
     Path::Neon,
     Path::NeonDotprod,
+    Path::NeonI8mm,
+    Path::NeonBf16,
 ];
 const WITHOUT_INT8_DOT: &[Path] = &[Path::Scalar, Path::Avx2, Path::Avx512, Path::Neon];
 
@@ -168,8 +177,9 @@ const DECODE: Kernel = Kernel {
 };
 
 const AMX_TILE: Tile = Tile { rows: Some(32), keys: 32, depth: 16 };
+const MMLA_TILE: Tile = Tile { depth: 4, ..PREFILL.tile };
 
-static KERNELS: [Kernel; 12] = [
+static KERNELS: [Kernel; 14] = [
     PREFILL,
     // Decode's tiles for many rows stay ahead for longer.
     Kernel { name: c"cpu-prefill-f32-avx512", paths: AVX512, min_rows: 60, ..PREFILL },
@@ -220,6 +230,25 @@ static KERNELS: [Kernel; 12] = [
         min_rows: 12,
         ..PREFILL
     },
+    Kernel {
+        name: c"cpu-prefill-bfmmla",
+        microkernel: Microkernel::Bfmmla,
+        paths: &[Path::NeonBf16],
+        operands: &[Operands::Bf16],
+        tile: MMLA_TILE,
+        cost: 9,
+        ..PREFILL
+    },
+    Kernel {
+        name: c"cpu-prefill-i8mm",
+        microkernel: Microkernel::Smmla,
+        paths: &[Path::NeonI8mm, Path::NeonBf16],
+        operands: &[Operands::Int8],
+        tile: MMLA_TILE,
+        cost: 5,
+        min_rows: 28,
+        ..PREFILL
+    },
     DECODE,
     Kernel {
         name: c"cpu-decode-short-rows",
@@ -249,7 +278,15 @@ static KERNELS: [Kernel; 12] = [
     Kernel {
         name: c"cpu-decode-int8",
         microkernel: Microkernel::Int8,
-        paths: &[Path::Avx2Vnni, Path::Avx512Vnni, Path::Avx512Bf16, Path::Amx, Path::NeonDotprod],
+        paths: &[
+            Path::Avx2Vnni,
+            Path::Avx512Vnni,
+            Path::Avx512Bf16,
+            Path::Amx,
+            Path::NeonDotprod,
+            Path::NeonI8mm,
+            Path::NeonBf16,
+        ],
         operands: &[Operands::Int8, Operands::Int8Blocks],
         cost: 8,
         ..DECODE

@@ -1,7 +1,9 @@
-//! Prefill's matrix product: a safe interface over the register tiles and AMX.
+//! Prefill's matrix product: a safe interface over the register tiles and the matrix instructions.
 
 #[cfg(target_arch = "x86_64")]
 use super::amx;
+#[cfg(target_arch = "aarch64")]
+use super::mmla;
 use super::{Format, Instruction, register_tile};
 use crate::simd::Vector;
 #[cfg(target_arch = "x86_64")]
@@ -124,6 +126,10 @@ impl<V: Vector> Matmul<'_, V> {
                 Instruction::AmxBf16(_) => amx::multiply::<false>(self.tiles(shape), &product),
                 #[cfg(target_arch = "x86_64")]
                 Instruction::AmxInt8(_) => amx::multiply::<true>(self.tiles(shape), &product),
+                #[cfg(target_arch = "aarch64")]
+                Instruction::Bfmmla(bfmmla) => mmla::multiply::<V>(bfmmla, &product),
+                #[cfg(target_arch = "aarch64")]
+                Instruction::Smmla(smmla) => mmla::multiply::<V>(smmla, &product),
             }
         }
     }

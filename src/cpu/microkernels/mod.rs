@@ -13,6 +13,8 @@ pub mod cache_rows;
 pub mod gemv;
 pub mod many_rows;
 pub mod matmul;
+#[cfg(target_arch = "aarch64")]
+mod mmla;
 mod register_tile;
 pub mod short_rows;
 
@@ -21,6 +23,8 @@ use crate::simd::Vector;
 #[cfg(target_arch = "x86_64")]
 use crate::simd::amx::Amx;
 use crate::simd::dot::{Dot, Extension};
+#[cfg(target_arch = "aarch64")]
+use crate::simd::mmla::{Bfmmla, Smmla};
 
 /// The microkernels, as the catalogue names them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,6 +35,8 @@ pub enum Microkernel {
     Bf16,
     AmxBf16,
     AmxInt8,
+    Bfmmla,
+    Smmla,
     ShortRows,
     ManyRows,
 }
@@ -46,6 +52,10 @@ pub enum Instruction<V: Vector> {
     AmxBf16(Amx),
     #[cfg(target_arch = "x86_64")]
     AmxInt8(Amx),
+    #[cfg(target_arch = "aarch64")]
+    Bfmmla(Bfmmla),
+    #[cfg(target_arch = "aarch64")]
+    Smmla(Smmla),
 }
 
 impl<V: Vector> Instruction<V> {
@@ -61,6 +71,12 @@ impl<V: Vector> Instruction<V> {
             Microkernel::AmxInt8 => Amx::detect(isa).map(Self::AmxInt8),
             #[cfg(not(target_arch = "x86_64"))]
             Microkernel::AmxBf16 | Microkernel::AmxInt8 => None,
+            #[cfg(target_arch = "aarch64")]
+            Microkernel::Bfmmla => Bfmmla::detect(isa).map(Self::Bfmmla),
+            #[cfg(target_arch = "aarch64")]
+            Microkernel::Smmla => Smmla::detect(isa).map(Self::Smmla),
+            #[cfg(not(target_arch = "aarch64"))]
+            Microkernel::Bfmmla | Microkernel::Smmla => None,
         };
         detected.expect("the catalogue lists a kernel only for paths that have its instruction")
     }
@@ -77,6 +93,10 @@ impl<V: Vector> Instruction<V> {
             Self::AmxBf16(_) => Format::Bf16,
             #[cfg(target_arch = "x86_64")]
             Self::AmxInt8(_) => Format::I8 { query_offset: 128 },
+            #[cfg(target_arch = "aarch64")]
+            Self::Bfmmla(_) => Format::Bf16,
+            #[cfg(target_arch = "aarch64")]
+            Self::Smmla(_) => Format::I8 { query_offset: 0 },
         }
     }
 }
