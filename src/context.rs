@@ -53,7 +53,8 @@ impl Context {
 
     /// A context for tensors on a GPU, on the default stream. `None` is the calling thread's
     /// current device. It borrows that thread's CUDA context if it is for the same device, and
-    /// otherwise uses the device's primary context.
+    /// otherwise uses the device's primary context. A primary context is retained, and any other is
+    /// touched only by calls on its memory, so the host may destroy it first.
     pub fn cuda(ordinal: Option<usize>) -> Result<Self> {
         #[cfg(feature = "cuda")]
         return FloatMode::suspended(|| crate::cuda::Cuda::new(ordinal))

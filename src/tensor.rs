@@ -96,7 +96,8 @@ impl<'a> Tensor<'a> {
     ///
     /// # Safety
     /// Every element must be readable on `device`, and must not change, for `'a` and until the
-    /// work that is queued on it has run.
+    /// work that is queued on it has run. On CUDA, the CUDA context of any call that it is given
+    /// to must live as long.
     pub unsafe fn from_raw(
         data: *const c_void,
         dtype: DType,
@@ -224,7 +225,7 @@ impl<'a> TensorMut<'a> {
     ///
     /// # Safety
     /// Every element must be writable on `device`, and used by nothing else, for `'a` and until
-    /// the work that is queued on it has run.
+    /// the work that is queued on it has run. The CUDA context must live as long.
     pub unsafe fn from_raw(
         data: *mut c_void,
         dtype: DType,
