@@ -10,7 +10,8 @@ THREADS ?= 2
 GENERATE = $(TORCH_PYTHON) examples/executorch/generate.py --models-dir $(MODELS_DIR) \
 	--threads $(THREADS) --prompt-file LICENSE-APACHE
 
-.PHONY: executorch-runner test-executorch lint-executorch bench-executorch bench-executorch-ops
+.PHONY: executorch-runner test-executorch lint-executorch
+.PHONY: bench-executorch bench-executorch-ops bench-executorch-models
 
 executorch-runner: library torch-env ## Build the C++ ExecuTorch runner, in build/executorch
 	@scripts/require cmake ninja
@@ -31,7 +32,11 @@ lint-executorch: lint-tools executorch-runner ## clang-tidy on the adapter and t
 bench-executorch-ops: library torch-env ## Time the quantised op and a mask, beside stock
 	$(TORCH_PYTHON) executorch/bench_ops.py --threads $(THREADS)
 
-bench-executorch: bench-executorch-ops ## The same, and SmolLM2 beside stock; it is exported once
+bench-executorch-models: library torch-env ## Time replace_attention on whole models, and KvSession
+	$(TORCH_PYTHON) executorch/bench_models.py --threads $(THREADS) --models-dir $(MODELS_DIR)
+	$(TORCH_PYTHON) executorch/bench_sessions.py --threads $(THREADS)
+
+bench-executorch: bench-executorch-ops ## bench-executorch-ops, and SmolLM2 beside stock; it is exported once
 	$(GENERATE) --variant f32 --context 2000 --rounds 3
 	$(GENERATE) --variant f32 --context 128 --rounds 5
 	$(GENERATE) --variant 8da4w --context 2000 --rounds 3

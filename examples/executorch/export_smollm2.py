@@ -6,13 +6,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+from command_line import run_main
 from huggingface_hub import snapshot_download
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -150,14 +149,6 @@ def add_export_arguments(parser: argparse.ArgumentParser) -> None:
 def program_path(arguments: argparse.Namespace) -> Path:
     name = Path(arguments.model).resolve().name
     return Path(arguments.models_dir, f"{name}-{arguments.variant}.pte")
-
-
-def run_main(main: Callable[[], None]) -> None:
-    """Runs `main`, and reports what a user can mend without a traceback."""
-    try:
-        main()
-    except (ImportError, OSError, RuntimeError, SafetensorError, ValueError) as error:
-        sys.exit(f"error: {error}")
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from command_line import positive, run_main
 from executorch.extension.llm.custom_ops import custom_ops  # noqa: F401 (registers stock attention)
 from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
 from executorch.runtime import Method, Runtime
@@ -17,7 +18,6 @@ from export_smollm2 import (
     export,
     model_folder,
     program_path,
-    run_main,
 )
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
@@ -76,12 +76,6 @@ def report(prompt_length: int, stock: list[Generation], ours: list[Generation]) 
     print(f"\nContext: {prompt_length} tokens. Of {len(ours[0].tokens)} new tokens, ", end="")
     print(f"the first {alike} are the same as stock's.")
     print(f"custom-sdpa served {custom_sdpa.executorch.call_count()} op calls.")
-
-
-def positive(text: str) -> int:
-    if not text.isdigit() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text} is not a positive integer")
-    return int(text)
 
 
 def parse_arguments() -> argparse.Namespace:

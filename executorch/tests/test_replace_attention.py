@@ -13,7 +13,7 @@ from harness import Function, assert_accurate, lower, served
 from torch.export import Dim, export
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-import custom_sdpa.executorch.ops  # noqa: F401
+import custom_sdpa.executorch.ops
 from custom_sdpa.executorch import replace_attention
 
 GENERAL_SDPA = torch.ops.custom_sdpa.general_sdpa.default
@@ -253,6 +253,29 @@ def test_calls_that_are_left_are_reported_with_their_reasons(capsys):
         assert reason in line
     assert str(program.graph).count("aten.scaled_dot_product_attention") == 5
     assert str(exported) == before
+
+
+def test_this_packages_own_function_is_replaced_unless_it_needs_more():
+    ours = custom_sdpa.scaled_dot_product_attention
+    options = {"enable_gqa": True, "is_causal": True, "window": (3, None), "softcap": 2.0}
+
+    def attend(q, k, v, lengths, sinks):
+        out = ours(t(q), k, v, kv_lens=lengths, sinks=sinks, **options)
+        return t(out), ours(t(q), k, v, start_pos=2, **options)
+
+    inputs = (
+        torch.randn(2, 5, 4, 8),
+        *qkv(heads=(4, 2, 2))[1:],
+        torch.tensor([9, 6]),
+        torch.randn(4),
+    )
+    program, _ = replace(Function(attend), inputs)
+    assert op_names(program) == {"general_sdpa"}
+    for out, expected in zip(lower(program)(*inputs), attend(*inputs), strict=True):
+        assert_accurate(out, expected)
+
+    _, report = replace(Function(lambda q, k, v: ours(q, k, v, return_lse=True)), qkv())
+    assert list(report.left.values()) == ["general_sdpa has no return_lse"]
 
 
 def test_a_decomposed_program_is_reported(capsys):

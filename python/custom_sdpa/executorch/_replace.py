@@ -18,17 +18,34 @@ aten = torch.ops.aten
 _FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _MAX_HEAD_SIZE = 4096
 _QKV = ("query", "key", "value")
+# What `general_sdpa` shares with `custom_sdpa::attention`. PyTorch's op has the first two.
+_OPTIONS = (
+    "is_causal",
+    "scale",
+    "start_pos",
+    "kv_lens",
+    "window_left",
+    "window_right",
+    "softcap",
+    "sinks",
+)
 
 
 def _is_attention(node: Node) -> bool:
     return node.op == "call_function" and "attention" in str(node.target)
 
 
+def _is_ours(node: Node) -> bool:
+    """Whether it is the op behind `custom_sdpa.scaled_dot_product_attention`."""
+    return str(node.target) == "custom_sdpa.attention.default"
+
+
 def _arguments(node: Node) -> Arguments:
-    """The arguments of a call of an op, by name."""
+    """The arguments of a call of an op by name, without those that have their default values."""
     assert isinstance(node.target, torch._ops.OpOverload)
     defaults = {a.name: a.default_value for a in node.target._schema.arguments}
-    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+    given = dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+    return {name: value for name, value in given.items() if value != defaults[name]}
 
 
 def _value(argument: object) -> Any:
@@ -46,12 +63,23 @@ def _feeds_as_strided(node: Node) -> bool:
 
 def _obstacle(node: Node) -> str | None:
     """Why `general_sdpa` cannot stand in for this call, if it cannot."""
-    if node.target is not aten.scaled_dot_product_attention.default:
+    if node.target is not aten.scaled_dot_product_attention.default and not _is_ours(node):
         return f"{node.target} is not scaled_dot_product_attention"
     arguments = _arguments(node)
-    q, k, v, mask, scale = (_value(arguments[name]) for name in (*_QKV, "attn_mask", "scale"))
-    if not statically_known_true(_value(arguments["dropout_p"]) == 0):
+    q, k, v, mask, scale = (_value(arguments.get(name)) for name in (*_QKV, "attn_mask", "scale"))
+    if "dropout_p" in arguments:
         return "it has dropout; call eval() on the model before the export"
+    # The CPU's kernels are always batch-invariant.
+    if lacking := arguments.keys() - {
+        *_QKV,
+        *_OPTIONS,
+        "attn_mask",
+        "enable_gqa",
+        "batch_invariant",
+    }:
+        return f"general_sdpa has no {' or '.join(sorted(lacking))}"
+    if any(isinstance(arguments.get(name), Node) for name in ("window_left", "window_right")):
+        return "its window is not a constant"
     if q.device.type != "cpu":
         return f"it is on the device {q.device}, not the CPU"
     if q.dtype not in _FLOAT_TYPES or {k.dtype, v.dtype} != {q.dtype}:
@@ -139,13 +167,16 @@ def _plan(node: Node) -> tuple[Node, Any, tuple[Node | None, ...], Arguments]:
     """The last node that the call replaces, and the function and arguments that compute it."""
     arguments = _arguments(node)
     qkv = [arguments[name] for name in _QKV]
-    mask = arguments["attn_mask"] and _folding.fold_mask(arguments["attn_mask"])
-    options = {name: arguments[name] for name in ("is_causal", "scale")}
+    mask = _folding.fold_mask(arguments["attn_mask"]) if "attn_mask" in arguments else None
+    options = {name: arguments[name] for name in _OPTIONS if name in arguments}
+    result = node
+    if _is_ours(node):  # It returns the output, and a log-sum-exp that is empty here.
+        result = next(user for user in node.users if user.args[1] == 0)
     if _needs_broadcasting(*map(_value, qkv)):
-        options["enable_gqa"] = arguments["enable_gqa"]
-        return node, _call_op_broadcasting, (*qkv, mask), options
+        options["enable_gqa"] = _is_ours(node) or "enable_gqa" in arguments
+        return result, _call_op_broadcasting, (*qkv, mask), options
     inputs, layouts = _fold_inputs(*qkv)
-    last, out_layout = _folding.fold_output(node)
+    last, out_layout = _folding.fold_output(result)
     return last, _call_op, (*inputs, mask), options | layouts | {"out_layout": out_layout}
 
 
