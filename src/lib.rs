@@ -26,7 +26,10 @@ compile_error!("custom-sdpa needs a POSIX system or Windows, on x86-64 or AArch6
 // Each group uses only those above it.
 mod dtype;
 mod error;
-#[allow(dead_code, reason = "the catalogues are about to use it")]
+#[cfg_attr(
+    not(feature = "cuda"),
+    allow(dead_code, reason = "some of it is for the CUDA catalogue")
+)]
 mod feature;
 mod request;
 mod tensor;

@@ -14,8 +14,8 @@ pub struct Tuning {
     /// are a multiple of a way apart share a set.
     pub l1_bytes: usize,
     pub l1_way_bytes: usize,
-    /// The share of L2 for a prefill task's queries and outputs, which every block of keys
-    /// revisits.
+    /// The share of L2 that a task counts on: for prefill's queries and outputs, which every block
+    /// of keys revisits, or for the step that decode reads and the one that it prefetches.
     pub task_bytes: usize,
     /// Read a block of keys as several streams at once. See `decode::streams`.
     pub interleave_streams: bool,

@@ -7,7 +7,6 @@ mod append;
 mod attention;
 mod batch;
 mod check;
-#[allow(dead_code, reason = "the catalogues are about to use it")]
 mod features;
 mod key_scores;
 mod merge;
