@@ -28,9 +28,12 @@ struct alignas(kTileQualityBytes) TileQuality {
 static_assert(sizeof(TileQuality) == kTileQualityBytes);
 
 // How far a smoothed key's squared length exceeds what a suitable mean would leave of it: little
-// more than it had, and at most three times its spread from its neighbours.
-SDPA_INLINE float mean_excess(float smoothed, float original, float spread) {
-  return smoothed - fminf(1.5f * original, 9.0f * spread);
+// more than it had, and a few times its spread from its neighbours. Rotary embedding makes keys
+// drift from their mean along a sequence, so longer sequences are allowed more.
+SDPA_INLINE float mean_excess(float smoothed, float original, float spread, int keys) {
+  const float drift = fminf(fmaxf(static_cast<float>(keys) / 512, 3.5f), 9.0f);
+  // The last limit keeps a few keys with room to spare from excusing the rest of their tile.
+  return smoothed - fminf(fminf(1.5f * original, drift * spread), 3.0f * smoothed);
 }
 
 // Whether a row of V, whose largest element is `largest`, falls among e4m3's subnormals.

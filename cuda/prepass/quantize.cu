@@ -19,6 +19,14 @@ SDPA_INLINE float combine(bool maxima, float a, float b) {
   return maxima ? fmaxf(a, fabsf(b)) : a + b;
 }
 
+// Starts fetching what finish_statistics() reads, so that it arrives with the block's own tile.
+SDPA_INLINE void prefetch_statistics(const Quantized& z, bool maxima, const Sequence& sequence,
+                                     int kv_head) {
+  if (tile_row() >= z.parts) return;
+  const char* part = at(z.statistics, sequence.batch, kv_head, (maxima ? z.parts : 0) + tile_row());
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(part + kByteTile * MmaLanes::quad()));
+}
+
 // Leaves in `result` each channel's mean of K or, with `maxima`, the scale of V.
 SDPA_INLINE void finish_statistics(float* result, const Params& p, const Quantized& z, bool maxima,
                                    const Sequence& sequence, int kv_head) {
@@ -107,7 +115,7 @@ SDPA_INLINE void store_bytes(char* row, int32_t dtype, Channels& x, float factor
 // Each row has its own scale.
 SDPA_INLINE void quantize_queries(const Params& p, const Quantized& z, int batch, int head,
                                   int tile) {
-  __shared__ float mean[kByteTile];
+  __shared__ alignas(16) float mean[kByteTile];
   if (p.q_offsets.data) batch = find_packed_sequence(p, kByteTile, tile);
   if (batch < 0) return;
   const Sequence sequence(p, batch);
@@ -184,24 +192,26 @@ struct alignas(16) KeySummary {
   uint32_t shortest;
   float excess;
 
-  // Combines the warp's summaries. Of the excess it adds up lanes `first_bit` to `last_bit` apart.
+  // Combines the lengths in the warp's summaries. Of the excess it adds up lanes `first_bit` to
+  // `last_bit` apart.
   SDPA_INLINE KeySummary reduce(int first_bit, int last_bit) const {
     float total = excess;
 #pragma unroll
     for (int bit = first_bit; bit <= last_bit; bit *= 2)
       total += __shfl_xor_sync(kAllLanes, total, bit);
-    return {__reduce_max_sync(kAllLanes, largest), __reduce_max_sync(kAllLanes, longest),
-            __reduce_min_sync(kAllLanes, shortest), total};
+    return {largest, __reduce_max_sync(kAllLanes, longest), __reduce_min_sync(kAllLanes, shortest),
+            total};
   }
 };
 
 // The tile has one scale, which the softmax folds into its multiply-add.
 SDPA_INLINE void quantize_keys(const Params& p, const Quantized& z, const Sequence& sequence,
                                int head, int tile) {
-  __shared__ float mean[kByteTile];
+  __shared__ alignas(16) float mean[kByteTile];
   __shared__ KeySummary summaries[kWarps];
   const int key = tile * kByteTile + tile_row();
   const bool exists = quantized_keys(sequence).contains(key);
+  prefetch_statistics(z, false, sequence, head);
   Channels x;
   keys(p).load(x, exists, sequence.kv_batch, head, key);
   float scale;
@@ -209,24 +219,31 @@ SDPA_INLINE void quantize_keys(const Params& p, const Quantized& z, const Sequen
   if (z.keeps_qk) {
     scale = fabsf(keys(p).scale(sequence.batch, head, 0));
   } else {
-    const float original = squared_length(x);
+    const bool measures = hides_copied_keys(sequence);
+    const float original = measures ? squared_length(x) : 0.0f;
     finish_statistics(mean, p, z, false, sequence, head);
 #pragma unroll
     for (int i = 0; i < kOwnChannels; ++i) x[i] -= exists ? mean[channel(i)] : 0.0f;
-    const float smoothed = squared_length(x);
+    const float smoothed = measures ? squared_length(x) : 0.0f;
     rotate(p, x);
-    summary = {
-        largest(x), (__float_as_uint(smoothed) & ~kRowBits) | tile_row(),
-        __float_as_uint(exists ? smoothed : FLT_MAX),
-        hides_copied_keys(sequence) ? mean_excess(smoothed, original, squared_spread(p, x)) : 0.0f};
-    summary = summary.reduce(4, 16);
+    const uint32_t top = __reduce_max_sync(kAllLanes, largest(x));
+    // Where all rows see all keys, TileQuality has only to show whether those are finite.
+    summary = {top, top};
+    if (measures) {
+      summary = {top, (__float_as_uint(smoothed) & ~kRowBits) | tile_row(),
+                 __float_as_uint(exists ? smoothed : FLT_MAX),
+                 mean_excess(smoothed, original, squared_spread(p, x), sequence.keys)};
+      summary = summary.reduce(4, 16);
+    }
     if (lane_id() == 0) summaries[warp_id()] = summary;
     __syncthreads();
-    summary = summaries[lane_id() % kWarps].reduce(1, kWarps / 2);
-    scale = scale_for(summary.largest, z.k.dtype);
+    summary = summaries[lane_id() % kWarps];
+    scale = scale_for(__reduce_max_sync(kAllLanes, summary.largest), z.k.dtype);
   }
   store_bytes(at(z.k, sequence.copy_batch(p, kByteTile), head, key), z.k.dtype, x, inverse(scale));
-  if (threadIdx.x != 0) return;
+  if (warp_id() != 0) return;
+  summary = summary.reduce(1, kWarps / 2);
+  if (lane_id() != 0) return;
   write(at(z.k_scales, sequence.copy_batch(p, kByteTile), head, tile), scale);
   TileQuality& quality = quality_of(p, z, sequence, head, tile);
   quality.longest = __uint_as_float(summary.longest & ~kRowBits);
@@ -242,9 +259,10 @@ SDPA_INLINE void quantize_keys(const Params& p, const Quantized& z, const Sequen
 SDPA_INLINE void quantize_values(const Params& p, const Quantized& z, const Sequence& sequence,
                                  int head, int tile) {
   __shared__ alignas(16) float scales[kByteTile];
-  __shared__ float factors[kByteTile];
+  __shared__ alignas(16) float factors[kByteTile];
   __shared__ uint32_t transposed[kByteTile][kByteTile / 4 + 1];
   const int key = tile * kByteTile + tile_row();
+  prefetch_statistics(z, true, sequence, head);
   Channels x;
   values(p).load(x, quantized_keys(sequence).contains(key), sequence.kv_batch, head, key);
   if (z.v.dtype == kBf16) {
@@ -262,22 +280,26 @@ SDPA_INLINE void quantize_values(const Params& p, const Quantized& z, const Sequ
     if (tile == 0) write(at(z.v_scales, sequence.batch, head) + 4 * threadIdx.x, scale);
     factors[threadIdx.x] = inverse(scale);
   }
-  const float4 four = read<float4>(&scales[4 * lane_id()]);
-  const float largest_scale = __uint_as_float(__reduce_max_sync(
-      kAllLanes, __float_as_uint(fmaxf(fmaxf(four.x, four.y), fmaxf(four.z, four.w)))));
-  const bool coarse = is_coarse(row_max(__uint_as_float(largest(x))), largest_scale);
-  const int coarse_rows = __syncthreads_count(coarse && MmaLanes::quad() == 0);
-  if (threadIdx.x == 0) {
-    const bool counts = !z.keeps_v && hides_copied_keys(sequence);
-    quality_of(p, z, sequence, head, tile).coarse_values =
-        static_cast<int16_t>(counts ? coarse_rows : 0);
+  bool coarse = false;
+  if (!z.keeps_v && hides_copied_keys(sequence)) {
+    const float4 four = read<float4>(&scales[4 * lane_id()]);
+    const float largest_scale = __uint_as_float(__reduce_max_sync(
+        kAllLanes, __float_as_uint(fmaxf(fmaxf(four.x, four.y), fmaxf(four.z, four.w)))));
+    coarse = is_coarse(row_max(__uint_as_float(largest(x))), largest_scale);
   }
+  const auto coarse_rows =
+      static_cast<int16_t>(__syncthreads_count(coarse && MmaLanes::quad() == 0));
+  if (threadIdx.x == 0) quality_of(p, z, sequence, head, tile).coarse_values = coarse_rows;
   // Key 8j + 2q + e of each 16 goes to place 4q + 2j + e, where its probability will be.
   const int place = (tile_row() & ~14) | (tile_row() & 6) << 1 | (tile_row() & 8) >> 2;
 #pragma unroll
-  for (int i = 0; i < kOwnChannels; ++i) {
-    reinterpret_cast<uint8_t*>(transposed[channel(i)])[place] =
-        pack_fp8(x[i] * factors[channel(i)], 0.0f, 0.0f, 0.0f);
+  for (int i = 0; i < kOwnChannels; i += 4) {
+    const float4 by = read<float4>(&factors[channel(i)]);
+    const uint32_t bytes = pack_fp8(x[i] * by.x, x[i + 1] * by.y, x[i + 2] * by.z, x[i + 3] * by.w);
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      reinterpret_cast<uint8_t*>(transposed[channel(i) + j])[place] = bytes >> 8 * j;
+    }
   }
   __syncthreads();
 #pragma unroll
@@ -301,7 +323,7 @@ struct Job {
 // row 1, if there is one, finds V's maxima.
 extern "C" __global__ void __launch_bounds__(kQuantizeThreads)
     kv_statistics(const __grid_constant__ Params p, const __grid_constant__ Quantized z) {
-  __shared__ float partial[kWarps][kByteTile];
+  __shared__ alignas(16) float partial[kWarps][kByteTile];
   const bool maxima = blockIdx.y == 1;
   const Job job(blockIdx.x, p.kv_heads, z.parts);
   await_earlier_kernels();
@@ -318,14 +340,20 @@ extern "C" __global__ void __launch_bounds__(kQuantizeThreads)
 #pragma unroll
     for (int i = 0; i < kOwnChannels; ++i) total[i] = combine(maxima, total[i], x[i]);
   }
+  // Each step combines two rows, and leaves each of them half the channels that they had.
+  int first = 0;
 #pragma unroll
-  for (int i = 0; i < kOwnChannels; ++i) {
+  for (int bit = 16; bit >= 4; bit /= 2) {
+    const bool upper = lane_id() & bit;
+    first += upper ? bit : 0;
 #pragma unroll
-    for (int bit = 4; bit < 32; bit *= 2) {
-      total[i] = combine(maxima, total[i], __shfl_xor_sync(kAllLanes, total[i], bit));
+    for (int i = 0; i < kOwnChannels / 2; ++i) {
+      if (i >= bit) continue;
+      const float given = __shfl_xor_sync(kAllLanes, upper ? total[i] : total[i + bit], bit);
+      total[i] = combine(maxima, upper ? total[i + bit] : total[i], given);
     }
-    if (lane_id() < 4) partial[warp_id()][channel(i)] = total[i];
   }
+  write(&partial[warp_id()][channel(first)], float4{total[0], total[1], total[2], total[3]});
   __syncthreads();
   if (threadIdx.x >= kByteTile) return;
   float result = 0.0f;

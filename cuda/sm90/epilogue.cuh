@@ -96,14 +96,22 @@ SDPA_INLINE float largest_trusted_logit(const Call& call) {
   return kLargestFoldedExponent / 2;
 }
 
-// A row that sees keys and has a sum of 0 has had all its logits overflow to -inf.
-SDPA_INLINE bool may_see_nothing(const Params& p, const WorkTile& work, const Row& row) {
-  const Interval visible = work.sequence.visible(row.query);
-  return visible.begin >= visible.end || p.mask.data;
+// Adds the sink, writes the log-sum-exp, and returns the factor that normalises the row.
+template <class Config>
+SDPA_INLINE float finish_row(const Call& call, const WorkTile& work, Row row, SoftmaxState state) {
+  const Params& p = call.params;
+  // The logits get back what K smoothing took from them.
+  if (Config::kQuantized && row.exists) {
+    state.max += read<float2>(row.in(call.quantized.q_metadata, work)).y;
+  }
+  const float factor = state.finish(p, row.head);
+  if (p.lse.data && row.exists && MmaLanes::quad() < 2)
+    write(row.in(p.lse, work), state.log_sum_exp());
+  return factor;
 }
 
-// Writes the lane's two rows of output, times `unit`. Returns whether either needs the careful
-// pass.
+// Writes the lane's two rows of output, times `unit`. Returns whether any row of the warp needs the
+// careful pass.
 template <class Config, int N, class Softmax>
 SDPA_INLINE bool epilogue(const Call& call, const WorkTile& work, float (&output)[N],
                           const Softmax& softmax, float unit = 1.0f) {
@@ -111,40 +119,60 @@ SDPA_INLINE bool epilogue(const Call& call, const WorkTile& work, float (&output
   if constexpr (Config::kFp8Values) {
     scale_columns(output, at(call.quantized.v_scales, work.sequence.batch, work.kv_head));
   }
-  bool needs_care = false;
+  const bool unfolded = Config::kGeneral && call.schedule.unfolded;
+  const Row rows[2] = {{call.schedule, work, first_row()}, {call.schedule, work, first_row() + 8}};
+  const SoftmaxState states[2] = {softmax.state(0, unfolded), softmax.state(1, unfolded)};
+  float factors[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const Row target(call.schedule, work, first_row() + 8 * half);
-    SoftmaxState state = softmax.state(half, Config::kGeneral && call.schedule.unfolded);
-    bool trusted = fabsf(state.max) <= largest_trusted_logit<Config>(call);
-    if (SDPA_RARELY(state.sum == 0.0f)) trusted = may_see_nothing(p, work, target);
-    if (Config::kQuantized && (p.lse.data || p.sinks.data) && target.exists) {
-      state.max += read<float2>(target.in(call.quantized.q_metadata, work)).y;
-    }
-    float factor = state.finish(p, target.head) * unit;
-    // The test for finite results then finds the row.
-    if (!Config::kCareful && !trusted) factor = NAN;
-    if (p.lse.data && target.exists && MmaLanes::quad() == 0) {
-      write(target.in(p.lse, work), state.log_sum_exp());
-    }
-
-    char* destination = target.in(p.out, work);
-    const int columns = target.exists ? p.value_dim : 0;
-    bool finite;
-    if constexpr (!Config::kAnyOutputType) {
-      // A weighted mean of finite values leaves their type's range only by rounding.
-      finite = write_row<typename Config::Value, Config::kCareful>(destination, columns, output,
-                                                                   half, factor);
-    } else if (p.out.dtype == kBf16) {
-      finite = write_row<bf16>(destination, columns, output, half, factor);
-    } else if (p.out.dtype == kF16) {
-      finite = write_row<f16>(destination, columns, output, half, factor);
-    } else {
-      finite = write_row<f32>(destination, columns, output, half, factor);
-    }
-    needs_care |= target.exists && !finite;
+    factors[half] = states[half].sum == 0.0f ? 0.0f : __fdividef(1.0f, states[half].sum);
   }
-  return needs_care;
+  if (SDPA_RARELY(p.lse.data || p.sinks.data)) {
+    // Even lanes finish the first row, and odd lanes the second.
+    const bool odd = lane_id() % 2;
+    const float factor =
+        finish_row<Config>(call, work, odd ? rows[1] : rows[0], odd ? states[1] : states[0]);
+    factors[0] = __shfl_sync(kAllLanes, factor, 0, 2);
+    factors[1] = __shfl_sync(kAllLanes, factor, 1, 2);
+  }
+
+  bool finite = true;
+  const auto write_rows = [&](auto type) {
+    // A weighted mean of finite values leaves their type's range only by rounding.
+    constexpr bool kSaturate = Config::kCareful && !Config::kAnyOutputType;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Row& row = rows[half];
+      // The branch also keeps the first row's stores ahead of the second's arithmetic.
+      if (!__any_sync(kAllLanes, row.exists)) continue;
+      finite &=
+          write_row<decltype(type), kSaturate>(row.in(p.out, work), row.exists ? p.value_dim : 0,
+                                               output, half, factors[half] * unit) |
+          !row.exists;
+    }
+  };
+  if constexpr (!Config::kAnyOutputType) {
+    write_rows(typename Config::Value());
+  } else if (p.out.dtype == kBf16) {
+    write_rows(bf16());
+  } else if (p.out.dtype == kF16) {
+    write_rows(f16());
+  } else {
+    write_rows(f32());
+  }
+  if (Config::kCareful) return false;
+
+  const float limit = largest_trusted_logit<Config>(call);
+  const auto trusted = [&](int half) {
+    return fabsf(states[half].max) <= limit || !rows[half].exists;
+  };
+  if (!SDPA_RARELY(__any_sync(kAllLanes, !(finite & trusted(0) & trusted(1))))) return false;
+  // A sum of 0 is right for a row that sees no key. Otherwise all its logits have overflowed.
+  const auto empty = [&](int half) {
+    return states[half].sum == 0.0f &&
+           (work.sequence.visible(rows[half].query).size() <= 0 || p.mask.data);
+  };
+  return !__all_sync(kAllLanes, finite && (trusted(0) || empty(0)) && (trusted(1) || empty(1)));
 }
 
 }  // namespace sdpa::hopper

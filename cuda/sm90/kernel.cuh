@@ -56,6 +56,7 @@ SDPA_INLINE void produce(const Call& call, Shared<Config>& shared, int warp) {
   } else {
     in_each_pass(shared, [&](bool) {
       if constexpr (Config::kGeneral) producer().load_mask(warp - 2);
+      if (Config::kQuantized && warp == 2) check_copies(call, shared);
     });
   }
 }

@@ -145,7 +145,7 @@ class Mainloop {
   SDPA_INLINE void finish_work(const Softmax& softmax) {
     const bool needs_care =
         epilogue<Config>(call_, shared_.work(work_tiles_ - 1), pv_.finish(shared_), softmax);
-    if (SDPA_RARELY(__any_sync(kAllLanes, needs_care))) {
+    if (SDPA_RARELY(needs_care)) {
       if (elect_one()) shared_.queue.push(call_.schedule, work_tiles_ - 1);
       __syncwarp();
     }

@@ -9,21 +9,44 @@
 
 namespace sdpa::hopper {
 
-// Calls visit(work, iterator, tile) for every KV tile of every work tile that is announced.
+// Calls visit(count) for every work tile that is announced.
 template <class Config, class Visit>
-SDPA_INLINE void for_each_kv_tile(Shared<Config>& shared, Visit visit) {
+SDPA_INLINE void for_each_work_tile(Shared<Config>& shared, Visit visit) {
   await_earlier_kernels();
   for (uint32_t count = 0;; ++count) {
     shared.work_pipeline.wait(count);
+    if (shared.work(count).tiles == 0) return;
+    visit(count);
+    shared.work_pipeline.release_by_lane(count);
+  }
+}
+
+// Calls visit(work, iterator, tile) for every KV tile of every work tile that is announced.
+template <class Config, class Visit>
+SDPA_INLINE void for_each_kv_tile(Shared<Config>& shared, Visit visit) {
+  for_each_work_tile(shared, [&](uint32_t count) {
     const WorkTile work = shared.work(count);
-    if (work.tiles == 0) return;
     const auto& iterator = shared.iterator(count);
 #pragma unroll 1
     for (int tile = iterator.after(-1); tile < work.tiles; tile = iterator.after(tile)) {
       visit(work, iterator, tile);
     }
-    shared.work_pipeline.release_by_lane(count);
-  }
+  });
+}
+
+// The loop of the warp that queues a work tile for the careful pass if keys that its rows cannot
+// see have spoilt its 8-bit copies.
+template <class Config>
+SDPA_INLINE void check_copies(const Call& call, Shared<Config>& shared) {
+  for_each_work_tile(shared, [&](uint32_t count) {
+    const WorkTile& work = shared.work(count);
+    if (!call.params.has_left && !call.params.has_right) return;
+    if (!copies_suffice(call.params, call.quantized, work.sequence, work.kv_head, work.first_query,
+                        work.last_query(call.schedule))) {
+      shared.queue.push(call.schedule, count);
+    }
+    __syncwarp();
+  });
 }
 
 template <class Config>
@@ -101,19 +124,6 @@ class Producer {
       // Announced only now, so that V's copies do not get ahead of the first Q and K.
       announce();
     }
-    if constexpr (Config::kQuantized) check_copies(count);
-  }
-
-  // Queues a work tile for the careful pass if keys that its rows cannot see have spoilt its
-  // copies.
-  SDPA_INLINE void check_copies(uint32_t count) {
-    __syncwarp();
-    const WorkTile& work = shared_.work(count);
-    if (!copies_suffice(call_.params, call_.quantized, work.sequence, work.kv_head,
-                        work.first_query, work.last_query(call_.schedule))) {
-      shared_.queue.push(call_.schedule, count);
-    }
-    __syncwarp();
   }
 
   SDPA_INLINE int kv_batch(const WorkTile& work) const {

@@ -9,8 +9,8 @@
 
 namespace sdpa::hopper {
 
-// The hardware's tanh is off by up to 1e-5 of its value. Up to this size of logit, that is lost in
-// the rounding of T's probabilities.
+// The hardware's tanh is off by up to 1.1e-5 of its value. Up to this size of logit, that is lost
+// in the rounding of T's probabilities.
 template <class T>
 constexpr float kLargestApproximateSoftcap = std::is_same_v<T, f16> ? 64.0f : 512.0f;
 

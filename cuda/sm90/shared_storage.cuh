@@ -82,8 +82,8 @@ struct Shared {
   SDPA_INLINE void init_pipelines() {
     constexpr int kConsumerWarps = Config::kGroups * 4;
     // The producer's other warps read the work tiles too.
-    constexpr int kFollowers =
-        1 + Config::kKeyBias + Config::kGather + (Config::kGeneral ? Config::kGroups : 0);
+    constexpr int kFollowers = 1 + Config::kQuantized + Config::kKeyBias + Config::kGather +
+                               (Config::kGeneral ? Config::kGroups : 0);
     // Every lane that gathers rows or writes key scores arrives for itself.
     constexpr int kCopiers = Config::kGather ? 32 : 1;
     work_pipeline.init(32 * (kConsumerWarps + kFollowers));
