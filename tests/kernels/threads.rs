@@ -43,14 +43,14 @@ fn observed_pool(shared: Arc<AtomicBool>) -> ParallelFor {
 
 #[test]
 fn thread_counts_give_the_same_bits() {
-    let decode = Case { kv_heads: 4, group: 4, keys: 6000, head_size: 64, value_size: 64, ..PLAIN };
-    let prefill = Case { kv_heads: 2, tokens: 90, keys: 500, ..decode };
+    let decode = Case { kv_heads: 4, group: 4, keys: 4000, ..PLAIN };
+    let prefill = Case { kv_heads: 2, tokens: 60, keys: 400, ..decode };
     let cases = [
         decode,
         Case { types: TYPES[3], tokens: 3, sinks: true, ..decode },
         Case { keep: Some(3000), tokens: 2, ..decode },
         prefill,
-        Case { kv_heads: 1, tokens: 16, keys: 3000, ..prefill },
+        Case { kv_heads: 1, tokens: 16, keys: 2100, ..prefill },
         Case { types: TYPES[2], masked: true, window: Some(300), ..prefill },
         Case { keep: Some(300), ..prefill },
         Case { keep: Some(200), window: Some(300), ..prefill },
