@@ -185,6 +185,14 @@ TEST_P(Append, QuantizesTokensOfZerosAndOfNan) {
     ASSERT_TRUE(Done(context().append(append), {cache, scales}));
     ExpectAll(cache.Token(0), [](Index) { return 0; }, 0);
     ExpectAll(scales, [](Index at) { return at.s == 0 ? 0 : NAN; }, 0);
+
+    // Every bit set: a NaN whose payload must not become the stored value.
+    tokens.Poison();
+    scales.Fill(1);
+    append = {On(tokens), On(cache)};
+    append.key_fixed_scales = On(scales);
+    ASSERT_TRUE(Done(context().append(append), {cache}));
+    ExpectAll(cache, [&](Index) { return dtype == Dtype::kInt8 ? 0 : NAN; }, 0);
   }
 }
 

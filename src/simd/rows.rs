@@ -111,14 +111,16 @@ pub fn largest_magnitude(row: &[f32]) -> f32 {
     f32::from_bits(row.iter().fold(0, |largest: u32, value| largest.max(value.abs().to_bits())))
 }
 
-/// Divides by `scale` and rounds to int8 or e4m3, saturating. A scale of 0 gives zeros.
+/// Divides by `scale` and rounds to int8 or e4m3, saturating. A scale of 0 gives zeros, and so
+/// does a NaN in int8.
 #[inline(always)]
 pub fn quantize(dtype: DType, row: &[f32], scale: f32, to: &mut [u8]) {
     let scale = if scale == 0.0 { f32::INFINITY } else { scale };
     if dtype == DType::I8 {
         // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
         for (to, value) in to.iter_mut().zip(row) {
-            *to = ((value / scale).clamp(-127.0, 127.0) + 12_582_912.0).to_bits() as u8;
+            let rounded = (value / scale).clamp(-127.0, 127.0) + 12_582_912.0;
+            *to = if rounded.is_nan() { 0 } else { rounded.to_bits() as u8 };
         }
     } else {
         for (to, value) in to.iter_mut().zip(row) {
