@@ -9,6 +9,12 @@ scripts/conda-install "$tools/ld64" ld64_osx-arm64=956.6
 scripts/conda-install "$tools/zig" --no-deps zig=0.13.0
 libc=$tools/zig/lib/zig/libc
 
+# CMake asks the Mac for its version, and without one takes the loader to have no @rpath.
+mkdir -p "$work/sdks/bin"
+printf '#!/bin/sh\necho 14.0\n' >"$work/sdks/bin/sw_vers"
+chmod +x "$work/sdks/bin/sw_vers"
+PATH=$work/sdks/bin:$PATH
+
 globals() { llvm-nm --extern-only --defined-only "$1" | awk 'NF == 3 { print substr($3, 2) }'; }
 
 # Usage: check NAME RUST_TARGET CMAKE_SYSTEM_NAME SDK OLDEST_VERSION

@@ -15,7 +15,7 @@ fail() { echo "$*" >&2 && exit 1; }
 build_package() {
   local name=$1 target=$2 log
   echo "==> The package for $name"
-  rm -rf "$work/$name" "build/cross/$name"
+  rm -rf "${work:?}/$name" "build/cross/$name"
   log=$(cmake -S . -B "$work/$name" -DCMAKE_BUILD_TYPE=Release "${@:3}" \
     "-DCUSTOM_SDPA_CARGO:STRING=$PWD/scripts/cargo-cross;$target" "-DCUSTOM_SDPA_CARGO_TARGET_DIR=$work")
   grep -q "the Rust target is $target\$" <<<"$log" || fail "CMake did not choose $target: $log"
