@@ -88,7 +88,13 @@ class CacheFormats : public OnDevice {
       attention.k = k.On(device());
       attention.v = v.On(device());
       ASSERT_TRUE(Done(runs.context().attention(attention), {call.out, call.lse}));
-      Record(runs.context().kernel_name(attention).value, call, expected);
+      Call bounded = call;
+      if (OnCuda() && key_format == value_format && !IsBlockFormat(key_format)) {
+        // On CUDA the call has the cache type's bound.
+        EXPECT_TRUE(call.out.SurroundingsIntact());
+        bounded.out = call.out.As(static_cast<Dtype>(key_format));
+      }
+      Record(runs.context().kernel_name(attention).value, bounded, expected);
     }
   }
 
@@ -96,11 +102,17 @@ class CacheFormats : public OnDevice {
   Case AnyCase() {
     Case spec = AnyShape(random_);
     AddSomeFeatures(spec, 0.2, random_);
-    spec.dim = kBlock * random_.Pick({1, 2, 2, 3, 4, 4, 5, 8});
+    spec.dim = kBlock * random_.Pick({1, 2, 2, 3, 4, 4, 5, 8, 10});
     spec.value_dim = random_.Chance(0.3) ? kBlock * random_.Between(1, 5) : spec.dim;
     spec.query_dtype = spec.cache_dtype = std::nullopt;
     spec.zero_points = false;
     return spec;
+  }
+
+  // Those kernels refuse pages and masks, whatever the cache's format.
+  bool IsEightBitPrefillOnCuda(const Case& spec) const {
+    return OnCuda() && spec.precision != Precision::kExact &&
+           spec.rows * spec.heads / spec.kv_heads > 64;
   }
 
   int32_t AnyBlockFormat() { return kBlockFormats.at(random_.Between(0, 1)); }
@@ -133,6 +145,7 @@ TEST_P(CacheFormats, EachCountOfRowsOnALongCache) {
       Case spec = Case::Shaped(1, 2, 2, rows, 600 + rows, random_.Pick({64, 96, 128}), Dtype::kF32);
       spec.precision = precision;
       spec.page_size = random_.Pick({0, 0, 16, 5});
+      if (IsEightBitPrefillOnCuda(spec)) spec.page_size = 0;
       for (const int32_t format : kBlockFormats) CheckWith(Build(spec.Causal()), format, format);
     }
   }
@@ -143,6 +156,7 @@ TEST_P(CacheFormats, NanInHiddenBlocksReachesNoRow) {
     for (const int64_t rows : {1, 12, 70}) {
       Case spec = Case::Shaped(1, 4, 2, rows, 300, 64, Dtype::kF32);
       spec.precision = precision;
+      if (IsEightBitPrefillOnCuda(spec)) continue;
       Call call = Build(spec);
       call.mask = Tensor(Dtype::kF16, {300});
       call.mask.Fill([](Index at) { return at.d % 3 == 1 ? -INFINITY : 0; });
@@ -151,6 +165,55 @@ TEST_P(CacheFormats, NanInHiddenBlocksReachesNoRow) {
       for (const int32_t format : kBlockFormats) CheckWith(call, format, format);
     }
   }
+}
+
+TEST_P(CacheFormats, ANanBlockReachesJustTheRowsThatSeeIt) {
+  for (const Dtype dtype : kFloatTypes) {
+    for (const int64_t rows : {3, 12, 300}) {
+      const Call call = Build(Case::Shaped(1, 4, 2, rows, 700, 128, dtype).Causal());
+      call.v.Token({0, 0, 698, 0}).Fill(NAN);
+      call.k.Token({0, 1, 699, 0}).Fill(NAN);
+      for (const int32_t format : kBlockFormats) CheckWith(call, format, format);
+    }
+  }
+}
+
+TEST_P(CacheFormats, ValuesOutsideTheRangeOfF16) {
+  for (const Dtype dtype : {Dtype::kBf16, Dtype::kF32}) {
+    for (const int64_t rows : {1, 3, 300}) {
+      for (const double size : {1e-5, 3e4}) {
+        const Call call = Build(Case::Shaped(1, 4, 2, rows, 700, 128, dtype).Causal());
+        call.q.Fill([&](Index at) { return call.q.At(at) / size; });
+        for (const Tensor& cache : {call.k, call.v})
+          cache.Fill([&](Index at) { return cache.At(at) * size; });
+        for (const int32_t format : kBlockFormats) CheckWith(call, format, format);
+      }
+    }
+  }
+}
+
+// Rounding a decoded key to the output's type would show in logits of this size.
+TEST_P(CacheFormats, LargeLogitsKeepTheBound) {
+  for (const Dtype dtype : kFloatTypes) {
+    for (const int64_t rows : {2, 300}) {
+      const int64_t dim = dtype == Dtype::kF32 ? 128 : random_.Pick({64, 128, 256});
+      for (const int64_t head_size : {dim, int64_t{320}}) {
+        Case spec = Case::Shaped(1, 4, 2, rows, 400, head_size, dtype);
+        spec.scale = 8 / std::sqrt(head_size);
+        CheckWith(Build(spec), AnyBlockFormat(), AnyBlockFormat());
+      }
+    }
+  }
+}
+
+// Values of one sign, so that what a long sum rounds off does not cancel. The batch-invariant split
+// leaves each sum the most keys.
+TEST_P(CacheFormats, ALongRowKeepsTheF32Bound) {
+  Case spec = Case::Shaped(1, 1, 1, 1, 1 << 18, 32, Dtype::kF32);
+  spec.batch_invariant = true;
+  const Call call = Build(spec);
+  call.v.Fill([&](Index at) { return call.v.At(at) + 4; });
+  CheckWith(call, CUSTOM_SDPA_Q4_0, CUSTOM_SDPA_Q8_0);
 }
 
 TEST_P(CacheFormats, AMaskOfAnyFloatType) {

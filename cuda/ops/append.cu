@@ -1,6 +1,7 @@
 // Writes new tokens into their caches, quantising if asked. A block takes a token, and half a warp
 // one head of it. A token whose place does not exist is skipped.
 #include "common/sequence.cuh"
+#include "formats/params.h"
 #include "params.h"
 
 namespace sdpa {

@@ -10,7 +10,7 @@ use crate::toolkit::{Chips, Unit};
 /// The name of a kernel's `__global__` function.
 pub fn kernel_name(family: &Family, types: Types, tile: &Tile) -> String {
     let types = match types {
-        Types::Float(float) => lower(float),
+        Types::Float(float) | Types::Blocks(float) => lower(float),
         Types::ByteCache { out: first, cache: second }
         | Types::Quantized { qk: first, pv: second } => lower(first) + "_" + &lower(second),
     };
@@ -51,7 +51,7 @@ pub fn units(folder: &Path, wanted: impl Fn(&str) -> bool) -> io::Result<Vec<Uni
 
 fn file_name(family: &Family, types: Types) -> String {
     match types {
-        Types::Float(out) | Types::ByteCache { out, .. } => {
+        Types::Float(out) | Types::Blocks(out) | Types::ByteCache { out, .. } => {
             format!("{}_{}.cu", family.name, lower(out))
         }
         Types::Quantized { .. } => format!("{}.cu", family.name),
@@ -65,6 +65,7 @@ fn header(template: Template, types: Types) -> &'static str {
         (Template::Sm80BasePrefill, _) => "sm80/prefill_base.cuh",
         (Template::Sm80Prefill, _) => "sm80/prefill.cuh",
         (Template::Sm80BaseDecode, _) => "sm80/decode_base.cuh",
+        (Template::Sm80BlockDecode, _) => "sm80/decode_blocks.cuh",
         (Template::Sm80Decode, _) => "sm80/decode.cuh",
     }
 }
@@ -106,6 +107,9 @@ fn definition(name: &str, template: Template, types: Types, tile: &Tile) -> Stri
         }
         (Template::Sm80Prefill, _) => prefill(&["Params p", "Tiling t"], "prefill<S>(p, t);"),
         (Template::Sm80BaseDecode, _) => decode("32 * kBaseDecodeWarps", "base_decode"),
+        (Template::Sm80BlockDecode, _) => {
+            decode(&format!("{}, 1", 32 * tile.block_decode_warps(types)), "block_decode")
+        }
         (Template::Sm80Decode, _) => decode(&(32 * MAX_DECODE_WARPS).to_string(), "decode"),
     }
 }
@@ -123,6 +127,7 @@ fn sm90_config(family: &str, types: Types, tile: &Tile) -> String {
 fn sm80_shape(types: Types, tile: &Tile) -> String {
     let (float, cache, rows_of_k) = match types {
         Types::Float(float) => (float, float, "S"),
+        Types::Blocks(float) => return block_shape(float, tile),
         Types::ByteCache { out, cache } => (out, cache, "S"),
         Types::Quantized { pv, .. } => (pv, pv, "Int8Operands<S>"),
     };
@@ -138,6 +143,14 @@ fn sm80_shape(types: Types, tile: &Tile) -> String {
     text + &assertion(&format!("{rows_of_k}::kKeyBytes"), key_bytes)
         + &assertion("S::kValueBytes", value_bytes)
         + &assertion("S::kColumns", tile.sm80_columns())
+}
+
+fn block_shape(float: Type, tile: &Tile) -> String {
+    format!("using S = BlockShape<{}, {}>;\n", cpp_type(float), tile.key_dim)
+        + &assertion("kBlockDecodeRows", tile.rows)
+        + &assertion("S::kKeys", tile.keys)
+        + &assertion("S::kStages", tile.stages)
+        + &assertion("sizeof(BlockMetadata<S>)", tile.block_metadata_bytes())
 }
 
 fn assertion(expression: &str, value: usize) -> String {

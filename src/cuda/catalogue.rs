@@ -5,7 +5,7 @@
 
 use super::declaration::Template::*;
 use super::declaration::Type::*;
-use super::declaration::Types::{ByteCache, Float, Quantized};
+use super::declaration::Types::{Blocks, ByteCache, Float, Quantized};
 use super::declaration::{Family, Tile, Types};
 use crate::feature::Feature::*;
 use crate::feature::Features;
@@ -179,6 +179,17 @@ pub const FAMILIES: &[Family] = &[
         requires: Features::NONE,
         pads_heads: false,
         tiles: &[sm80(64, [16, 32], 2), sm80(128, [16, 16], 2)],
+    },
+    Family {
+        name: "sm80_block_decode",
+        template: Sm80BlockDecode,
+        types: &[Blocks(F16), Blocks(Bf16), Blocks(F32)],
+        supports: SM80_GENERAL
+            .outside(Features::NONE.with(&[QuantizedQueries, QuantizedCache, ZeroPoints]))
+            .with(&[BlockCache]),
+        requires: Features::NONE.with(&[BlockCache]),
+        pads_heads: true,
+        tiles: &[sm80(64, [8, 32], 2), sm80(128, [8, 32], 2), sm80(256, [8, 32], 2)],
     },
     Family {
         name: "sm80_decode",

@@ -28,6 +28,7 @@ pub enum Template {
     Sm80BasePrefill,
     Sm80Prefill,
     Sm80BaseDecode,
+    Sm80BlockDecode,
     Sm80Decode,
 }
 
@@ -52,14 +53,14 @@ impl Template {
         match self {
             Self::Sm90Prefill(_) => Architecture::Sm90,
             Self::Sm80BasePrefill | Self::Sm80Prefill => Architecture::Sm80,
-            Self::Sm80BaseDecode | Self::Sm80Decode => Architecture::Sm80,
+            Self::Sm80BaseDecode | Self::Sm80BlockDecode | Self::Sm80Decode => Architecture::Sm80,
         }
     }
 
     pub const fn phase(self) -> Phase {
         match self {
             Self::Sm90Prefill(_) | Self::Sm80BasePrefill | Self::Sm80Prefill => Phase::Prefill,
-            Self::Sm80BaseDecode | Self::Sm80Decode => Phase::Decode,
+            Self::Sm80BaseDecode | Self::Sm80BlockDecode | Self::Sm80Decode => Phase::Decode,
         }
     }
 }
@@ -90,16 +91,19 @@ pub enum Types {
     Float(Type),
     /// Exact, for an output of type `out`, with K and V left as `cache` until they are in registers.
     ByteCache { out: Type, cache: Type },
+    /// Exact, for an output of this type, with K and V in any two block formats.
+    Blocks(Type),
     /// An 8-bit precision: Q·K and P·V on copies in these types. The tensors may have any type.
     Quantized { qk: Type, pv: Type },
 }
 
 impl Types {
-    /// Of Q, K and V in shared memory.
+    /// Of Q, K and V in shared memory. A block format counts as bytes.
     pub const fn in_shared_memory(self) -> [Type; 3] {
         match self {
             Self::Float(float) => [float; 3],
             Self::ByteCache { out, cache } => [out, cache, cache],
+            Self::Blocks(out) => [out, Type::Int8, Type::Int8],
             Self::Quantized { qk, pv } => [qk, qk, pv],
         }
     }
@@ -132,6 +136,17 @@ impl Tile {
     /// The consumer warpgroups and their producer.
     pub const fn sm90_threads(&self) -> usize {
         (self.rows / WARPGROUP_ROWS + 1) * 128
+    }
+
+    /// The most warps in a block of the `Sm80BlockDecode` template: as many as have registers.
+    pub fn block_decode_warps(&self, types: Types) -> usize {
+        if self.value_dim > 128 || types == Types::Blocks(Type::F32) { 8 } else { 12 }
+    }
+
+    /// What each of them keeps ahead of its pipeline: the metadata of a fragment's rows and of a
+    /// tile's keys, and an f32 and an f16 scale for each block.
+    pub fn block_metadata_bytes(&self) -> usize {
+        16 * 48 + self.keys * (2 * 16 + self.key_dim / 32 * 6)
     }
 
     /// The channels of V that one sm80 block takes. Larger heads are sliced among blocks.

@@ -8,6 +8,7 @@ mod params;
 
 mod runtime;
 
+mod convert;
 mod kernel;
 mod ops;
 mod prepass;
@@ -65,7 +66,7 @@ impl Cuda {
     }
 
     fn plan(&mut self, problem: &AttentionProblem) -> Result<&mut Plan> {
-        self.planner.plan(problem, &mut Params::new(problem), &self.launcher.context().device)
+        self.planner.plan(problem, &Params::new(problem), &self.launcher.context().device)
     }
 
     /// Does all that can fail ahead of a launch, and then the launch if `launches`.

@@ -1,12 +1,10 @@
 //! The kernels around attention: the cache append, the merge and the key scores.
 
 use super::params::{
-    Append, KeyScores, MAX_PARTS, Merge, OP_THREADS, Parts, Q4_BLOCK_BYTES, Q8_0, Q8_BLOCK_BYTES,
-    Rows, Transfer, View, page_size,
+    Append, KeyScores, MAX_PARTS, Merge, OP_THREADS, Parts, Rows, Transfer, View, page_size,
 };
 use super::runtime::compiled::{APPEND, KEY_SCORES, MERGE};
 use super::runtime::launch::{Queue, Shape, arg};
-use crate::dtype::DType;
 use crate::error::Result;
 use crate::problem::{self, AppendProblem, KeyScoresProblem, MergeProblem, Quantize};
 
@@ -69,12 +67,6 @@ pub fn key_scores(problem: &KeyScoresProblem, queue: &Queue) -> Result<()> {
     // SAFETY: the problem is validated.
     unsafe { queue.launch(KEY_SCORES, shape, &[arg(&params)]) }
 }
-
-const _: () = assert!(
-    Q8_0 == DType::Q8_0 as i32
-        && DType::Q8_0.block_bytes().unwrap() == Q8_BLOCK_BYTES as usize
-        && DType::Q4_0.block_bytes().unwrap() == Q4_BLOCK_BYTES as usize
-);
 
 fn transfer(transfer: &problem::Transfer) -> Transfer {
     let scales = match transfer.quantize {

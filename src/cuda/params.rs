@@ -1,6 +1,7 @@
 //! A validated problem in the form that the kernels take.
 
 use super::declaration::Type;
+use crate::dtype::DType;
 use crate::problem::{AttentionProblem, Batch};
 use crate::view::View as Checked;
 
@@ -11,6 +12,14 @@ mod mirrored {
     include!(concat!(env!("OUT_DIR"), "/params.rs"));
 }
 pub use mirrored::*;
+
+const _: () = assert!(
+    Q8_0 == DType::Q8_0 as i32
+        && Q4_0 == DType::Q4_0 as i32
+        && DType::Q8_0.block_bytes().unwrap() == Q8_BLOCK_BYTES as usize
+        && DType::Q4_0.block_bytes().unwrap() == Q4_BLOCK_BYTES as usize
+        && crate::dtype::BLOCK_VALUES == BLOCK_VALUES as usize
+);
 
 /// `CUtensorMap`, aligned as CUDA 13 has it. That suits the smaller alignment of CUDA 12 too.
 #[repr(C, align(128))]
@@ -61,6 +70,11 @@ impl View {
 
     pub fn is_present(&self) -> bool {
         self.data != 0
+    }
+
+    /// The bytes of a block, if the type is a block format.
+    pub fn block_bytes(&self) -> Option<usize> {
+        DType::from_code(self.dtype)?.block_bytes()
     }
 
     pub fn element_size(&self) -> usize {

@@ -1,5 +1,6 @@
 //! The launches of one attention call: its pre-passes, then prefill, decode or both.
 
+use super::convert::{CacheCopy, OperandCopies};
 use super::declaration::{Architecture, Phase};
 use super::params::{Call, F32, Params};
 use super::prepass::Prepass;
@@ -25,10 +26,14 @@ enum Prefill {
 #[derive(Default)]
 pub struct Plan {
     pub needs: Needs,
-    /// What the call needs of its kernels.
-    pub features: Features,
+    /// What the call needs of its prefill kernel and of its decode kernel, after any copies.
+    pub features: [Features; 2],
     /// The most queries of a sequence that the decode kernel takes.
     decode_queries: i32,
+    operands: OperandCopies,
+    /// Prefill reads this if there is one, and decode only if no family takes the cache in place.
+    cache_copy: Option<CacheCopy>,
+    decodes_copy: bool,
     prepass: Prepass,
     prefill: Option<Prefill>,
     decode: Option<Decode>,
@@ -52,7 +57,7 @@ impl Planner {
     pub fn plan(
         &mut self,
         problem: &AttentionProblem,
-        params: &mut Params,
+        params: &Params,
         device: &Device,
     ) -> Result<&mut Plan> {
         let keep = problem.dynamic_mask.as_ref().map(|mask| mask.keep);
@@ -63,7 +68,7 @@ impl Planner {
         (last.v.data, last.out.data) = (params.v.data, params.out.data);
         if self.options != options || last != params {
             (self.options, self.params) = (None, *params);
-            self.plan.choose(problem, params, device)?;
+            self.plan.choose(problem, *params, device)?;
             self.options = options;
         }
         Ok(&mut self.plan)
@@ -74,13 +79,14 @@ impl Plan {
     fn choose(
         &mut self,
         problem: &AttentionProblem,
-        params: &mut Params,
+        mut params: Params,
         device: &Device,
     ) -> Result<()> {
+        let params = &mut params;
         // A plan is large, and a decode loop makes one at every step, so it is cleared in place.
         let Self { needs, prepass, prefill, decode, is_loaded, .. } = self;
         (*needs, *prepass, *is_loaded) = Default::default();
-        (*prefill, *decode) = (None, None);
+        (*prefill, *decode, self.cache_copy, self.decodes_copy) = (None, None, None, false);
         if params.most_rows() > i32::MAX as usize / 2 {
             return Err(error!(
                 Unsupported,
@@ -88,11 +94,14 @@ impl Plan {
                 params.most_rows()
             ));
         }
+        self.operands = OperandCopies::plan(params, &mut self.needs)?;
+        self.operands.substitute(params, Scratch::PLANNED);
         if let Some(mask) = &problem.dynamic_mask {
             self.prepass.select(params, mask.keep, &mut self.needs)?;
         }
-        self.features = needed_features(problem, params, &self.prepass);
-        let (features, keys) = (self.features, self.prepass.most_keys(params));
+        let features = needed_features(problem, params, &self.prepass);
+        self.features = [features; 2];
+        let keys = self.prepass.most_keys(params);
         let (precision, invariant) = (problem.precision, problem.batch_invariant);
         let (packed, exact) = (params.q_offsets.is_present(), precision == Precision::Exact);
         self.decode_queries = if packed || invariant || !exact {
@@ -107,6 +116,8 @@ impl Plan {
         let has_prefill = params.queries > self.decode_queries && (exact || params.keys > 0);
         if has_prefill {
             let params = params.with_more_than(self.decode_queries);
+            let copied = self.copy_cache(problem, params, Phase::Prefill)?;
+            let (params, features) = (copied.as_ref().unwrap_or(params), self.features[0]);
             let demand = Demand { phase: Phase::Prefill, precision, features, params, device };
             if !self.choose_prefill(&demand, invariant)? && !exact {
                 return Err(demand.refusal());
@@ -124,16 +135,43 @@ impl Plan {
         if self.prefill.is_none() || packed {
             let (params, precision) = (params.with_up_to(self.decode_queries), Precision::Exact);
             let demand = Demand { phase: Phase::Decode, precision, features, params, device };
-            let planned = demand.try_cheapest(|variant| {
-                self.decode =
-                    Decode::plan(variant, params, keys, invariant, device, &mut self.needs)?;
-                Ok(self.decode.is_some())
-            })?;
-            if !planned {
-                return Err(demand.refusal());
+            if !self.choose_decode(&demand, keys, invariant)? {
+                let copied = self.copy_cache(problem, params, Phase::Decode)?;
+                let (params, features) = (copied.as_ref().unwrap_or(params), self.features[1]);
+                let demand = Demand { params, features, ..demand };
+                self.decodes_copy = copied.is_some();
+                if !self.decodes_copy || !self.choose_decode(&demand, keys, invariant)? {
+                    return Err(demand.refusal());
+                }
             }
         }
         self.prepass.summarize(params.with_up_to(i32::MAX), &mut self.needs)
+    }
+
+    /// If the cache is of a type that needs it, plans its copy for `phase` to read, and returns
+    /// `params` pointed at that.
+    fn copy_cache(
+        &mut self,
+        problem: &AttentionProblem,
+        params: &Params,
+        phase: Phase,
+    ) -> Result<Option<Params>> {
+        if self.cache_copy.is_none() {
+            let quantizes = phase == Phase::Prefill && problem.precision != Precision::Exact;
+            self.cache_copy = CacheCopy::plan(params, quantizes, &mut self.needs)?;
+        }
+        let Some(copy) = &self.cache_copy else { return Ok(None) };
+        let params = copy.substituted(params, Scratch::PLANNED);
+        self.features[phase as usize] = needed_features(problem, &params, &self.prepass);
+        Ok(Some(params))
+    }
+
+    fn choose_decode(&mut self, demand: &Demand, keys: usize, invariant: bool) -> Result<bool> {
+        let Demand { params, device, .. } = *demand;
+        demand.try_cheapest(|variant| {
+            self.decode = Decode::plan(variant, params, keys, invariant, device, &mut self.needs)?;
+            Ok(self.decode.is_some())
+        })
     }
 
     fn choose_prefill(&mut self, demand: &Demand, invariant: bool) -> Result<bool> {
@@ -162,7 +200,9 @@ impl Plan {
         };
         let attention = prefill.into_iter().chain(self.decode.as_ref().map(|plan| plan.function));
         let quantizing = quantizer.into_iter().flat_map(|quantizer| quantizer.kernels());
-        attention.chain(quantizing).chain(self.prepass.kernels())
+        let converting = self.cache_copy.iter().flat_map(CacheCopy::kernels);
+        let converting = converting.chain(self.operands.kernel());
+        attention.chain(quantizing).chain(converting).chain(self.prepass.kernels())
     }
 
     /// Loads all the kernels, so that a call which cannot run them fails before it launches any.
@@ -183,12 +223,23 @@ impl Plan {
         queue: &Queue,
         scratch: Scratch,
     ) -> Result<()> {
-        let Self { decode_queries, prepass, sm90_call, .. } = self;
+        let Self { decode_queries, operands, cache_copy, prepass, sm90_call, .. } = self;
+        let out = params.out;
         // SAFETY: the caller's promise; each plan gets the parameters that it was made for.
         unsafe {
+            operands.copy_in(params, queue, scratch)?;
+            operands.substitute(params, scratch);
             prepass.launch(params.with_up_to(i32::MAX), queue, scratch)?;
+            let mut copied = None;
+            if let Some(copy) = cache_copy {
+                let in_place = if self.decodes_copy { 0 } else { *decode_queries };
+                if in_place < params.queries {
+                    copy.launch(params.with_more_than(in_place), queue, scratch)?;
+                }
+                copied = Some(copy.substituted(params, scratch));
+            }
             if let Some(prefill) = &mut self.prefill {
-                let params = params.with_more_than(*decode_queries);
+                let params = copied.as_mut().unwrap_or(params).with_more_than(*decode_queries);
                 match prefill {
                     Prefill::Sm90(plan) => {
                         plan.launch(sm90_call, params, prepass, queue, scratch)?
@@ -196,8 +247,11 @@ impl Plan {
                     Prefill::Sm80(plan) => plan.launch(params, prepass, queue, scratch)?,
                 }
             }
-            let Some(plan) = &self.decode else { return Ok(()) };
-            plan.launch(params.with_up_to(*decode_queries), prepass, queue, scratch)
+            if let Some(plan) = &self.decode {
+                let params = copied.as_mut().filter(|_| self.decodes_copy).unwrap_or(params);
+                plan.launch(params.with_up_to(*decode_queries), prepass, queue, scratch)?;
+            }
+            operands.copy_out(out, queue, scratch)
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Selection: of the catalogue's families, the cheapest that supports all that a call needs.
 
+use super::convert::{self, CONVERTIBLE};
 use super::declaration::{Architecture, Family, Phase, Type, Types};
 use super::kernel::Variant;
 use super::params::{Params, View};
@@ -11,12 +12,15 @@ use crate::feature::{Feature, Features};
 use crate::problem::AttentionProblem;
 use crate::request::Precision;
 
-/// The problem's own features, and those of its layout in device memory.
+/// The problem's own features, and those of the types and the layout of the tensors in `params`,
+/// which may be copies.
 pub fn needed_features(problem: &AttentionProblem, params: &Params, prepass: &Prepass) -> Features {
     let Params { q, k, v, out, mask, page_size, .. } = params;
     let unaligned = |view: &View| view.vectorizable == 0;
     problem
         .features()
+        .outside(CONVERTIBLE)
+        .union(convert::features_of(params))
         // Causality or a window can leave no row more keys than it may keep.
         .without(Feature::TopK)
         .with_if(Feature::TopK, prepass.selects())
@@ -121,6 +125,10 @@ impl Demand<'_> {
             Types::Float(float) => exact && out.dtype == float.code(),
             Types::ByteCache { out: float, cache } => {
                 exact && out.dtype == float.code() && [k.dtype, v.dtype] == [cache.code(); 2]
+            }
+            Types::Blocks(float) => {
+                let in_blocks = |view: &View| view.block_bytes().is_some();
+                exact && out.dtype == float.code() && in_blocks(k) && in_blocks(v)
             }
             Types::Quantized { qk, pv } => match self.precision {
                 Precision::Exact => false,

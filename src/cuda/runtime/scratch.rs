@@ -62,6 +62,9 @@ pub struct Scratch {
 }
 
 impl Scratch {
+    /// For planning: a view placed here is present and aligned, as it will be in the real scratch.
+    pub const PLANNED: Self = Self { counters: 0, bytes: ALIGNMENT as u64 };
+
     /// Turns the offset of a view from [`Needs::reserve_rows`] into an address.
     pub fn place(&self, view: View) -> View {
         View { data: self.bytes + view.data, ..view }

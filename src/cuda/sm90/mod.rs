@@ -96,6 +96,8 @@ impl Prefill {
         queue: &Queue,
         scratch: Scratch,
     ) -> Result<()> {
+        // A copy of the mask moves with the scratch.
+        self.has_maps &= call.params.mask.data == params.mask.data;
         (call.params, call.schedule, call.topk) = (*params, self.schedule, prepass.topk(scratch));
         call.schedule.tile_counter = scratch.counters;
         call.schedule.careful_links = self.careful_links.map_or(0, |offset| scratch.bytes + offset);
@@ -136,7 +138,7 @@ impl Call {
         Ok(())
     }
 
-    /// Points the maps at this call's Q, K and V. A mask at another address gets another plan.
+    /// Points the maps at this call's Q, K and V. A mask at another address gets new maps.
     fn move_maps(&mut self) -> Result<()> {
         let Params { q, k, v, .. } = &self.params;
         tma::point_at(q, &mut self.q)?;

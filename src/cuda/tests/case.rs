@@ -6,13 +6,11 @@ use fastrand::Rng;
 
 use crate::feature::Feature::{self, *};
 use crate::feature::Features;
-use crate::{Attention, DType, Device, Precision, Tensor, TensorMut};
+use crate::{Attention, DType, Device, Precision, Tensor, TensorMut, f16};
 
 pub const WINDOW_LEFT: usize = 150;
 pub const KEEP: usize = 100;
 pub const SOFTCAP: f64 = 3.0;
-/// What no CUDA kernel supports.
-pub const CPU_ONLY: Features = Features::NONE.with(&[MaskOfOtherType, NarrowerCache, BlockCache]);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Case {
@@ -27,6 +25,8 @@ pub struct Case {
     pub dtype: DType,
     /// Of the tensors that `features` make 8-bit.
     pub byte_dtype: DType,
+    /// Of K and V under `BlockCache` or `NarrowerCache`. One may be `byte_dtype` or `dtype`.
+    pub cache_formats: [DType; 2],
     pub precision: Precision,
     pub features: Features,
 }
@@ -107,7 +107,7 @@ fn prerequisites(feature: Feature) -> &'static [Feature] {
         TopKByRow => &[TopK, KeyScores, Mask, PerRowMask],
         ZeroPoints => &[QuantizedCache],
         PagesNotBy16 | PagesNotBy8 => &[Pages],
-        PerRowMask | UnalignedMask => &[Mask],
+        PerRowMask | UnalignedMask | MaskOfOtherType => &[Mask],
         _ => &[],
     }
 }
@@ -118,16 +118,34 @@ impl Case {
         let mut features = Features::NONE.with_if(RightBound, rng.bool());
         for _ in 0..rng.usize(..4) {
             let list = if rng.usize(..4) == 0 { Feature::OF_CUDA } else { Feature::ALL };
-            let served = list.iter().copied().filter(|&feature| !CPU_ONLY.contains(feature));
-            let feature = rng.choice(served.collect::<Vec<_>>()).unwrap();
+            let feature = *rng.choice(list).unwrap();
             features = features.with(&[feature]).with(prerequisites(feature));
         }
         if [Mask, KeyScores, Pages].into_iter().any(|other| features.contains(other)) {
             features = features.without(PackedKeys);
         }
         let dims = [(40, 24), (64, 64), (96, 96), (128, 128), (192, 128), (256, 256), (512, 320)];
-        let (key_dim, value_dim) = rng.choice(dims).unwrap();
+        let (key_dim, value_dim): (usize, usize) = rng.choice(dims).unwrap();
+        let (key_dim, value_dim) = match features.contains(BlockCache) {
+            true => (key_dim.next_multiple_of(32), value_dim.next_multiple_of(32)),
+            false => (key_dim, value_dim),
+        };
         let fp8 = rng.bool() && !features.contains(ZeroPoints);
+        let byte_dtype = if fp8 { DType::E4m3 } else { DType::I8 };
+        let dtype = rng.choice(DType::FLOATS).unwrap();
+        let dtype = if features.contains(NarrowerCache) { DType::F32 } else { dtype };
+        let mut choices = vec![[DType::Q8_0, DType::Q4_0], [DType::F16, DType::Bf16]];
+        if !features.contains(BlockCache) {
+            choices.remove(0);
+        } else if !features.contains(NarrowerCache) {
+            choices.remove(1);
+        }
+        let mut cache_formats = [0, choices.len() - 1].map(|i| rng.choice(choices[i]).unwrap());
+        if features.contains(QuantizedCache) {
+            cache_formats[rng.usize(..2)] = byte_dtype;
+        } else if rng.usize(..5) == 0 {
+            cache_formats[rng.usize(..2)] = dtype;
+        }
         let eight_bit = [Precision::Int8, Precision::Int8Fp8, Precision::Fp8];
         Self {
             batch: rng.choice([1, 3, 5]).unwrap(),
@@ -137,8 +155,9 @@ impl Case {
             keys: rng.choice([304, 608, 1520]).unwrap(),
             key_dim,
             value_dim,
-            dtype: rng.choice(DType::FLOATS).unwrap(),
-            byte_dtype: if fp8 { DType::E4m3 } else { DType::I8 },
+            dtype,
+            byte_dtype,
+            cache_formats,
             precision: *eight_bit.get(rng.usize(..12)).unwrap_or(&Precision::Exact),
             features,
         }
@@ -146,6 +165,22 @@ impl Case {
 
     pub fn has(&self, feature: Feature) -> bool {
         self.features.contains(feature)
+    }
+
+    /// Of Q, K and V.
+    fn input_types(&self) -> [DType; 3] {
+        let of = |quantized| if self.has(quantized) { self.byte_dtype } else { self.dtype };
+        let [k, v] = match self.has(BlockCache) || self.has(NarrowerCache) {
+            true => self.cache_formats,
+            false => [of(QuantizedCache); 2],
+        };
+        [of(QuantizedQueries), k, v]
+    }
+
+    /// The float type whose error bound the result has.
+    pub fn least_precise_type(&self) -> DType {
+        let [_, k, v] = self.input_types();
+        if k == v && k.size() == 2 { k } else { self.dtype }
     }
 
     pub fn scale(&self) -> f64 {
@@ -202,9 +237,13 @@ impl Case {
             None => (batch, keys),
         };
 
-        let q = self.input(1, [q_batch, heads, tokens, self.key_dim], QuantizedQueries);
-        let mut k = self.input(2, [pages, kv_heads, slots, self.key_dim], QuantizedCache);
-        let v = self.input(3, [pages, kv_heads, slots, self.value_dim], QuantizedCache);
+        // With 4 KV heads the pool has pages that the table does not name.
+        let pool = pages + if self.has(Pages) && kv_heads == 4 { 3 } else { 0 };
+
+        let [q, k, v] = self.input_types();
+        let q = self.input(1, [q_batch, heads, tokens, self.key_dim], q);
+        let mut k = self.input(2, [pool, kv_heads, slots, self.key_dim], k);
+        let v = self.input(3, [pool, kv_heads, slots, self.value_dim], v);
         if self.has(BroadcastInputs) {
             k.values.strides[1] = 0;
         }
@@ -212,6 +251,8 @@ impl Case {
             let rows = if self.has(PerRowMask) { tokens } else { 1 };
             let element =
                 |offset| [f64::NEG_INFINITY, 0.0, 0.0, -0.5][noise(4, offset, 4) as usize];
+            let other = if dtype == DType::F16 { DType::Bf16 } else { DType::F16 };
+            let dtype = if self.has(MaskOfOtherType) { other } else { dtype };
             Array::new(dtype, &[q_batch, 1, rows, keys], element)
                 .with_pitch(keys + usize::from(self.has(UnalignedMask)))
         };
@@ -241,10 +282,30 @@ impl Case {
         }
     }
 
+    /// A tensor in a block format, whose elements are bytes.
+    fn blocks(&self, salt: u64, mut shape: [usize; 4], format: DType, block_bytes: usize) -> Array {
+        shape[3] = shape[3] / 32 * block_bytes;
+        let pitch = shape[3] + 2 * usize::from(self.has(UnalignedInputs));
+        let largest_code = if format == DType::Q8_0 { 128.0 } else { 8.0 };
+        let byte = move |offset: usize| match offset % pitch % block_bytes {
+            index @ 0..2 => {
+                let size = 1.0 + noise(salt, offset - index, 1000) / 1000.0;
+                let sign = 2.0 * noise(salt + 8, offset - index, 2) - 1.0;
+                f16::from_f64(sign * size / largest_code).to_le_bytes()[index].into()
+            }
+            _ => noise(salt, offset, 256),
+        };
+        Array::new(format, &shape, byte).with_pitch(pitch)
+    }
+
     /// Every type holds the elements exactly.
-    fn input(&self, salt: u64, shape: [usize; 4], quantized: Feature) -> Input {
-        let (dtype, unit) =
-            if self.has(quantized) { (self.byte_dtype, 1.0) } else { (self.dtype, 0.25) };
+    fn input(&self, salt: u64, shape: [usize; 4], dtype: DType) -> Input {
+        if let Some(block_bytes) = dtype.block_bytes() {
+            let values = self.blocks(salt, shape, dtype, block_bytes);
+            return Input { values, scales: None, zero_points: None };
+        }
+        let quantized = dtype == self.byte_dtype;
+        let unit = if quantized { 1.0 } else { 0.25 };
         let values =
             Array::new(dtype, &shape, move |offset| (noise(salt, offset, 15) - 7.0) * unit);
         let rows = &shape[..3];
@@ -252,8 +313,8 @@ impl Case {
         let zero_point = move |offset| noise(salt + 16, offset, 3) - 1.0;
         Input {
             values: values.with_pitch(shape[3] + usize::from(self.has(UnalignedInputs))),
-            scales: self.has(quantized).then(|| Array::new(DType::F32, rows, scale)),
-            zero_points: (self.has(quantized) && self.has(ZeroPoints))
+            scales: quantized.then(|| Array::new(DType::F32, rows, scale)),
+            zero_points: (quantized && self.has(ZeroPoints))
                 .then(|| Array::new(DType::I8, rows, zero_point)),
         }
     }

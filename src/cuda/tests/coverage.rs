@@ -3,6 +3,7 @@
 use std::cell::Cell;
 
 use super::case::Case;
+use crate::cuda::convert;
 use crate::cuda::declaration::Architecture;
 use crate::cuda::kernel::{Kernel, Variant};
 use crate::cuda::params::Params;
@@ -16,7 +17,22 @@ const SEEDS: u64 = 40_000;
 
 pub struct Planned {
     pub kernels: Vec<Kernel>,
-    pub features: Features,
+    /// As [`crate::cuda::plan::Plan::features`].
+    features: [Features; 2],
+    /// What the call needs before any copy is made.
+    convertible: Features,
+}
+
+impl Planned {
+    /// What the call needs of one of its kernels.
+    pub fn asks_of(&self, kernel: &Kernel) -> Features {
+        self.features[kernel.family.template.phase() as usize]
+    }
+
+    /// That, and what a copy has taken away for the kernel.
+    pub fn serves_with(&self, kernel: &Kernel) -> Features {
+        self.asks_of(kernel).union(self.convertible)
+    }
 }
 
 pub fn every_kernel() -> impl Iterator<Item = Kernel> {
@@ -33,9 +49,11 @@ pub fn plan(case: &Case, device: &Device) -> Result<Planned> {
     let request = unsafe { case.request(&case.arrays(), &far_apart) };
     let problem = AttentionProblem::new(&request, crate::Device::Cuda).unwrap();
     let mut planner = Planner::default();
-    let plan = planner.plan(&problem, &mut Params::new(&problem), device)?;
+    let params = Params::new(&problem);
+    let plan = planner.plan(&problem, &params, device)?;
     let declared = |function| every_kernel().find(|kernel| kernel.function == function);
-    Ok(Planned { kernels: plan.kernels().filter_map(declared).collect(), features: plan.features })
+    let kernels = plan.kernels().filter_map(declared).collect();
+    Ok(Planned { kernels, features: plan.features, convertible: convert::features_of(&params) })
 }
 
 pub fn seeded_plans(device: &Device) -> impl Iterator<Item = (Case, Result<Planned>)> {

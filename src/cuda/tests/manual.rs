@@ -1,6 +1,7 @@
 //! The table of kernels in docs/cuda.md is the catalogue's.
 
 use crate::cuda::catalogue::FAMILIES;
+use crate::cuda::convert::CONVERTIBLE;
 use crate::cuda::declaration::{Family, Tile, Types};
 use crate::feature::{Feature, Features};
 
@@ -11,6 +12,7 @@ const END: &str = "<!-- End of the catalogue -->\n";
 fn row(family: &Family, common: Features) -> String {
     let types = family.types.iter().map(|types| match types {
         Types::Float(float) => format!("{float:?}"),
+        Types::Blocks(float) => format!("{float:?} on blocks"),
         Types::ByteCache { out, cache } => format!("{out:?} on {cache:?}"),
         Types::Quantized { qk, pv } => format!("{qk:?} and {pv:?} products"),
     });
@@ -24,7 +26,7 @@ fn row(family: &Family, common: Features) -> String {
             tiles.iter().map(|tile| format!("{}×{}", tile.rows, tile.keys)).collect();
         format!("{}{size} ({})", if family.pads_heads { "" } else { "exactly " }, shapes.join(", "))
     });
-    let all = Features::NONE.with(Feature::ALL).with(Feature::OF_CUDA);
+    let all = Features::NONE.with(Feature::ALL).with(Feature::OF_CUDA).outside(CONVERTIBLE);
     let (more, lacks) = (family.supports.outside(common), all.outside(family.supports));
     let supports = match lacks.iter().count() {
         0 => "everything".to_owned(),

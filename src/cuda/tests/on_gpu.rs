@@ -55,6 +55,7 @@ fn upload(array: &Array) -> u64 {
             DType::Bf16 => bytes.extend(bf16::from_f32(value as f32).to_le_bytes()),
             DType::I32 => bytes.extend((value as i32).to_le_bytes()),
             DType::E4m3 => bytes.push(E4m3::from_f32(value as f32).0),
+            DType::Q8_0 | DType::Q4_0 => bytes.push(value as u8),
             _ => bytes.push(value as i8 as u8),
         }
     }
@@ -91,7 +92,7 @@ fn check(cuda: &mut Cuda, case: &Case) -> Result<(), String> {
     let problem = AttentionProblem::new(&request, crate::Device::Cuda).unwrap();
     cuda.attention(&problem).unwrap();
 
-    let (power, bound) = match (case.precision, case.dtype) {
+    let (power, bound) = match (case.precision, case.least_precise_type()) {
         (Precision::Exact, DType::F32) => (2, 1e-5),
         (Precision::Exact, DType::F16) => (2, 1e-3),
         (Precision::Exact, _) => (2, 6e-3),
@@ -141,7 +142,9 @@ fn run_the_catalogue(limits: &[Limits]) {
             for kernel in &planned.kernels {
                 let variant = format!("{} {:?}", kernel.family.name, kernel.types);
                 covered.insert(format!("{:?}", kernel.function.name));
-                covered.extend(planned.features.iter().map(|it| format!("{variant} {it:?}")));
+                covered.extend(
+                    planned.serves_with(kernel).iter().map(|it| format!("{variant} {it:?}")),
+                );
             }
             if covered.len() > before {
                 failures.extend(check(&mut cuda, &case).err());

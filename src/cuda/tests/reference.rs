@@ -2,6 +2,7 @@
 
 use super::case::{Array, Arrays, Case, Input, KEEP, SOFTCAP, WINDOW_LEFT};
 use crate::feature::Feature::*;
+use crate::{DType, f16};
 
 pub struct Row {
     /// In `out` and `lse`.
@@ -15,9 +16,21 @@ impl Input {
         let of_row = |array: &Option<Array>| array.as_ref().map(|it| it.at(&[batch, head, row]));
         let (scale, zero) = (of_row(&self.scales), of_row(&self.zero_points));
         let first = self.values.offset(&[batch, head, row]);
-        (first..first + dim).map(move |offset| {
-            ((self.values.element)(offset) - zero.unwrap_or(0.0)) * scale.unwrap_or(1.0)
+        (0..dim).map(move |column| {
+            (self.stored(first, column) - zero.unwrap_or(0.0)) * scale.unwrap_or(1.0)
         })
+    }
+
+    /// A value of the row that starts at offset `first`.
+    fn stored(&self, first: usize, column: usize) -> f64 {
+        let Array { dtype, element, .. } = &self.values;
+        let Some(block_bytes) = dtype.block_bytes() else { return element(first + column) };
+        let byte = |index| element(first + column / 32 * block_bytes + index) as u8;
+        let code = match dtype {
+            DType::Q8_0 => byte(2 + column % 32) as i8,
+            _ => (byte(2 + column % 16) >> (column / 16 % 2 * 4) & 15) as i8 - 8,
+        };
+        f64::from(code) * f16::from_le_bytes([byte(0), byte(1)]).to_f64()
     }
 }
 

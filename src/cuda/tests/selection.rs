@@ -1,6 +1,6 @@
 //! Selection, from descriptions of GPUs.
 
-use super::case::{CPU_ONLY, Case};
+use super::case::Case;
 use super::coverage::{assert_all_reached, plan, seeded_plans};
 use crate::cuda::declaration::Phase;
 use crate::cuda::runtime::device::tests::{A100, H100, RTX_4090};
@@ -26,15 +26,15 @@ fn walk_the_catalogue(devices: &[Device]) {
                     continue;
                 }
             };
-            for kernel in planned.kernels {
-                assert!(planned.features.is_within(kernel.family.supports), "{case:?}");
+            for &kernel in &planned.kernels {
+                assert!(planned.asks_of(&kernel).is_within(kernel.family.supports), "{case:?}");
                 let phase = kernel.family.template.phase();
                 let (_, features) = served.iter_mut().find(|(own, _)| *own == phase).unwrap();
-                *features = features.union(planned.features);
+                *features = features.union(planned.serves_with(&kernel));
                 reached.push(kernel);
             }
         }
-        let all = Features::NONE.with(Feature::ALL).with(Feature::OF_CUDA).outside(CPU_ONLY);
+        let all = Features::NONE.with(Feature::ALL).with(Feature::OF_CUDA);
         for (phase, features) in served {
             assert!(all.is_within(features), "no {phase:?} case had {}", all.outside(features));
         }
@@ -67,6 +67,7 @@ const PREFILL: Case = Case {
     value_dim: 128,
     dtype: DType::Bf16,
     byte_dtype: DType::I8,
+    cache_formats: [DType::Q8_0, DType::Q4_0],
     precision: Precision::Exact,
     features: Features::NONE,
 };
@@ -89,6 +90,8 @@ fn common_calls_get_the_cheapest_family() {
     expect(A100, 570, &[Softcap], "sm80_prefill");
     expect(H100, 1, &[Lengths, Pages], "sm80_base_decode");
     expect(H100, 1, &[Softcap], "sm80_decode");
+    expect(H100, 1, &[BlockCache, Pages, Mask, MaskOfOtherType], "sm80_block_decode");
+    expect(H100, 570, &[BlockCache], "sm90_base");
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use crate::cuda::declaration::{MAX_DECODE_WARPS, Template};
 use crate::cuda::kernel::Kernel;
-use crate::cuda::params::{BASE_DECODE_WARPS, Params};
+use crate::cuda::params::{BASE_DECODE_WARPS, BLOCK_VALUES, Params};
 use crate::cuda::runtime::device::Device;
 
 /// The most rows that one block takes.
@@ -25,9 +25,10 @@ pub(super) struct Block {
 
 impl Block {
     /// For sequences of up to `rows` rows. `None` if the kernel cannot take them on this device.
-    pub fn new(kernel: Kernel, rows: usize, device: &Device) -> Option<Self> {
+    pub fn new(kernel: Kernel, params: &Params, rows: usize, device: &Device) -> Option<Self> {
         match kernel.family.template {
             Template::Sm80BaseDecode => Self::base(kernel, rows, device),
+            Template::Sm80BlockDecode => Self::on_block_formats(kernel, params, device),
             _ => Self::largest(kernel, rows, device),
         }
     }
@@ -43,6 +44,17 @@ impl Block {
             pipelines.max((device.shared_bytes / (resident + 1)).next_multiple_of(128));
         let block = Self { kernel, warps, rows: tile.rows, shared_bytes, resident };
         (rows <= tile.rows && resident > 0).then_some(block)
+    }
+
+    /// One tile of rows, and as many warps as fit, each with a pipeline of rows as they are stored.
+    fn on_block_formats(kernel: Kernel, params: &Params, device: &Device) -> Option<Self> {
+        let tile = kernel.tile;
+        let blocks = tile.key_dim / BLOCK_VALUES as usize;
+        let key_bytes = blocks * (params.k.block_bytes()? + params.v.block_bytes()?);
+        let warp_bytes = tile.block_metadata_bytes() + tile.stages * tile.keys * key_bytes;
+        let warps = tile.block_decode_warps(kernel.types).min(device.shared_bytes / warp_bytes);
+        let shared_bytes = warps * warp_bytes;
+        (warps > 0).then_some(Self { kernel, warps, rows: tile.rows, shared_bytes, resident: 1 })
     }
 
     fn largest(kernel: Kernel, rows: usize, device: &Device) -> Option<Self> {

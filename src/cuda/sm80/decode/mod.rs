@@ -36,7 +36,8 @@ impl Decode {
         let rows = params.most_rows();
         let block_rows = if invariant { MAX_DECODE_ROWS } else { rows };
         let kernel = variant.kernels_for(params).next();
-        let Some(block) = kernel.and_then(|kernel| Block::new(kernel, block_rows, device)) else {
+        let Some(block) = kernel.and_then(|kernel| Block::new(kernel, params, block_rows, device))
+        else {
             return Ok(None);
         };
         let tiling = Tiling::new(params, &block.kernel, block.rows);
