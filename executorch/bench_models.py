@@ -10,8 +10,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir import to_edge_transform_and_lower
+from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
-from executorch.runtime import Method, Runtime
+from executorch.runtime import Runtime
 
 import custom_sdpa
 
@@ -53,9 +56,6 @@ MODELS: dict[str, Callable[[], Model]] = {
 
 
 def export(name: str, folder: Path) -> None:
-    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-    from executorch.exir import to_edge_transform_and_lower
-
     print(f"Exporting {name} to {folder}", flush=True)
     torch.manual_seed(0)
     model, inputs = MODELS[name]()
@@ -69,15 +69,16 @@ def export(name: str, folder: Path) -> None:
         torch.save((inputs, model(*inputs)[0]), folder / f"{name}.pt")
 
 
-def planned_megabytes(method: Method) -> float:
-    buffers = range(method.metadata.num_memory_planned_buffers())
-    return float(sum(map(method.metadata.memory_planned_buffer_size, buffers))) / 1e6
+def planned_megabytes(path: Path) -> float:
+    (plan,) = deserialize_pte_binary(path.read_bytes()).program.execution_plan
+    return float(sum(plan.non_const_buffer_sizes)) / 1e6
 
 
 def measure(name: str, folder: Path) -> str:
     """Returns the model's row of the table."""
     inputs, expected = torch.load(folder / f"{name}.pt")
-    programs = [Runtime.get().load_program(folder / f"{name}-{side}.pte") for side in SIDES]
+    paths = [folder / f"{name}-{side}.pte" for side in SIDES]
+    programs = [Runtime.get().load_program(path) for path in paths]
     methods = [program.load_method("forward") for program in programs]
     calls = -custom_sdpa.executorch.call_count()
     errors = [(m.execute(inputs)[0] - expected).norm() / expected.norm() for m in methods]
@@ -93,7 +94,7 @@ def measure(name: str, folder: Path) -> str:
             method.execute(inputs, clone_outputs=False)
             times.append(1e3 * (time.perf_counter() - started))
     stock, ours = map(statistics.median, samples)
-    memory = "".join(f"{planned_megabytes(method):>10.1f}" for method in methods)
+    memory = "".join(f"{planned_megabytes(path):>10.1f}" for path in paths)
     times_text = f"{stock:>10.1f}{ours:>10.1f}{stock / ours:>9.2f}x"
     return f"{name:<24}{times_text}{memory}{calls:>10}{errors[0]:>12.1e}{errors[1]:>12.1e}"
 

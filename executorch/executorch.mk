@@ -25,9 +25,13 @@ test-executorch: executorch-runner ## The adapter on the ExecuTorch runtime
 	CUSTOM_SDPA_EXECUTORCH_RUNNER=$(abspath $(EXECUTORCH_RUNNER)) XDG_CACHE_HOME=$(abspath build/cache) \
 	  $(TORCH_PYTHON) -m pytest -q executorch/tests
 
+# CMake's unity source includes every file of the adapter but python.cpp.
+ADAPTER_UNITY = $(EXECUTORCH_BUILD)/*/CMakeFiles/custom_sdpa_executorch.dir/Unity/*.cxx
+
 lint-executorch: lint-tools executorch-runner ## clang-tidy on the adapter and the runner
-	printf '%s\n' executorch/adapter/*.cpp examples/executorch/*.cpp | \
-	  xargs -P 2 -n 1 $(LINT_BIN)/clang-tidy --quiet -p $(EXECUTORCH_BUILD)
+	printf '%s\n' $(ADAPTER_UNITY) executorch/adapter/python.cpp examples/executorch/*.cpp | \
+	  xargs -P 2 -n 1 $(LINT_BIN)/clang-tidy --quiet --checks=-bugprone-suspicious-include \
+	    -p $(EXECUTORCH_BUILD)
 
 bench-executorch-ops: library torch-env ## Time the quantised op and a mask, beside stock
 	$(TORCH_PYTHON) executorch/bench_ops.py --threads $(THREADS)
