@@ -141,7 +141,7 @@ SQUARE = (1, 4, 4, 8)
     ("op", "shapes", "rest"),
     [
         (ours.custom_sdpa, [SQUARE] * 3, (0,)),
-        (ours.custom_sdpa, [(1, 8, 2, 8), (1, 2, 4, 8), (1, 2, 4, 8)], (0,)),
+        (ours.custom_sdpa, [(1, 8, 2, 8), (1, 4, 2, 8), (1, 4, 2, 8)], (0,)),
         (ours.sdpa_with_kv_cache, [SQUARE] * 5, (0, 4)),
         (ours.custom_quantized_sdpa, [SQUARE] * 3, (0,)),
         (ours.update_cache, [SQUARE] * 2, (0,)),

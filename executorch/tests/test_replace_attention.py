@@ -226,9 +226,30 @@ def test_a_call_in_a_branch_is_replaced():
     x = torch.rand(1, 2, 5, 8)
     program, report = replace(Function(attend), [x])
     assert report.replaced == 2
+    forward = lower(program)
     with served(2):
-        assert_accurate(program.module()(x), sdpa(*in_f64([x] * 3)))
-        assert_accurate(program.module()(-x), sdpa(*in_f64([-x] * 3), is_causal=True))
+        assert_accurate(forward(x)[0], sdpa(*in_f64([x] * 3)))
+        assert_accurate(forward(-x)[0], sdpa(*in_f64([-x] * 3), is_causal=True))
+
+
+class StaticCache(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cache = torch.nn.Buffer(torch.zeros(1, 2, 6, 8))
+
+    @torch.no_grad()
+    def forward(self, x, position):
+        self.cache.index_put_((torch.tensor([0]), torch.arange(2), position), x[0, :, 0])
+        return sdpa(x, self.cache, self.cache, (torch.arange(6) <= position)[None])
+
+
+def test_a_cache_in_a_buffer_is_kept_between_steps():
+    tokens = torch.randn(1, 2, 6, 8)
+    steps = [(tokens[:, :, i : i + 1].contiguous(), torch.tensor([i])) for i in range(6)]
+    forward = lower(replace(StaticCache(), steps[0])[0])
+    with served(len(steps)):
+        out = torch.cat([forward(*step)[0] for step in steps], dim=2)
+    assert_accurate(out, sdpa(*in_f64([tokens] * 3), is_causal=True))
 
 
 def test_calls_that_are_left_are_reported_with_their_reasons(capsys):
