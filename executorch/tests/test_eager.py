@@ -149,7 +149,7 @@ REFUSALS = {
     "wrong mask": ("mask", lambda q, k, v: attend_and_update(q, k, v, mask=torch.zeros(5, 7))),
     "batches differ": ("batch", lambda q, k, v: attend_and_update(q[:1], k, v)),
     "heads differ": ("head count", lambda q, k, v: llama.custom_sdpa(q, k, v[:, :, :1], 0)),
-    "types differ": ("f16", lambda q, k, v: llama.custom_sdpa(q, k.half(), v, 0)),
+    "types differ": ("f16", lambda q, k, v: llama.custom_sdpa(q.half(), k, v, 0)),
     "f64": ("type", lambda q, k, v: llama.custom_sdpa(q.double(), k.double(), v.double(), 0)),
     "rank 5": ("5", lambda q, k, v: llama.custom_sdpa(q[None], k, v, 0)),
     "update past the end": ("start_pos", lambda q, k, v: llama.update_cache(v[:, :2], k, 39)),

@@ -18,6 +18,8 @@ from harness import (
     served,
 )
 
+import custom_sdpa.executorch.ops  # noqa: F401
+
 llama, ours = torch.ops.llama, torch.ops.custom_sdpa
 
 

@@ -27,7 +27,7 @@ def replace(module, inputs, dynamic_shapes=None):
 
 def op_names(program):
     calls = (node for node in program.graph.nodes if node.op == "call_function")
-    return {node.target.__name__.split(".")[0] for node in calls}
+    return {node.target.__name__.split(".")[0] for node in calls} - {"_assert_tensor_metadata"}
 
 
 def in_f64(tensors):
