@@ -31,11 +31,11 @@ ggml_backend_t init_backend(ggml_backend_dev_t device, const char* parameters) {
 }
 
 // A back end that is asked for ggml's reference kernels must not give ours.
-constexpr std::string_view kUseReference = "ggml_backend_cpu_set_use_ref";
+constexpr const char* kUseReference = "ggml_backend_cpu_set_use_ref";
 
 void use_reference(ggml_backend_t backend, bool use) {
   set_bypass(backend, use);
-  void* stock = stock_registry.iface.get_proc_address(&stock_registry, kUseReference.data());
+  void* stock = stock_registry.iface.get_proc_address(&stock_registry, kUseReference);
   reinterpret_cast<decltype(&use_reference)>(stock)(backend, use);
 }
 

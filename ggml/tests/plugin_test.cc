@@ -71,8 +71,10 @@ class Plugin : public testing::Test {
           ggml_fp32_to_fp16(i % 16 <= i / kKeys ? 0 : -INFINITY);
 
     ASSERT_EQ(ggml_backend_graph_compute(backend.get(), graph), GGML_STATUS_SUCCESS);
-    for (int64_t i = 0; i < ggml_nelements(out); ++i)
-      ASSERT_NEAR(static_cast<float*>(out->data)[i], i / kSize / kHeads, 1e-3) << "element " << i;
+    for (int64_t i = 0; i < ggml_nelements(out); ++i) {
+      const int64_t row = i / kSize / kHeads;
+      ASSERT_NEAR(static_cast<float*>(out->data)[i], row, 1e-3) << "element " << i;
+    }
     EXPECT_EQ(out->src[0]->op, GGML_OP_FLASH_ATTN_EXT) << "the caller's graph was changed";
   }
 
