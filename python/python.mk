@@ -31,6 +31,7 @@ test-python: library python-binding numpy-env ## The Python package on NumPy arr
 	$(FROM_CHECKOUT) $(NUMPY_VENV)/bin/python -m pytest -q python/tests/with_numpy
 
 test-torch: library torch-env ## The Python package with PyTorch and transformers
+	@scripts/require python-headers
 	$(TORCH_PYTHON) -m pytest -q python/tests/with_torch
 
 sweep-transformers: library torch-env ## Every text model of transformers, tiny, against eager; or those in MODELS

@@ -93,6 +93,8 @@ def scaled_dot_product_attention(
             pass
     given, leading = _convert(dict(zip(_NAMES, arguments, strict=True)))
     result = _route.run("attention", given)
+    if out is not None:  # The caller's own object, and not our view of it.
+        return (out, result[1]) if return_lse else out
     if len(leading) == 2:
         return result
     if return_lse:

@@ -117,7 +117,8 @@ def key_scores(
         "dt_bias": optional_array("dt_bias", dt_bias),
         "out": optional_array("out", out),
     }
-    return _route.run("key_scores", arguments)
+    scores = _route.run("key_scores", arguments)
+    return scores if out is None else out
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,7 @@ DEPTHS += " num_decoder_layers num_encoder_layers"
 # Models whose layers only differ in ways that no default shows.
 SPECIAL = {
     "gemma4_text": {"num_kv_shared_layers": 2},
-    "minimax_m3_vl_text": {"layer_types": ["full_attention", "minimax_m3_sparse"] * 2},
+    "minimax_m3_vl_text": {"layer_types": ["full_attention", "indexed_attention"] * 2},
 }
 
 

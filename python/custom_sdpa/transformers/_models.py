@@ -23,20 +23,21 @@ def masks_for(config: Any) -> Masks:
     counts for nothing.
 
     - "sdpa": bool, and none where its modules' `is_causal` says it all. It supports "sdpa".
-    - "bool": it supports FlashAttention, so it only passes masks on. Its `is_causal` may be wrong.
+    - "bool": its `is_causal` may be wrong. If it supports FlashAttention, it only passes masks on.
     - "eager": additive. It may add the mask to scores of its own, or slice it.
     """
-    masks: Masks = _constant_masks(type(config).__module__)
+    is_encoder = not (getattr(config, "is_decoder", True) or config.is_encoder_decoder)
+    masks: Masks = _constant_masks(type(config).__module__, is_encoder)
     return masks
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _constant_masks(config_module: str) -> Masks:
-    return _inspect(config_module)
+def _constant_masks(config_module: str, is_encoder: bool) -> Masks:
+    return _inspect(config_module, is_encoder)
 
 
 @functools.cache
-def _inspect(config_module: str) -> Masks:
+def _inspect(config_module: str, is_encoder: bool) -> Masks:
     package, _, name = config_module.rpartition(".")
     module = sys.modules.get(f"{package}.{name.replace('configuration_', 'modeling_', 1)}")
     if module is None:
@@ -51,7 +52,8 @@ def _inspect(config_module: str) -> Masks:
             logging.getLogger("custom_sdpa").warning(message, module.__name__)
         return "eager"
     if _all_models(module, "_supports_sdpa") and not _TESTS_FOR_SDPA.search(source):
-        return "sdpa"
+        # `generate` may give an encoder a causal mask, for which its `is_causal` doesn't stand.
+        return "bool" if is_encoder and "config.is_decoder" in source else "sdpa"
     if _all_models(module, "_supports_flash_attn") and not _TESTS_FOR_FLASH.search(source):
         return "bool"
     return "eager"

@@ -169,6 +169,9 @@ def test_dlpack_inputs():
     lengths = np.array([4, 20])
     out = sdpa(*map(Foreign, arguments), kv_lens=Foreign(lengths))
     np.testing.assert_array_equal(out, sdpa(*arguments, kv_lens=lengths))
+    given = Foreign(np.empty_like(Q))
+    assert sdpa(*arguments, kv_lens=lengths, out=given) is given
+    np.testing.assert_array_equal(given.array, out)
 
 
 def test_threads_keep_their_own_results_and_errors():

@@ -160,6 +160,12 @@ def test_append_skips_an_index_of_minus_one(device):
     assert caches.sum((0, 1, 2, 4)).tolist() == [0, 0, 16, 0, 0, 16]
 
 
+def test_empty_views(device):
+    k = torch.randn(1, 2, 5, 16, device=device)[..., ::2]
+    assert sdpa(k[:, :, :0], k, k).shape == (1, 2, 0, 8)
+    assert not sdpa(k, k[:, :, :0], k[:, :, :0]).any()
+
+
 def test_numpy_arrays_and_tensors_mix():
     q, k, mask = torch.randn(1, 2, 3, 8), torch.randn(1, 2, 5, 8), torch.randn(3, 5)
     expected = sdpa(q, k, k, mask)
