@@ -9,6 +9,7 @@ from ._route import is_compiling
 from ._shapes import flatten_batch, to_four_dimensions
 
 Precision = Literal["exact", "int8", "int8+fp8", "fp8"]
+Format = Literal["q8_0", "q4_0"]
 
 _SCALES = ("q_scales", "k_scales", "v_scales")
 _ZERO_POINTS = ("q_zero_points", "k_zero_points", "v_zero_points")
@@ -45,6 +46,8 @@ def scaled_dot_product_attention(
     v_zero_points: Array | None = None,
     batch_invariant: bool = False,
     out: Array | None = None,
+    k_format: Format | None = None,
+    v_format: Format | None = None,
 ) -> Any:
     """PyTorch's function of this name, for inference, on NumPy arrays and torch tensors.
 
@@ -73,6 +76,7 @@ def scaled_dot_product_attention(
         q_zero_points, k_zero_points, v_zero_points: int8, shaped like the scales.
         batch_invariant: On CUDA, make a sequence's bits independent of its neighbours.
         out: Receives the result.
+        k_format, v_format: The cache is uint8, and each row is blocks of this format of ggml's.
 
     Returns:
         [...,Hq,Sq,Dv], of the query's kind and device; with `return_lse`, that and the log-sum-exp.
@@ -84,7 +88,7 @@ def scaled_dot_product_attention(
         query, key, value, attn_mask, is_causal, scale, enable_gqa, start_pos, kv_lens, window,
         softcap, sinks, key_scores, keep, precision, return_lse, q_offsets, k_offsets, page_table,
         q_scales, k_scales, v_scales, q_zero_points, k_zero_points, v_zero_points, batch_invariant,
-        out,
+        out, k_format, v_format,
     )  # fmt: skip
     if not is_compiling():
         try:

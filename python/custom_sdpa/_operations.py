@@ -7,6 +7,7 @@ from typing import Any
 
 from . import _native, _route
 from ._arrays import Array, as_array, numbers, optional_array, positions
+from ._attention import Format
 
 _MAX_MERGE_PARTS = 32
 
@@ -24,6 +25,8 @@ def append(
     k_scales: float | Array | None = None,
     v_scales: float | Array | None = None,
     fixed_scales: bool = False,
+    k_format: Format | None = None,
+    v_format: Format | None = None,
 ) -> None:
     """Writes new tokens into their caches, in place. A refusal leaves both as they were.
 
@@ -36,6 +39,7 @@ def append(
         k_scales, v_scales: To quantise into an int8 or float8_e4m3fn cache: float32, shaped as the
             cache's first three dimensions. They receive each new token's scale.
         fixed_scales: The scales are read instead, and broadcast as they do in attention.
+        k_format, v_format: To encode into a uint8 cache, whose last dimension is a row's bytes.
     """
     key = as_array("key", key)
     q_offsets = numbers("q_offsets", q_offsets, key)
@@ -49,6 +53,8 @@ def append(
         "indices": numbers("indices", indices, key),
         "q_offsets": q_offsets,
         "page_table": numbers("page_table", page_table, key),
+        "k_format": k_format,
+        "v_format": v_format,
     }
     for side, scales in ("k", k_scales), ("v", v_scales):
         name = f"{side}_scales"

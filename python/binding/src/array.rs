@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::fmt;
 
-use pyo3::exceptions::PyTypeError;
+use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
 use crate::{NeedsConversion, abi};
@@ -20,11 +20,13 @@ pub struct DType {
 impl DType {
     pub const FLOAT32: Self = Self { code: 6, name: "float32", size: 4 };
     pub const INT8: Self = Self { code: 1, name: "int8", size: 1 };
-    const ALL: [Self; 8] = [
+    const UINT8: Self = Self { code: 0, name: "uint8", size: 1 };
+    const ALL: [Self; 9] = [
         Self::FLOAT32,
         Self { code: 5, name: "float16", size: 2 },
         Self { code: 15, name: "bfloat16", size: 2 },
         Self::INT8,
+        Self::UINT8,
         Self { code: 24, name: "float8_e4m3fn", size: 1 },
         Self { code: 11, name: "bool", size: 1 },
         Self { code: 3, name: "int32", size: 4 },
@@ -49,6 +51,44 @@ impl DType {
                 PyTypeError::new_err(message)
             },
         )
+    }
+}
+
+/// A block format of a uint8 cache, whose last dimension is a row's bytes.
+pub struct Format {
+    name: &'static str,
+    code: i32,
+    block_bytes: i64,
+}
+
+impl Format {
+    const BLOCK_VALUES: i64 = 32;
+    const ALL: [Self; 2] = [
+        Self { name: "q8_0", code: 108, block_bytes: 34 },
+        Self { name: "q4_0", code: 104, block_bytes: 18 },
+    ];
+
+    /// The format that the argument `name` gives a cache. A uint8 one needs it, and no other may.
+    pub fn of(cache: DType, name: &str, given: Option<&str>) -> PyResult<Option<Self>> {
+        let format = Self::ALL.into_iter().find(|format| Some(format.name) == given);
+        let message = match (given, cache == DType::UINT8) {
+            (None, false) => return Ok(None),
+            (Some(_), true) if format.is_some() => return Ok(format),
+            (None, true) => format!("a cache is uint8 but {name} is None; expected q8_0 or q4_0"),
+            (Some(given), true) => format!("{name} is '{given}'; expected q8_0 or q4_0"),
+            (Some(given), false) => {
+                format!("{name} is '{given}' for a cache of {}; expected uint8", cache.name)
+            }
+        };
+        Err(PyValueError::new_err(message))
+    }
+
+    pub fn code(&self) -> i32 {
+        self.code
+    }
+
+    pub fn head_size(&self, row_bytes: i64) -> i64 {
+        row_bytes / self.block_bytes * Self::BLOCK_VALUES
     }
 }
 

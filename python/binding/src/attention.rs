@@ -28,6 +28,7 @@ const MAX_OWN_SCRATCH: usize = 4 << 20;
     query, key, value, attn_mask, is_causal, scale, enable_gqa, start_pos, kv_lens, window, softcap,
     sinks, key_scores, keep, precision, return_lse, q_offsets, k_offsets, page_table, q_scales,
     k_scales, v_scales, q_zero_points, k_zero_points, v_zero_points, batch_invariant, out,
+    k_format, v_format,
     *, dispatched = false, name_only = false,
 ))]
 #[allow(clippy::too_many_arguments, reason = "they are the Python function's")]
@@ -59,6 +60,8 @@ pub fn attention<'py>(
     v_zero_points: Option<Object>,
     batch_invariant: Object,
     out: Option<Object<'_, 'py>>,
+    k_format: Option<&str>,
+    v_format: Option<&str>,
     dispatched: bool,
     name_only: bool,
 ) -> PyResult<Bound<'py, PyAny>> {
@@ -104,10 +107,12 @@ pub fn attention<'py>(
         key_scores: call.input("key_scores", key_scores)?,
         attn_mask: call.input("attn_mask", attn_mask)?,
         q: call.rows("query", &q)?,
-        k: call.rows("key", &k)?,
-        v: call.rows("value", &v)?,
         ..Default::default()
     };
+    args.k = call.rows("key", &k)?;
+    call.set_format("k_format", k_format)?;
+    args.v = call.rows("value", &v)?;
+    let v_format = call.set_format("v_format", v_format)?;
 
     if let Some(scores) = key_scores {
         let offsets = q_offsets.map(|offsets| offsets.len()).transpose()?;
@@ -117,7 +122,8 @@ pub fn attention<'py>(
 
     // The library leaves packed rows that no sequence owns as they were.
     let zeroed = q_offsets.is_some();
-    let shape = [q.shape[0], q.shape[1], q.shape[2], v.shape[3]];
+    let head_size = v_format.map_or(v.shape[3], |format| format.head_size(v.shape[3]));
+    let shape = [q.shape[0], q.shape[1], q.shape[2], head_size];
     let mut result = match out {
         Some(out) => {
             args.out = call.output("out", Some(out))?;

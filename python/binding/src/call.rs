@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyInt;
 
 use crate::abi::{self, Descriptor, check};
-use crate::array::{Array, DType, Device, Framework};
+use crate::array::{Array, DType, Device, Format, Framework};
 use crate::context::Context;
 use crate::torch::{self, Admits};
 use crate::{NeedsConversion, numpy};
@@ -125,6 +125,15 @@ impl Call {
             Some(message) => Err(NeedsConversion::new_err(message)),
             None => self.describe_input(name, &array),
         }
+    }
+
+    /// Says that the bytes of the array that was described last are blocks, if they are.
+    pub fn set_format(&mut self, name: &str, given: Option<&str>) -> PyResult<Option<Format>> {
+        let cache = self.descriptors.last_mut().expect("the cache has been described");
+        let dtype = DType::from_code(cache.dtype).expect("it was described with one of these");
+        let format = Format::of(dtype, name, given)?;
+        cache.dtype = format.as_ref().map_or(cache.dtype, Format::code);
+        Ok(format)
     }
 
     /// One position for all sequences, or else the descriptor of one for each.

@@ -10,7 +10,8 @@ use crate::call::{Call, Object, allocate, require_four_dimensions};
 #[pyfunction]
 #[pyo3(signature = (
     key, value, key_cache, value_cache, start_pos, indices, q_offsets, page_table,
-    k_fixed_scales, v_fixed_scales, k_token_scales, v_token_scales, *, dispatched = false,
+    k_fixed_scales, v_fixed_scales, k_token_scales, v_token_scales, k_format, v_format,
+    *, dispatched = false,
 ))]
 #[allow(clippy::too_many_arguments, reason = "they are the Python function's")]
 pub fn append(
@@ -26,20 +27,26 @@ pub fn append(
     v_fixed_scales: Option<Object>,
     k_token_scales: Option<Object>,
     v_token_scales: Option<Object>,
+    k_format: Option<&str>,
+    v_format: Option<&str>,
     dispatched: bool,
 ) -> PyResult<()> {
     let py = key.py();
     let (mut call, key) = Call::new("key", key, 12, dispatched)?;
     let value = call.read("value", value)?;
+    let key_cache = call.output("key_cache", Some(key_cache))?;
+    call.set_format("k_format", k_format)?;
+    let value_cache = call.output("value_cache", Some(value_cache))?;
+    call.set_format("v_format", v_format)?;
     let key = abi::CacheWrite {
         tokens: call.rows("key", &key)?,
-        cache: call.output("key_cache", Some(key_cache))?,
+        cache: key_cache,
         fixed_scales: call.numbers("k_scales", k_fixed_scales)?,
         token_scales: call.output("k_scales", k_token_scales)?,
     };
     let value = abi::CacheWrite {
         tokens: call.rows("value", &value)?,
-        cache: call.output("value_cache", Some(value_cache))?,
+        cache: value_cache,
         fixed_scales: call.numbers("v_scales", v_fixed_scales)?,
         token_scales: call.output("v_scales", v_token_scales)?,
     };

@@ -25,18 +25,21 @@ _SCHEMAS = {
         "Tensor? q_offsets=None, Tensor? k_offsets=None, Tensor? page_table=None, "
         "Tensor? q_scales=None, Tensor? k_scales=None, Tensor? v_scales=None, "
         "Tensor? q_zero_points=None, Tensor? k_zero_points=None, Tensor? v_zero_points=None, "
-        "bool batch_invariant=False, ScalarType? out_dtype=None) -> (Tensor, Tensor)"
+        "bool batch_invariant=False, ScalarType? out_dtype=None, "
+        "str? k_format=None, str? v_format=None) -> (Tensor, Tensor)"
     ),
     "append": (
         f"(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, {_POSITIONS}, "
         "Tensor? indices=None, Tensor? q_offsets=None, Tensor? page_table=None, "
         "Tensor? k_fixed_scales=None, Tensor? v_fixed_scales=None, "
-        "Tensor(c!)? k_token_scales=None, Tensor(d!)? v_token_scales=None) -> ()"
+        "Tensor(c!)? k_token_scales=None, Tensor(d!)? v_token_scales=None, "
+        "str? k_format=None, str? v_format=None) -> ()"
     ),
     "merge": "(Tensor[] outs, Tensor[] lses) -> (Tensor, Tensor)",
     "key_scores": "(Tensor value, Tensor dt_weight, Tensor a, Tensor? dt_bias=None) -> Tensor",
 }
 _OPERANDS = ("query", "key", "value")
+_BLOCK_BYTES = {"q8_0": 34, "q4_0": 18}
 _HALF_TYPES = (torch.float16, torch.bfloat16)
 
 Given = dict[str, Any]
@@ -60,7 +63,10 @@ def _fake_attention(given: Given) -> tuple[Tensor, Tensor]:
     dtypes = [given[name].dtype for name in _OPERANDS if given[name].dtype.itemsize > 1]
     dtype = given["out_dtype"] or (dtypes[0] if dtypes else torch.float32)
     lse = query.new_empty(query.shape[:3] if given["return_lse"] else 0, dtype=torch.float32)
-    return _new_result(query, given["value"].shape[3], dtype), lse
+    head_size = given["value"].shape[3]
+    if given["v_format"] in _BLOCK_BYTES:
+        head_size = head_size // _BLOCK_BYTES[given["v_format"]] * 32
+    return _new_result(query, head_size, dtype), lse
 
 
 def _append(given: Given) -> None:

@@ -25,16 +25,16 @@ class Pattern:
     """The mask's own when this was noted."""
 
 
-def make_mask(*, config: Any = None, **request: Any) -> Tensor | None:
+def make_mask(*, config: Any, **request: Any) -> Tensor | None:
     """transformers' mask function for our attention. The request is that of its `sdpa_mask`."""
     from transformers import masking_utils
 
     masks = masks_for(config)
-    make = masking_utils.eager_mask if masks == "eager" else masking_utils.sdpa_mask
+    make = masking_utils.sdpa_mask if masks in ("sdpa", "bool") else masking_utils.eager_mask
     if masks != "sdpa":
         request["allow_is_causal_skip"] = False
     mask: Tensor | None
-    if _is_traced():
+    if _is_traced() or masks == "dense":
         mask = make(config=config, **request)
         return mask
     # Inference tensors have no version, by which to tell that a model has written to its mask.

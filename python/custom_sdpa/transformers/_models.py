@@ -12,8 +12,10 @@ import torch
 
 _TESTS_FOR_SDPA = re.compile(r"""_attn_implementation\b.*["']sdpa["']""")
 _TESTS_FOR_FLASH = re.compile(r"is_flash_attention_requested|_attn_implementation\b.*flash")
+# Their convolutions carry what attention gives a padding token into the real ones.
+_LEAK_PADDING = ("recurrent_gemma",)
 
-Masks = Literal["sdpa", "bool", "eager"]
+Masks = Literal["sdpa", "bool", "eager", "dense"]
 
 
 def masks_for(config: Any) -> Masks:
@@ -25,10 +27,14 @@ def masks_for(config: Any) -> Masks:
     - "sdpa": bool, and none where its modules' `is_causal` says it all. It supports "sdpa".
     - "bool": its `is_causal` may be wrong. If it supports FlashAttention, it only passes masks on.
     - "eager": additive. It may add the mask to scores of its own, or slice it.
+    - "dense": the same, and no pattern stands in for it.
     """
+    if config.model_type in _LEAK_PADDING:
+        return "dense"
     is_encoder = not (getattr(config, "is_decoder", True) or config.is_encoder_decoder)
     masks: Masks = _constant_masks(type(config).__module__, is_encoder)
-    return masks
+    is_bidirectional = getattr(config, "use_bidirectional_attention", False)
+    return "bool" if masks == "sdpa" and is_bidirectional else masks
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

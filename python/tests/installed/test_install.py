@@ -31,7 +31,7 @@ def test_a_wheel_installs_and_computes(tmp_path):
         subprocess.run(command, cwd=tmp_path, env=environment, check=True)
 
     run(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", ROOT)
-    (wheel,) = tmp_path.glob("custom_sdpa-*-cp310-abi3-manylinux_2_17_*.whl")
+    (wheel,) = tmp_path.glob("custom_sdpa-*-cp310-abi3-*manylinux_2_17_*.whl")
     with zipfile.ZipFile(wheel) as archive:
         # The ExecuTorch adapter is compiled from these.
         assert "custom_sdpa/executorch/adapter/ops.cpp" in archive.namelist()

@@ -10,7 +10,7 @@ import pytest
 
 import custom_sdpa
 from custom_sdpa import scaled_dot_product_attention as sdpa
-from reference import assert_close, attend_sequence, gaussian
+from reference import assert_close, attend, attend_sequence, gaussian
 
 ROOT = Path(__file__).parents[3]
 KEY, VALUE = gaussian(2, 3, 4, 8), gaussian(2, 3, 4, 6)
@@ -70,6 +70,37 @@ def test_append_quantizes(dtype, step, fixed):
         error = np.abs(cache.astype(np.float32) * scale[..., None] - tokens)
         assert (error <= 1.001 * step * largest).all()
     assert (scales == np.float32(4 / 127)).all() == fixed
+
+
+def decoded(cache, block_format):
+    """The values of ggml's blocks: an f16 scale, and then 32 signed bytes or biased nibbles."""
+    blocks = cache.reshape(*cache.shape[:3], -1, {"q8_0": 34, "q4_0": 18}[block_format])
+    scales, codes = blocks[..., :2].copy().view(np.float16), blocks[..., 2:].view(np.int8)
+    if block_format == "q4_0":
+        codes = np.concatenate([codes & 15, codes >> 4 & 15], -1) - 8
+    return (scales.astype(np.float64) * codes).reshape(*cache.shape[:3], -1)
+
+
+def test_block_formats():
+    q, k, v = gaussian(1, 2, 3, 64), gaussian(1, 2, 40, 64), gaussian(1, 2, 40, 96)
+    keys, values = np.zeros((1, 2, 40, 68), np.uint8), np.zeros((1, 2, 40, 54), np.uint8)
+    formats = {"k_format": "q8_0", "v_format": "q4_0"}
+    custom_sdpa.append(k, v, keys, values, **formats)
+    stored = decoded(keys, "q8_0"), decoded(values, "q4_0")
+    assert_close(stored[0], k, 0.01)
+    assert_close(stored[1], v, 0.15)
+    assert_close(sdpa(q, keys, values, **formats), attend(q, *stored))
+    for k_format, message in (None, "uint8 but k_format is None"), ("q5", "k_format is 'q5'"):
+        with pytest.raises(ValueError, match=message):
+            sdpa(q, keys, values, k_format=k_format, v_format="q4_0")
+    with pytest.raises(ValueError, match="k_format is 'q8_0' for a cache of float32"):
+        sdpa(q, k, values, **formats)
+
+
+def test_float32_queries_over_a_half_cache_with_a_mask_of_another_type():
+    q, k = gaussian(1, 2, 3, 64), gaussian(1, 2, 40, 64).astype(np.float16)
+    mask = gaussian(3, 40).astype(ml_dtypes.bfloat16)
+    assert_close(sdpa(q, k, k, mask), attend(q, k, k, mask=mask.astype(np.float32)))
 
 
 def test_a_refused_append_leaves_both_caches():

@@ -34,7 +34,13 @@ def op_samples(device):
     caches = {"key_cache": k.clone(), "value_cache": v.clone()}
     quantized = {name: cache.to(torch.int8) for name, cache in caches.items()}
     quantized |= {f"{side}_token_scales": randn(2, 2, 9) for side in "kv"}
+    formats = {"k_format": "q8_0", "v_format": "q4_0"}
+    blocks = [torch.zeros(2, 2, 9, size, dtype=torch.uint8, device=device) for size in (34, 18)]
+    wide = {"key": randn(2, 2, 9, 32), "value": randn(2, 2, 9, 32)}
+    custom_sdpa.append(*wide.values(), *blocks, **formats)
     return {
+        "attention blocks": {"query": wide["key"], "key": blocks[0], "value": blocks[1]} | formats,
+        "append blocks": wide | dict(zip(caches, blocks, strict=True)) | formats,
         "attention": operands | {"attn_mask": randn(5, 9), "is_causal": True, "start_pos": 4},
         "attention lengths": operands | {"kv_lens": integers([3, 9]), "return_lse": True},
         "attention 8-bit": bytes_ | {"out_dtype": torch.float16},

@@ -121,6 +121,8 @@ SAMPLE = {
         *("bert", "gemma2", "gpt_oss", "qwen3", "t5"),
         *("pegasus_x", "splinter"),  # Their modules' `is_causal` is wrong, or absent.
         "bert-generation",  # An encoder, to which `generate` gives a causal mask.
+        "paligemma",  # The same, by another setting.
+        "recurrent_gemma",  # Its padding tokens reach the others.
         "inkling2_text",  # It has a sink for each row.
         "gemma4_text",  # It slices its queries.
         "deepseek_v32",  # It passes `indices` beside its mask.
