@@ -83,7 +83,9 @@ def beside_sdpa(title: str, model: Any, run: Callable[[], Any], rounds: int) -> 
 
 
 def whisper() -> None:
-    from transformers import WhisperForConditionalGeneration
+    from transformers import WhisperForConditionalGeneration, logging
+
+    logging.set_verbosity_error()  # `generate` warns of each setting, in each round.
 
     model = WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny").float()
     options = {"language": "en", "min_new_tokens": 40, "max_new_tokens": 40}
@@ -98,7 +100,7 @@ def smollm2() -> None:
     tokens = torch.randint(3, 40000, (4, 1000))
     mask = (torch.arange(1000) >= torch.tensor([[0], [100], [250], [500]])).long()
     run = partial(model, tokens, attention_mask=mask, logits_to_keep=1)
-    beside_sdpa("SmolLM2, 4 prompts left-padded to 1,000 tokens", model, run, rounds=2)
+    beside_sdpa("SmolLM2, 4 prompts left-padded to 1,000 tokens", model, run, rounds=3)
 
 
 PARTS: dict[str, Callable[[], None]] = {

@@ -14,7 +14,7 @@ REFUSALS = [
     ({"query": Q.tolist()}, TypeError, "query is a list"),
     ({"query": Q.astype(np.float64)}, TypeError, "query has dtype float64"),
     ({"key": K.astype(">f4")}, TypeError, "key has dtype >f4"),
-    ({"query": Q.astype(np.float16)}, ValueError, "k has dtype f32"),
+    ({"key": K.astype(np.int32)}, ValueError, "k has dtype int32"),
     ({"key": K[0, 0, 0]}, ValueError, r"key has shape \(8,\)"),
     ({"key": K[..., :7]}, ValueError, "k has head size 7"),
     ({"value": K[:, :, :4]}, ValueError, "v has sequence length 4"),
