@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 ELEMENT_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "int8": 1, "fp8": 1}
+BLOCK_VALUES = 32
+BLOCK_BYTES = {"q8_0": 34, "q4_0": 18}
 # A run of calls with this much work each takes a GPU to its power limit.
 LONG_CALL_FLOPS = 1e11
 
@@ -82,8 +84,10 @@ class Case:
     def cache_bytes(self) -> int:
         """The bytes of K and V that a decode step has to read."""
         keys = sum(min(length, self.keep or length) for length in self.lengths)
-        element = ELEMENT_BYTES[self.cache_dtype or self.dtype]
-        return 2 * keys * self.kv_heads * self.head_size * element
+        values = 2 * keys * self.kv_heads * self.head_size
+        if self.cache_dtype in BLOCK_BYTES:
+            return values // BLOCK_VALUES * BLOCK_BYTES[self.cache_dtype]
+        return values * ELEMENT_BYTES[self.cache_dtype or self.dtype]
 
     @property
     def name(self) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from .case import Case
+from .case import BLOCK_BYTES, BLOCK_VALUES, Case
 
 DTYPES = {
     "f32": torch.float32,
@@ -52,6 +52,8 @@ def make_inputs(case: Case, device: str) -> Inputs:
         values[:, :, : case.keys] = gaussian(*shape[:2], case.keys, case.head_size)
         if case.longest:
             values[0] = gaussian(*shape[1:])
+        if case.cache_dtype in BLOCK_BYTES:
+            return encode_blocks(values, case.cache_dtype), None
         return quantize(values, case.cache_dtype) if case.cache_dtype else (values, None)
 
     q = gaussian(case.batch, case.q_heads, case.rows, case.head_size)
@@ -67,6 +69,29 @@ def quantize(values: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
     return (codes.round() if dtype == "int8" else codes).to(DTYPES[dtype]), scale
 
 
+def encode_blocks(values: Tensor, block_format: str) -> Tensor:
+    """Rows of bytes: for each block, an f16 scale and then its codes."""
+    blocks = values.float().unflatten(-1, (-1, BLOCK_VALUES))
+    scale = blocks.abs().amax(-1, keepdim=True) / (127 if block_format == "q8_0" else 7)
+    codes = (blocks / scale).round()
+    if block_format == "q8_0":
+        packed = codes.to(torch.int8).view(torch.uint8)
+    else:
+        low, high = (codes + 8).to(torch.uint8).chunk(2, -1)
+        packed = low | high << 4
+    return torch.cat([scale.half().view(torch.uint8), packed], -1).flatten(-2)
+
+
+def decode_blocks(rows: Tensor, block_format: str) -> Tensor:
+    blocks = rows.unflatten(-1, (-1, BLOCK_BYTES[block_format]))
+    scale, packed = blocks[..., :2].contiguous().view(torch.float16), blocks[..., 2:]
+    if block_format == "q8_0":
+        codes = packed.view(torch.int8).double()
+    else:
+        codes = torch.cat([packed & 15, packed >> 4], -1).double() - 8
+    return (codes * scale).flatten(-2)
+
+
 def reference(case: Case, inputs: Inputs, sequence: int, kv_head: int, rows: Tensor) -> Tensor:
     """[group, rows, D]: attention in f64 for the query heads of one KV head."""
     length = case.lengths[sequence]
@@ -74,6 +99,8 @@ def reference(case: Case, inputs: Inputs, sequence: int, kv_head: int, rows: Ten
     heads = slice(kv_head * group, (kv_head + 1) * group)
 
     def dequantized(cache: Tensor, scale: Tensor | None) -> Tensor:
+        if case.cache_dtype in BLOCK_BYTES:
+            return decode_blocks(cache[sequence, kv_head, :length], case.cache_dtype)
         values = cache[sequence, kv_head, :length].float().double()
         return values if scale is None else values * scale[sequence, kv_head, :length]
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .c_abi import PreparedCall
-from .case import Case
+from .case import BLOCK_BYTES, Case
 from .implementation import Call, Implementation, swap_layout
 from .inputs import Inputs
 
@@ -27,6 +27,8 @@ def arguments(case: Case, inputs: Inputs) -> dict[str, Any]:
         "v_scales": inputs.v_scale,
         "precision": case.precision,
     }
+    if case.cache_dtype in BLOCK_BYTES:
+        options["k_format"] = options["v_format"] = case.cache_dtype
     if case.longest or case.page_size:
         options["kv_lens"] = torch.tensor(case.lengths, dtype=torch.int32, device=q.device)
     else:

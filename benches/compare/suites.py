@@ -19,7 +19,7 @@ LIST_FIELDS = {"cases", "variants", "dtypes", "left_out"}
 # What says where and how a case runs, and not what it computes.
 PLAN_FIELDS = LIST_FIELDS | {
     *("suite", "also_in", "group", "name", "label", "device", "quick", "compare"),
-    *("all_layouts", "gemm", "each_thread_count"),
+    *("all_layouts", "gemm", "each_thread_count", "compare_only"),
 }
 
 

@@ -133,8 +133,9 @@ Workload WorkloadOf(const Json& given) {
   Json shared = given;
   shared.erase("variants");
   for (const Json& variant : given.value("variants", Json::array({Json::object()}))) {
-    for (const Json& each : Expand(shared, variant))
-      workload.variants.push_back(VariantOf(Fields(each)));
+    for (const Json& each : Expand(shared, variant)) {
+      if (!each.value("compare_only", false)) workload.variants.push_back(VariantOf(Fields(each)));
+    }
   }
   return workload;
 }
