@@ -67,7 +67,7 @@ def to_four_dimensions(
             expected = "4 dimensions beside pages or offsets" if own_batch else "[...,S,D]"
             raise ValueError(f"{name} has shape {tuple(array.shape)}; expected {expected}")
     if own_batch:
-        batch = (query.shape[0],)
+        batch: tuple[int, ...] = (query.shape[0],)
     else:
         batch = _common_batch((query, key, value))
         query, key, value = (flatten_batch(name, array, batch) for name, array in named.items())

@@ -6,6 +6,7 @@ Each test lists what it admits, so whatever PyTorch adds later goes through the 
 import functools
 import operator
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import _C, Tensor
@@ -52,11 +53,13 @@ def guard_if_plain(tensor: Tensor) -> Callable[[Tensor], bool] | None:
     """A quick test for tensors of this one's class, active keys, type, device and rank."""
     if not is_plain(tensor):
         return None
+    internals: Any = _C  # PyTorch's stubs misdeclare the guard.
     any_sizes = [[None] * tensor.ndim]
     try:
-        guard = _C._dynamo.guards.TensorGuards(  # type: ignore[call-arg]
+        guard = internals._dynamo.guards.TensorGuards(
             tensor, dynamic_dims_sizes=any_sizes, dynamic_dims_strides=any_sizes
         )
     except (AttributeError, TypeError):  # The class is private to PyTorch, and may change.
         return is_plain
-    return guard.check if guard.check(tensor) else is_plain
+    check: Callable[[Tensor], bool] = guard.check
+    return check if check(tensor) else is_plain

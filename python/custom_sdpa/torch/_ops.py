@@ -118,9 +118,9 @@ def _check_operands(given: Given, names: tuple[str, ...]) -> Tensor:
 
 def _new_result(like: Tensor, head_size: int, dtype: torch.dtype) -> Tensor:
     """Laid out as `like` is, by the rule of `strides_like` in the binding."""
-    order = [0, 1, 2]
-    if all(like.stride(dim) != 0 or like.shape[dim] == 1 for dim in order):
-        order.sort(key=lambda dim: -like.stride(dim))
+    order, strides = [0, 1, 2], like.stride()
+    if all(strides[dim] != 0 or like.shape[dim] == 1 for dim in order):
+        order.sort(key=lambda dim: -strides[dim])
     shape = (*like.shape[:3], head_size)
     return torch.empty_permuted(shape, (*order, 3), dtype=dtype, device=like.device)
 

@@ -56,7 +56,8 @@ def pattern_of(mask: Tensor | None, query: Tensor, key: Tensor) -> Pattern | Non
 
 
 def _is_traced() -> bool:
-    return bool(torch.compiler.is_compiling() or torch.jit.is_tracing())
+    is_tracing = torch.jit.is_tracing()  # type: ignore[attr-defined]
+    return bool(torch.compiler.is_compiling() or is_tracing)
 
 
 def _pattern(
