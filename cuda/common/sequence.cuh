@@ -79,25 +79,28 @@ struct Sequence {
 
   SDPA_INLINE Sequence(const Params& p, int index)
       : batch(index), q_batch(index), first_row(0), queries(p.queries), kv_batch(index) {
-    if (p.q_offsets.data) {
-      const Interval rows = packed_rows(p.q_offsets, batch, p.queries);
-      q_batch = 0;
-      first_row = rows.begin;
-      queries = rows.end - rows.begin;
-      if (queries < p.min_queries || queries > p.max_queries) queries = 0;
-    }
-    int slots = p.keys;
-    if (p.k_offsets.data) {
-      const Interval rows = packed_rows(p.k_offsets, batch, p.keys);
-      kv_batch = rows.begin;
-      slots = rows.end - rows.begin;
-    }
-    const int64_t length = p.kv_lens.data ? read_index(p.kv_lens, batch) : slots;
-    keys = clamp(length, 0, slots);
-
     // Positions and bounds are any int64, so their sums need more.
-    __int128 start = p.start_from_length ? __int128{length} - queries : p.start_pos;
-    if (p.start_positions.data) start = read_index(p.start_positions, batch);
+    keys = p.keys;
+    __int128 start = p.start_from_length ? int64_t{keys} - queries : p.start_pos;
+    // One test for all of these keeps a short dense call short.
+    if (SDPA_RARELY(is_ragged(p))) {
+      if (p.q_offsets.data) {
+        const Interval rows = packed_rows(p.q_offsets, batch, p.queries);
+        q_batch = 0;
+        first_row = rows.begin;
+        queries = rows.size();
+        if (queries < p.min_queries || queries > p.max_queries) queries = 0;
+      }
+      if (p.k_offsets.data) {
+        const Interval rows = packed_rows(p.k_offsets, batch, p.keys);
+        kv_batch = rows.begin;
+        keys = rows.size();
+      }
+      const int64_t length = p.kv_lens.data ? read_index(p.kv_lens, batch) : keys;
+      keys = clamp(length, 0, keys);
+      if (p.start_from_length) start = __int128{length} - queries;
+      if (p.start_positions.data) start = read_index(p.start_positions, batch);
+    }
     lower = p.has_left ? clamp(start - p.left, -queries, keys) : -queries;
     upper = p.has_right ? clamp(start + p.right + 1, -queries, keys) : keys;
   }

@@ -20,27 +20,28 @@ SDPA_INLINE bool find_run(const Params& p, int run_queries, int& run, int& batch
   return true;
 }
 
+// The ranks of the keys that a query sees and the one before it does not, and the reverse; or 0.
+struct alignas(16) Change {
+  Rank entering;
+  Rank leaving;
+};
+
+struct RunShared {
+  RadixSelect radix_select;
+  union {
+    Rank candidates[kMaxCandidates];  // until the list is written
+    Change changes[kMaxListQueries];
+  };
+  Rank borderline[2 * kMaxListQueries];  // the listed keys that are not safe
+  Rank bounds[kMaxListQueries];          // each query's lowest rank to keep
+};
+
 // Writes a QueryRun's key list and thresholds. A threshold is never a safe key, so it is found by
 // ranking a few borderline keys against each other. A mask must be the same for all rows.
+template <bool kMasked>
 class RunSelector {
  public:
-  // The ranks of the keys that a query sees and the one before it does not, and the reverse; or 0.
-  struct alignas(16) Change {
-    Rank entering;
-    Rank leaving;
-  };
-
-  struct Shared {
-    RadixSelect radix_select;
-    union {
-      Rank candidates[kMaxCandidates];  // until the list is written
-      Change changes[kMaxListQueries];
-    };
-    Rank borderline[2 * kMaxListQueries];  // the listed keys that are not safe
-    Rank bounds[kMaxListQueries];          // each query's lowest rank to keep
-  };
-
-  SDPA_INLINE RunSelector(const Params& p, const TopK& topk, Shared& shared, int batch, int head,
+  SDPA_INLINE RunSelector(const Params& p, const TopK& topk, RunShared& shared, int batch, int head,
                           int first_query)
       : p_(p),
         topk_(topk),
@@ -78,7 +79,7 @@ class RunSelector {
   }
 
   SDPA_INLINE bool is_masked(int key) const {
-    return p_.mask.data && mask_value(mask_ + key * p_.mask.column, p_.mask.dtype) == -INFINITY;
+    return kMasked && mask_value(mask_ + key * p_.mask.column, p_.mask.dtype) == -INFINITY;
   }
 
   SDPA_INLINE Rank rank(int key) const {
@@ -146,10 +147,11 @@ class RunSelector {
   SDPA_INLINE int filter(Threshold threshold) {
     const int begin = run_.shared.begin;
     const auto stride = static_cast<uint64_t>(p_.key_scores.row);
+    const char* scores = scores_ + begin * p_.key_scores.row;
+    threshold.key -= begin;
     const auto passes = [&](int i) {
-      const int key = begin + i;
       return !threshold.drops(
-          static_cast<float>(read<Score>(scores_ + static_cast<uint32_t>(key) * stride)), key);
+          static_cast<float>(read<Score>(scores + static_cast<uint32_t>(i) * stride)), i);
     };
     const auto take = [&](int place, int i) {
       if (place < kMaxCandidates) shared_.candidates[place] = begin + i;
@@ -200,7 +202,7 @@ class RunSelector {
 
   const Params& p_;
   const TopK& topk_;
-  Shared& shared_;
+  RunShared& shared_;
   Sequence sequence_;
   QueryRun run_;
   int head_;
@@ -214,14 +216,17 @@ class RunSelector {
 extern "C" __global__ void __launch_bounds__(kTopKThreads, 2)
     topk_lists(const __grid_constant__ Params p, const __grid_constant__ TopK topk) {
   static_assert(kMaxListQueries == kTopKThreads);
-  __shared__ RunSelector::Shared shared;
+  __shared__ RunShared shared;
   int run = static_cast<int>((gridDim.x - 1 - blockIdx.x) / p.kv_heads);  // longest first
   int batch;
   await_earlier_kernels();
   if (!find_run(p, topk.list_queries, run, batch)) return;
-  RunSelector(p, topk, shared, batch, static_cast<int>(blockIdx.x % p.kv_heads),
-              run * topk.list_queries)
-      .select();
+  const int head = static_cast<int>(blockIdx.x % p.kv_heads);
+  if (p.mask.data) {
+    RunSelector<true>(p, topk, shared, batch, head, run * topk.list_queries).select();
+  } else {
+    RunSelector<false>(p, topk, shared, batch, head, run * topk.list_queries).select();
+  }
 }
 
 // One block for each threshold, for a mask that differs from row to row.

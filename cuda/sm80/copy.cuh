@@ -52,15 +52,17 @@ SDPA_INLINE void copy_aligned_rows(Tile to, const char* address, unsigned presen
 }
 
 // copy_aligned_rows for rows of any alignment.
-template <int kRows, int kRowBytes>
+template <int kRows, int kRowBytes, bool kOutOfLine = false>
 SDPA_INLINE void copy_rows(Tile to, const View& tensor, const char* address, unsigned present,
                            int bytes) {
   if (SDPA_RARELY(!tensor.vectorizable)) {
+    call_rarely<kOutOfLine>([=] {
 #pragma unroll 1
-    for (int row = 0; row < kRows; ++row) {
-      copy_unaligned_row(to, row, from_lane(address, row), present >> row & 1 ? bytes : 0,
-                         kRowBytes);
-    }
+      for (int row = 0; row < kRows; ++row) {
+        copy_unaligned_row(to, row, from_lane(address, row), present >> row & 1 ? bytes : 0,
+                           kRowBytes);
+      }
+    });
   } else {
     copy_aligned_rows<kRows, kRowBytes>(to, address, present, bytes);
   }

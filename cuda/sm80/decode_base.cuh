@@ -13,13 +13,13 @@
 namespace sdpa {
 
 // One warp's mainloop over every kBaseDecodeWarps-th KV tile, with a two-stage pipeline of its own.
-template <class S>
+template <class S, bool kMultiToken>
 class BaseDecodeMainloop {
  public:
   static constexpr int kTileBytes = S::kKeys * S::kKeyBytes;
   static constexpr int kPipelineBytes = S::kStages * 2 * kTileBytes;
 
-  Softmax<typename S::Type> softmax[1];
+  Softmax<typename S::Type> softmax;
   float out[1][S::kDim / 2] = {};
 
   SDPA_INLINE BaseDecodeMainloop(const Params& p, const Tiling& t, const RowTile& rows,
@@ -45,6 +45,8 @@ class BaseDecodeMainloop {
     fetch(tile(0, 1), p_.v, now.v, now);
     admit_next_kernel();
 
+    typename Nonfinite::Marks marks;
+    Nonfinite nonfinite(marks);
     Source next = locate(second, first + kStride);
     PageLookup later = look_up(first + 2 * kStride);
 #pragma unroll 1
@@ -57,12 +59,14 @@ class BaseDecodeMainloop {
         next = locate(later, first + 2 * kStride);
         later = look_up(first + 3 * kStride);
       }
-      attend(stage, first, present);
+      attend(stage, first, present, nonfinite);
     }
+    nonfinite.apply(out);
   }
 
  private:
   using T = typename S::Type;
+  using Nonfinite = NonfiniteValues<S>;
   static constexpr unsigned kStride = kBaseDecodeWarps * S::kKeys;
   static constexpr unsigned kAllKeys = kAllLanes >> (32 - S::kKeys);
   static_assert(S::kStages == 2);
@@ -124,7 +128,7 @@ class BaseDecodeMainloop {
   }
 
   // Four cp.async groups are in flight: K and V of this tile, and then of the next.
-  SDPA_INLINE void attend(int stage, int first, unsigned present) {
+  SDPA_INLINE void attend(int stage, int first, unsigned present, Nonfinite& nonfinite) {
     float scores[1][S::kKeys / 2] = {};
     await_copies<3>();
     __syncwarp();
@@ -134,11 +138,12 @@ class BaseDecodeMainloop {
     if (SDPA_RARELY(present != kAllKeys || !kv_iter_.full.covers(first, S::kKeys))) {
       hide(scores[0], first, present);
       // The keys hidden from a single query were never loaded.
-      if (rows_.first_query != rows_.last_query) hand_out_nonfinite(scores, tile(stage, 1));
+      if (kMultiToken && rows_.first_query != rows_.last_query)
+        set_aside(nonfinite, tile(stage, 1), first);
     }
 
     float rescale[2];
-    softmax[0].step(scores[0], rescale, headroom_);
+    softmax.step(scores[0], rescale, headroom_);
     if (__any_sync(kAllLanes, rescale[0] != 1.0f || rescale[1] != 1.0f))
       scale_rows(out[0], rescale);
     await_copies<2>();
@@ -147,18 +152,21 @@ class BaseDecodeMainloop {
     __syncwarp();
   }
 
-  SDPA_INLINE void hand_out_nonfinite(const float (&scores)[1][S::kKeys / 2], Tile v) {
-    using Nonfinite = NonfiniteValues<S>;
+  // Marks and clears the elements of a partial tile's V that are not finite.
+  SDPA_INLINE void set_aside(Nonfinite& nonfinite, Tile v, int first) const {
     await_copies<2>();
     __syncwarp();
     if (!SDPA_RARELY(__any_sync(kAllLanes, Nonfinite::template found<S::kKeys>(v)))) return;
-    Nonfinite::add_to_rows(out, softmax, scores, v);
+    nonfinite.mark_intervals(v, first, [&](int half) { return visible(half); });
     __syncwarp();
     Nonfinite::template clear<S::kKeys>(v);
   }
 
+  SDPA_INLINE Interval visible(int half) const {
+    return rows_.sequence.visible(own_row(half).query);
+  }
+
   SDPA_INLINE void hide(float (&scores)[S::kKeys / 2], int first, unsigned present) const {
-    const auto visible = [&](int half) { return rows_.sequence.visible(own_row(half).query); };
     hide_outside(scores, first, {visible(0), visible(1)});
 #pragma unroll
     for (int i = 0; i < S::kKeys / 2; ++i) {
@@ -175,9 +183,10 @@ class BaseDecodeMainloop {
   uint4 q_[S::kDim / 16];
 };
 
-template <class S>
+// kMultiToken: a sequence may have more than one query.
+template <class S, bool kMultiToken>
 SDPA_INLINE void base_decode(const Params& p, const Tiling& t, const Split& split, char* shared) {
-  using WarpMainloop = BaseDecodeMainloop<S>;
+  using WarpMainloop = BaseDecodeMainloop<S, kMultiToken>;
   // After its mainloop, a warp's partial rows take the place of its stages. The pitch staggers the
   // banks.
   const WarpRows parts = {reinterpret_cast<float*>(shared), S::kDim + 8,
@@ -193,7 +202,7 @@ SDPA_INLINE void base_decode(const Params& p, const Tiling& t, const Split& spli
         float* own = parts.at(0, warp_id());
         WarpMainloop mainloop(p, t, rows, kv_iter, reinterpret_cast<char*>(own));
         mainloop.run();
-        save_fragment<S>(own, parts.row_pitch, rows.count, mainloop.softmax[0], mainloop.out[0]);
+        save_fragment<S>(own, parts.row_pitch, rows.count, mainloop.softmax, mainloop.out[0]);
         combiner.run(rows, kv_split, 0, parts);
       });
 }

@@ -16,6 +16,34 @@ SDPA_INLINE int operator%(int number, const Divisor& by) { return number - numbe
 // uniform registers, and knows that branches on it do not diverge.
 SDPA_INLINE int uniform(int x) { return __shfl_sync(kAllLanes, x, 0); }
 
+// The block's dynamic shared memory. From sm_90 on its address comes from a special register, which
+// the compiler would otherwise read again inside the mainloop.
+SDPA_INLINE char* dynamic_shared() {
+  extern __shared__ __align__(128) char dynamic[];
+#if __CUDA_ARCH__ >= 900
+  const uint32_t address = __shfl_sync(kAllLanes, shared_address(dynamic), 0);
+  return static_cast<char*>(__cvta_shared_to_generic(address));
+#else
+  return dynamic;
+#endif
+}
+
+template <class Function>
+__device__ __noinline__ void call_out_of_line(Function function) {
+  function();
+}
+
+// Calls code that a mainloop seldom runs. Decode on an 8-bit cache is faster with such code out of
+// its loop; the other kernels are not, and those of prefill have no registers for a call.
+template <bool kOutOfLine, class Function>
+SDPA_INLINE void call_rarely(Function function) {
+  if constexpr (kOutOfLine) {
+    call_out_of_line(function);
+  } else {
+    function();
+  }
+}
+
 // A block-wide barrier that also tells whether `condition` holds in any thread. The second vote
 // shows the compiler that branches on the answer do not diverge.
 SDPA_INLINE bool any_in_block(bool condition) {

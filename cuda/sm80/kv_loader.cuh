@@ -59,8 +59,10 @@ class KvLoader {
       copy_granules<kCount, S::kValueBytes, kOnce>(v, v_row, p_.v.row);
     } else {
       const int columns = min(p_.value_dim - first_column_, S::kColumns);
-      copy_rows<kCount, S::kKeyBytes>(k, p_.k, k_row, present, p_.key_dim * stored_size(p_.k));
-      copy_rows<kCount, S::kValueBytes>(v, p_.v, v_row, present, columns * stored_size(p_.v));
+      copy_rows<kCount, S::kKeyBytes, S::kBytes>(k, p_.k, k_row, present,
+                                                 p_.key_dim * stored_size(p_.k));
+      copy_rows<kCount, S::kValueBytes, S::kBytes>(v, p_.v, v_row, present,
+                                                   columns * stored_size(p_.v));
     }
     if (lane_id() >= kCount) return;
 

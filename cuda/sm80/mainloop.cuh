@@ -49,6 +49,8 @@ class Mainloop {
 
     typename TwoLevelSums<S>::Totals totals;
     TwoLevelSums<S> sums(totals);
+    typename Nonfinite::Marks marks;
+    Nonfinite nonfinite(marks);
 
     // The rounds before 0 only fill the pipeline.
     KeyTile in_flight[S::kStages] = {};
@@ -86,7 +88,7 @@ class Mainloop {
         const int first = tile.first + key;
         attend(k_tile(round).from(key), v_tile(round).from(key),
                {first, rows_.sequence.keys, tile.masked, !kv_iter.full.covers(first, S::kKeys)},
-               has_nonfinite, sums);
+               has_nonfinite, nonfinite, sums);
         if (key + S::kKeys < end || kv_iter.steps.end - tile.first > tile_keys_)
           sums.flush_if_due(out, softmax);
         if (kWarpKeys < S::kKeys) break;  // it took the whole tile
@@ -95,6 +97,7 @@ class Mainloop {
     }
     await_copies<0>();
     sums.finish(out, softmax);
+    nonfinite.apply(out);
   }
 
  private:
@@ -132,13 +135,14 @@ class Mainloop {
   // Widens the 8-bit rows that this warp loaded. The scales of Q and K multiply the scores later,
   // so both stay exact.
   SDPA_INLINE void widen(int round, int own, bool with_queries) const {
-    if (with_queries && is_quantized(p_.q)) {
-      widen_rows<typename S::Operand, QueryMetadata>(q_.from(first_row()), S::kRows, p_.q.dtype,
-                                                     p_.key_dim, false);
-    }
-    if (with_queries && S::kBytes) {
-      arrange_queries<S::kDim>(q_.from(first_row()), min(rows_.count - first_row(), S::kRows),
-                               std::is_same_v<T, bf16> && !is_quantized(p_.q));
+    if (with_queries) {
+      call_rarely<S::kBytes>([q = q_.from(first_row()),
+                              rows = min(rows_.count - first_row(), S::kRows), dtype = p_.q.dtype,
+                              dim = p_.key_dim] {
+        if (dtype == kInt8 || dtype == kFp8)
+          widen_rows<typename S::Operand, QueryMetadata>(q, S::kRows, dtype, dim, false);
+        if constexpr (S::kBytes) arrange_queries<S::kDim>(q, rows, dtype == kBf16);
+      });
     }
 #pragma unroll 1
     for (int is_v = 0; is_v < 2 && !S::kBytes; ++is_v) {
@@ -150,12 +154,12 @@ class Mainloop {
     }
   }
 
-  // Gives the elements of V that are not finite to the rows that see them, and clears them. The
-  // warps that have rows and share these keys call this together.
-  SDPA_INLINE void hand_out_nonfinite(const Scores& scores, Tile v) {
+  // Marks and clears the elements of V that are not finite. The warps that have rows and share
+  // these keys call this together.
+  SDPA_INLINE void set_aside(Nonfinite& nonfinite, const Scores& logits, Tile v) const {
     const int barrier = kWarpKeys < S::kKeys ? 1 : 1 + (warp_ & -row_warps_);
     const int warps = ceil_div(rows_.count, S::kRows);
-    Nonfinite::add_to_rows(out, softmax, scores, v);
+    nonfinite.mark_logits(v, logits);
     named_barrier(barrier, warps);
     if (first_row() == 0) Nonfinite::template clear<S::kKeys>(v);
     named_barrier(barrier, warps);
@@ -163,7 +167,7 @@ class Mainloop {
 
   // Takes S::kKeys keys into the warp's rows.
   SDPA_INLINE void attend(Tile k, Tile v, const TileMasking& masking, bool has_nonfinite,
-                          TwoLevelSums<S>& sums) {
+                          Nonfinite& nonfinite, TwoLevelSums<S>& sums) {
     const Tile q = q_.from(first_row());
     Scores scores = {};
     if constexpr (!S::kBytes) {
@@ -172,7 +176,7 @@ class Mainloop {
       add_byte_scores<S::kCache, S::kDim>(scores[0], q, k);
     }
     apply_score_modifiers<S>(p_, t_, scores, q, k, v, masking);
-    if (SDPA_RARELY(has_nonfinite)) hand_out_nonfinite(scores, v);
+    if (SDPA_RARELY(has_nonfinite)) set_aside(nonfinite, scores, v);
     sums.count(scores, masking.masked || masking.partial);
 
     float rescale[S::kFragments][2];

@@ -1,9 +1,9 @@
 // Keeps a NaN or an infinity in V from the rows that do not see its key.
 //
 // A hidden key has probability 0, but 0 times NaN is NaN. So the mainloops scan the V of partial
-// tiles. If it is not all finite, they add each such element straight to the output of the rows
-// that see it, and zero it in shared memory. P·V then runs as ever, so the other rows keep the bits
-// that they have on clean data.
+// tiles. If it is not all finite, they mark the output elements that such values reach, and zero
+// the values in shared memory. P·V then runs as ever, so all other elements keep the bits that they
+// have on clean data. The marks are applied after the mainloop.
 #pragma once
 
 #include "byte_products.cuh"
@@ -12,16 +12,29 @@ namespace sdpa {
 
 template <class S>
 class NonfiniteValues {
+  using T = typename S::Type;
+  static constexpr int kBits = S::kBytes ? 8 : 8 * sizeof(T);  // of an element of V
+  static constexpr int kLaneWords = S::kValueBytes / 16;  // of a row of V, in one lane's columns
+  static constexpr int kMarkWords = (kLaneWords + kBits - 1) / kBits;
+
  public:
-  // Whether this lane's part of the warp's kRows rows holds one. The warp's rows are the tile's
-  // `first` to `first + 3`, and again every kStride rows; they lie together if kStride is 0.
-  template <int kRows, int kStride = 0>
+  static constexpr int kRows = 2 * S::kFragments;  // of a lane
+
+  // A bit for each of a lane's output elements that has met +inf (x) or -inf (y). NaN sets both.
+  using Marks = uint2[kMarkWords][kRows];
+
+  // `marks` needs no initial value. It is a separate object so that it alone goes to local memory.
+  SDPA_INLINE explicit NonfiniteValues(Marks& marks) : marks_(marks) {}
+
+  // Whether this lane's part of the warp's kKeys keys is not all finite. Those are the tile's
+  // `first` to `first + 3`, and again every kStride keys; they lie together if kStride is 0.
+  template <int kKeys, int kStride = 0>
   static SDPA_INLINE bool found(Tile v, int first = 0) {
-    bool result = S::kBytes && lane_id() < kRows && !isfinite(scale(v, lane_id()));
+    bool result = S::kBytes && lane() < kKeys && !isfinite(scale(v, lane()));
     if constexpr (sizeof(T) == 2 && !S::kBytes) {
       // One instruction for each pair: x * 0 is NaN unless x is finite.
       Pair sums[4] = {};
-      for_each_piece<kRows, kStride>(v, first, [&](uint32_t (&words)[4]) {
+      for_each_piece<kKeys, kStride>(v, first, [&](uint32_t (&words)[4]) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) sums[i] = __hfma2(read<Pair>(&words[i]), Pair{}, sums[i]);
       });
@@ -29,7 +42,7 @@ class NonfiniteValues {
       result = signs_of_nonfinite(read<uint32_t>(&sum)) != 0;
     } else if constexpr (S::kCache != kInt8) {
       uint32_t signs = 0;
-      for_each_piece<kRows, kStride>(v, first, [&](uint32_t (&words)[4]) {
+      for_each_piece<kKeys, kStride>(v, first, [&](uint32_t (&words)[4]) {
 #pragma unroll
         for (const uint32_t word : words) signs |= signs_of_nonfinite(word);
       });
@@ -38,12 +51,12 @@ class NonfiniteValues {
     return result;
   }
 
-  // Zeroes them in the rows that found() scans.
-  template <int kRows, int kStride = 0>
+  // Zeroes what is not finite in the keys that found() scans.
+  template <int kKeys, int kStride = 0>
   static SDPA_INLINE void clear(Tile v, int first = 0) {
-    if (S::kBytes && lane_id() < kRows && !isfinite(scale(v, lane_id()))) scale(v, lane_id()) = 0;
+    if (S::kBytes && lane() < kKeys && !isfinite(scale(v, lane()))) scale(v, lane()) = 0;
     if constexpr (S::kCache != kInt8) {
-      for_each_piece<kRows, kStride, true>(v, first, [](uint32_t (&words)[4]) {
+      for_each_piece<kKeys, kStride, true>(v, first, [](uint32_t (&words)[4]) {
 #pragma unroll
         for (uint32_t& word : words) {
           const uint32_t signs = signs_of_nonfinite(word);
@@ -53,67 +66,114 @@ class NonfiniteValues {
     }
   }
 
-  // Adds those of a tile to the warp's rows that see them. `scores` is -inf where a key is hidden.
-  template <class State, int M, int N, int kOut>
-  static SDPA_INLINE void add_to_rows(float (&out)[M][kOut], State (&softmax)[M],
-                                      const float (&scores)[M][N], Tile v) {
-    constexpr int kScores = N < 16 ? N : 16;  // of each fragment, that one word has bits for
-    static_assert(M * kScores <= 32);
-#pragma unroll
-    for (int m = 0; m < M; ++m) softmax[m].start_rows(scores[m]);
-#pragma unroll
-    for (int first = 0; first < N; first += kScores) {
-      // A NaN score counts as hidden here: it makes the whole row NaN anyway.
-      uint32_t visible = 0;
-#pragma unroll
-      for (int i = 0; i < M * kScores; ++i)
-        visible |= uint32_t{scores[i / kScores][first + i % kScores] > -INFINITY} << i;
+  // Marks what a tile's values reach, given `visible(row)`, the keys that each of the lane's rows
+  // sees.
+  template <class Visible>
+  SDPA_INLINE void mark_intervals(Tile v, int first_key, Visible visible) {
 #pragma unroll 1
-      for (int key = 0; key < 2 * kScores; ++key) {
-        const uint32_t of_quad = __shfl_sync(kAllLanes, visible, Lanes::lane_of(key / 2 % 4));
-        const uint32_t of_key = of_quad >> (key / 8 * 4 + key % 2);
-        bool sees[M][2];
-        bool seen = false;
+    for (int first = 0; first < S::kKeys; first += 32) {
+      const auto below = [&](int key) {
+        return __funnelshift_lc(kAllLanes, 0, clamp(key - first_key, first, S::kKeys) - first);
+      };
+      uint32_t seen[kRows];
 #pragma unroll
-        for (int row = 0; row < 2 * M; ++row)
-          seen |= sees[row / 2][row % 2] = of_key >> (row / 2 * kScores + row % 2 * 2) & 1;
-        if (__any_sync(kAllLanes, seen)) add_key(out, sees, v, 2 * first + key);
+      for (int row = 0; row < kRows; ++row)
+        seen[row] = below(visible(row).end) & ~below(visible(row).begin);
+      mark(v.from(first), seen);
+    }
+  }
+
+  // The same, given logits that are -inf for hidden keys. A NaN logit spoils its whole row anyway.
+  template <int N>
+  SDPA_INLINE void mark_logits(Tile v, const float (&logits)[S::kFragments][N]) {
+    uint64_t visible[kRows] = {};
+    static_assert(2 * N <= 64);
+#pragma unroll
+    for (int i = 0; i < S::kFragments * N; ++i) {
+      if (logits[i / N][i % N] > -INFINITY)
+        visible[i / N * 2 + half_of(i)] |= uint64_t{1} << column_of(i % N);
+    }
+#pragma unroll 1
+    for (int first = 0; first < S::kKeys; first += 32) {
+      uint32_t seen[kRows];
+#pragma unroll
+      for (int row = 0; row < kRows; ++row) {
+        seen[row] = static_cast<uint32_t>(visible[row] >> first) << 2 * quad();
+        seen[row] |= __shfl_xor_sync(kAllLanes, seen[row], Lanes::kQuadStride);
+        seen[row] |= __shfl_xor_sync(kAllLanes, seen[row], 2 * Lanes::kQuadStride);
       }
+      mark(v.from(first), seen);
+    }
+  }
+
+  // Makes the marked elements of the output infinite or NaN.
+  template <int kOut>
+  SDPA_INLINE void apply(float (&out)[S::kFragments][kOut]) const {
+    if (!SDPA_RARELY(has_marks_)) return;
+#pragma unroll
+    for (int i = 0; i < S::kFragments * kOut; ++i) {
+      const int offset = column(i % kOut) - column(0);
+      const int element = offset / (4 * kTogether) * kTogether + offset % kTogether;
+      const int word = element / kPerWord;
+      const uint2 marks = stored()[word / kBits][i / kOut * 2 + half_of(i)];
+      const uint32_t bit = 1U << (element % kPerWord * kBits + kBits - 1 - word % kBits);
+      if (marks.x & bit) out[i / kOut][i % kOut] += INFINITY;
+      if (marks.y & bit) out[i / kOut][i % kOut] -= INFINITY;
     }
   }
 
  private:
-  using T = typename S::Type;
   using Pair = std::conditional_t<std::is_same_v<T, f16>, __half2, __nv_bfloat162>;
   using Lanes = typename Products<T>::Lanes;
-  static constexpr int kBits = S::kBytes ? 8 : 8 * sizeof(T);
+  static constexpr int kPerWord = 32 / kBits;
+  static constexpr int kTogether = kBits == 16 ? 2 : 4;  // neighbouring columns that a lane has
+
+  // For all the elements of a word: the lowest bit, the sign, and the lowest bit of the field that
+  // is all ones unless the element is finite.
+  static constexpr uint32_t kLowest = kAllLanes / (kAllLanes >> (32 - kBits));
+  static constexpr uint32_t kSigns = kLowest << (kBits - 1);
+  static constexpr uint32_t kField = kSigns >> (S::kBytes ? 7 : (std::is_same_v<T, f16> ? 5 : 8));
+
+  // Read afresh, or the compiler would hoist these paths' addresses out of the mainloop, which has
+  // no registers for them.
+  static SDPA_INLINE int lane() {
+    uint32_t lane;
+    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+    return static_cast<int>(lane % 32);
+  }
+  static SDPA_INLINE int quad() { return lane() / Lanes::kQuadStride % 4; }
+
+  static SDPA_INLINE int column(int i) {
+    return S::kBytes ? byte_value_column(i) : Products<T>::column(i);
+  }
 
   static SDPA_INLINE float& scale(Tile v, int key) { return v.metadata<KeyMetadata>(key).scale; }
 
-  // The sign bit of each element of a word that is not finite. Such an element has a field that is
-  // all ones, so adding 1 to the field carries into the sign.
+  // The sign bit of each element that is not finite: adding 1 to its field carries into the sign.
   static SDPA_INLINE uint32_t signs_of_nonfinite(uint32_t word) {
-    constexpr uint32_t kEach = kAllLanes / (kAllLanes >> (32 - kBits));
-    constexpr uint32_t kSigns = kEach << (kBits - 1);
-    constexpr int kFieldBits = S::kBytes ? 7 : (std::is_same_v<T, f16> ? 5 : 8);
-    constexpr uint32_t kOnes = kSigns >> kFieldBits;
-    return ((word & (kSigns - kOnes)) + kOnes) & kSigns;
+    return ((word & (kSigns - kField)) + kField) & kSigns;
+  }
+
+  // The sign bit of each NaN. e4m3 has no infinity.
+  static SDPA_INLINE uint32_t signs_of_nan(uint32_t word) {
+    return S::kBytes ? signs_of_nonfinite(word) : ((word & ~kSigns) + (kField - kLowest)) & kSigns;
   }
 
   // Visits this lane's 16-byte pieces. The swizzle only reorders a row's, so it can be ignored.
-  template <int kRows, int kStride, bool kWrites = false, class Visit>
+  template <int kKeys, int kStride, bool kWrites = false, class Visit>
   static SDPA_INLINE void for_each_piece(Tile v, int first, Visit visit) {
     struct alignas(16) Piece {
       uint32_t words[4];
     };
     constexpr int kLanes = kLanesPerRow<S::kValueBytes>;
     constexpr int kAtOnce = 32 / kLanes;
-#pragma unroll(kWrites ? 1 : kRows)
-    for (int pass = 0; pass < kRows / kAtOnce; ++pass) {
-      const int row = first + lane_id() / kLanes + pass * (kStride == 0 ? kAtOnce : kStride);
+    const int own = lane();
+#pragma unroll(kWrites ? 1 : kKeys)
+    for (int pass = 0; pass < kKeys / kAtOnce; ++pass) {
+      const int row = first + own / kLanes + pass * (kStride == 0 ? kAtOnce : kStride);
 #pragma unroll
       for (int i = 0; i < S::kValueBytes / 16; i += kLanes) {
-        Piece& place = reinterpret_cast<Piece*>(v.row(row))[i + lane_id() % kLanes];
+        Piece& place = reinterpret_cast<Piece*>(v.row(row))[i + own % kLanes];
         Piece piece = place;
         visit(piece.words);
         if (kWrites) place = piece;
@@ -121,36 +181,61 @@ class NonfiniteValues {
     }
   }
 
-  template <int M, int kOut>
-  static SDPA_INLINE void add_key(float (&out)[M][kOut], const bool (&sees)[M][2], Tile v,
-                                  int key) {
+  // `seen` has a bit for each of up to 32 keys that a row sees. The loops stay rolled, since this
+  // code lies in the middle of the mainloop.
+  SDPA_INLINE void mark(Tile v, const uint32_t (&seen)[kRows]) {
+    uint32_t seen_by_lane = 0;
 #pragma unroll
-    for (int i = 0; i < kOut; ++i) {
-      if (half_of(i) == 1) continue;
-      float value = element(v, key, i);
-      if (isfinite(value)) value = 0.0f;
+    for (const uint32_t keys : seen) seen_by_lane |= keys;
+    const uint32_t seen_by_warp = __reduce_or_sync(kAllLanes, seen_by_lane);
+    const int own = kTogether * quad();
+#pragma unroll 1
+    for (int part = 0; part < kMarkWords; ++part) {
+      uint2 marks[kRows];
 #pragma unroll
-      for (int row = 0; row < 2 * M; ++row) {
-        if (sees[row / 2][row % 2]) out[row / 2][i + row % 2 * 2] += value;
+      for (int row = 0; row < kRows; ++row) marks[row] = has_marks_ ? stored()[part][row] : uint2{};
+#pragma unroll 1
+      for (uint32_t rest = seen_by_warp; rest != 0; rest &= rest - 1) {
+        const int key = __ffs(static_cast<int>(rest)) - 1;
+        const uint2 of_key = marks_of(v, key, own, part);
+#pragma unroll
+        for (int row = 0; row < kRows; ++row) {
+          if (seen[row] >> key & 1) marks[row] = {marks[row].x | of_key.x, marks[row].y | of_key.y};
+        }
       }
+#pragma unroll
+      for (int row = 0; row < kRows; ++row) stored()[part][row] = marks[row];
     }
+    has_marks_ = true;
   }
 
-  // A key's value in the column of output element i. Only a scale that is not finite is applied.
-  static SDPA_INLINE float element(Tile v, int key, int i) {
-    const auto byte = [](int i) {
-      return (S::kBytes ? byte_value_column(i) : Products<T>::column(i)) * (kBits / 8);
-    };
-    const int step = byte(i) - byte(0);
-    const char* address = v.at(key, byte(0), step & ~15) + (step & 15);
-    if constexpr (S::kBytes) {
-      const KeyMetadata metadata = v.metadata<KeyMetadata>(key);
-      return (read_float(address, S::kCache) - metadata.zero) *
-             (isfinite(metadata.scale) ? 1.0f : metadata.scale);
-    } else {
-      return static_cast<float>(read<T>(address));
+  // The marks of one key, for the `part`-th kBits of this lane's words. Those of the i-th word lie
+  // i bits below its elements' signs.
+  static SDPA_INLINE uint2 marks_of(Tile v, int key, int first_column, int part) {
+    const uint32_t all = S::kBytes && !isfinite(scale(v, key)) ? kAllLanes : 0;
+    uint2 marks = {all, all};
+    if constexpr (S::kCache != kInt8) {
+#pragma unroll 4
+      for (unsigned i = 0; i < (kLaneWords < kBits ? kLaneWords : kBits); ++i) {
+        const unsigned element = (part * kBits + i) * kPerWord;
+        const int first = first_column + element / kTogether * 4 * kTogether + element % kTogether;
+        const auto word = read<uint32_t>(v.at(key, first * (kBits / 8)));
+        marks.x |= (signs_of_nan(word) | (signs_of_nonfinite(word) & ~word)) >> i;
+        marks.y |= (signs_of_nan(word) | (signs_of_nonfinite(word) & word)) >> i;
+      }
     }
+    return marks;
   }
+
+  // An address that the compiler cannot follow keeps the marks out of the registers.
+  SDPA_INLINE Marks& stored() const {
+    Marks* address = &marks_;
+    asm("" : "+l"(address));
+    return *address;
+  }
+
+  Marks& marks_;
+  bool has_marks_ = false;
 };
 
 }  // namespace sdpa

@@ -25,17 +25,6 @@ struct RunningState {
   // The whole warp calls this together.
   SDPA_INLINE SoftmaxState state(int half) const { return {max[half], row_sum<Lanes>(sum[half])}; }
 
-  // Gives the rows that have seen nothing yet their first row max ahead of step(), which would
-  // otherwise multiply their output by 0 and so turn an infinity in it into NaN.
-  template <int N>
-  SDPA_INLINE void start_rows(const float (&scores)[N]) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float top = tile_max(scores, half);
-      if (max[half] == -INFINITY) max[half] = fmaxf(max[half], top);
-    }
-  }
-
  protected:
   template <int N>
   static SDPA_INLINE float tile_max(const float (&scores)[N], int half) {

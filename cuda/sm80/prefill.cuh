@@ -9,7 +9,7 @@ namespace sdpa {
 template <class S>
 SDPA_INLINE void prefill(const Params& p, const Tiling& t) {
   using T = typename S::Type;
-  extern __shared__ __align__(128) char shared[];
+  char* const shared = dynamic_shared();
   await_earlier_kernels();
   WorkTile work;
   if (!find_work_tile(p, t, work)) return;

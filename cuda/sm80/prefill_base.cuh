@@ -92,17 +92,18 @@ struct alignas(kKeyMetadataBytes) RowMetadata {
 };
 
 // The barrier after a partial tile's V has landed. Each warp scans what it copied, and if any finds
-// an element that is not finite, that goes to the rows that see it and is cleared.
-template <class S, int M, int N, int kOut>
-SDPA_INLINE void hand_out_nonfinite(float (&out)[M][kOut], FoldedSoftmax (&softmax)[M],
-                                    const float (&scores)[M][N], Tile v) {
+// elements that are not finite, they are marked and cleared. `q` has the warp's RowMetadata.
+template <class S>
+SDPA_INLINE void set_aside(NonfiniteValues<S>& nonfinite, Tile q, Tile v, int first_key) {
   using Nonfinite = NonfiniteValues<S>;
   constexpr int kRows = S::kKeys / kPrefillWarps;
   constexpr int kStride = kPrefillWarps * kRowsAtOnce;
   const int first = warp_id() * kRowsAtOnce;
   __syncwarp();
   if (!SDPA_RARELY(any_in_block(Nonfinite::template found<kRows, kStride>(v, first)))) return;
-  Nonfinite::add_to_rows(out, softmax, scores, v);
+  nonfinite.mark_intervals(v, first_key, [&](int row) {
+    return q.metadata<RowMetadata>(8 * row + MmaLanes::row()).visible;
+  });
   __syncthreads();
   Nonfinite::template clear<kRows, kStride>(v, first);
   __syncthreads();
@@ -111,7 +112,7 @@ SDPA_INLINE void hand_out_nonfinite(float (&out)[M][kOut], FoldedSoftmax (&softm
 template <class S, class Operands>
 SDPA_INLINE void base_mainloop(const Tiling& t, const RowTile& rows, Operands operands) {
   constexpr int kKeys = S::kKeys;
-  extern __shared__ __align__(128) char shared[];
+  char* const shared = dynamic_shared();
   const int first_row = uniform(warp_id()) * S::kRows;
   const Tile v = Tile::dense(shared, S::kValueBytes, nullptr);
   const Tile k = Tile::dense(v.row(kKeys), Operands::kKeyBytes, nullptr);
@@ -133,6 +134,8 @@ SDPA_INLINE void base_mainloop(const Tiling& t, const RowTile& rows, Operands op
   operands.begin(t, rows, first_row);
 
   const int headroom_bits = headroom<typename S::Type>(rows.sequence);
+  typename NonfiniteValues<S>::Marks marks;
+  NonfiniteValues<S> nonfinite(marks);
   FoldedSoftmax softmax[S::kFragments];
   float out[S::kFragments][S::kColumns / 2] = {};
   for (int left = keys.end - keys.begin; left > 0; left -= kKeys) {
@@ -156,7 +159,7 @@ SDPA_INLINE void base_mainloop(const Tiling& t, const RowTile& rows, Operands op
     if (full.covers(first, min(left, kKeys))) {
       __syncthreads();
     } else {
-      hand_out_nonfinite<S>(out, softmax, scores, v);
+      set_aside(nonfinite, q, v, first);
     }
     if (left > kKeys) k_reader.fetch(k, first + kKeys, keys.end);
 #pragma unroll
@@ -167,6 +170,7 @@ SDPA_INLINE void base_mainloop(const Tiling& t, const RowTile& rows, Operands op
     }
     Products<typename S::Type>::add_values(out, scores, v);
   }
+  nonfinite.apply(out);
 #pragma unroll
   for (int m = 0; m < S::kFragments; ++m)
     operands.store(t, rows, first_row + 16 * m, softmax[m], out[m]);

@@ -78,7 +78,7 @@ SDPA_INLINE void apply_softcap(float (&scores)[N], float cap) {
 
 // Applies an element of the mask. Hiding replaces the score: a sum would keep a NaN.
 SDPA_INLINE float masked(float score, float mask) {
-  return mask == -INFINITY ? mask : score + mask;
+  return mask == -INFINITY ? -INFINITY : score + mask;
 }
 
 template <class M, class Lanes, int N>

@@ -64,7 +64,7 @@ fn header(template: Template, types: Types) -> &'static str {
         (Template::Sm80BasePrefill, Types::Quantized { .. }) => "sm80/prefill_int8.cuh",
         (Template::Sm80BasePrefill, _) => "sm80/prefill_base.cuh",
         (Template::Sm80Prefill, _) => "sm80/prefill.cuh",
-        (Template::Sm80BaseDecode, _) => "sm80/decode_base.cuh",
+        (Template::Sm80BaseDecode { .. }, _) => "sm80/decode_base.cuh",
         (Template::Sm80BlockDecode, _) => "sm80/decode_blocks.cuh",
         (Template::Sm80Decode, _) => "sm80/decode.cuh",
     }
@@ -89,7 +89,7 @@ fn definition(name: &str, template: Template, types: Types, tile: &Tile) -> Stri
     };
     let decode = |bounds: &str, function: &str| {
         let call = format!(
-            "extern __shared__ __align__(128) char shared[];\n{function}<S>(p, t, split, shared);"
+            "extern __shared__ __align__(128) char shared[];\n{function}(p, t, split, shared);"
         );
         global(bounds, &["Params p", "Tiling t", "Split split"], sm80_shape(types, tile) + &call)
     };
@@ -106,11 +106,13 @@ fn definition(name: &str, template: Template, types: Types, tile: &Tile) -> Stri
             prefill(&["Params p", "Tiling t"], "base_prefill<S>(p, t);")
         }
         (Template::Sm80Prefill, _) => prefill(&["Params p", "Tiling t"], "prefill<S>(p, t);"),
-        (Template::Sm80BaseDecode, _) => decode("32 * kBaseDecodeWarps", "base_decode"),
-        (Template::Sm80BlockDecode, _) => {
-            decode(&format!("{}, 1", 32 * tile.block_decode_warps(types)), "block_decode")
+        (Template::Sm80BaseDecode { multi_token }, _) => {
+            decode("32 * kBaseDecodeWarps, 2", &format!("base_decode<S, {multi_token}>"))
         }
-        (Template::Sm80Decode, _) => decode(&(32 * MAX_DECODE_WARPS).to_string(), "decode"),
+        (Template::Sm80BlockDecode, _) => {
+            decode(&format!("{}, 1", 32 * tile.block_decode_warps(types)), "block_decode<S>")
+        }
+        (Template::Sm80Decode, _) => decode(&(32 * MAX_DECODE_WARPS).to_string(), "decode<S>"),
     }
 }
 

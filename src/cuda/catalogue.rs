@@ -171,9 +171,19 @@ pub const FAMILIES: &[Family] = &[
         pads_heads: true,
         tiles: &[sm80(64, [32, 32], 2), sm80(128, [32, 32], 1), sm80(256, [16, 32], 1)],
     },
+    // With one query, no key that is loaded is hidden, and leaving out the scan of V shortens a call.
     Family {
         name: "sm80_base_decode",
-        template: Sm80BaseDecode,
+        template: Sm80BaseDecode { multi_token: false },
+        types: HALVES,
+        supports: COMMON.union(ANY_SCALE).with(&[Pages, BroadcastInputs, UnalignedOutput]),
+        requires: Features::NONE,
+        pads_heads: false,
+        tiles: &[sm80(64, [16, 32], 2), sm80(128, [16, 16], 2)],
+    },
+    Family {
+        name: "sm80_multi_token_decode",
+        template: Sm80BaseDecode { multi_token: true },
         types: HALVES,
         supports: COMMON.union(ANY_SCALE).with(&[Pages, BroadcastInputs, UnalignedOutput]),
         requires: Features::NONE,

@@ -27,7 +27,10 @@ pub enum Template {
     Sm90Prefill(&'static str),
     Sm80BasePrefill,
     Sm80Prefill,
-    Sm80BaseDecode,
+    Sm80BaseDecode {
+        /// It takes sequences of more than one query.
+        multi_token: bool,
+    },
     Sm80BlockDecode,
     Sm80Decode,
 }
@@ -53,14 +56,16 @@ impl Template {
         match self {
             Self::Sm90Prefill(_) => Architecture::Sm90,
             Self::Sm80BasePrefill | Self::Sm80Prefill => Architecture::Sm80,
-            Self::Sm80BaseDecode | Self::Sm80BlockDecode | Self::Sm80Decode => Architecture::Sm80,
+            Self::Sm80BaseDecode { .. } | Self::Sm80BlockDecode | Self::Sm80Decode => {
+                Architecture::Sm80
+            }
         }
     }
 
     pub const fn phase(self) -> Phase {
         match self {
             Self::Sm90Prefill(_) | Self::Sm80BasePrefill | Self::Sm80Prefill => Phase::Prefill,
-            Self::Sm80BaseDecode | Self::Sm80BlockDecode | Self::Sm80Decode => Phase::Decode,
+            Self::Sm80BaseDecode { .. } | Self::Sm80BlockDecode | Self::Sm80Decode => Phase::Decode,
         }
     }
 }

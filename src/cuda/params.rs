@@ -175,9 +175,14 @@ impl Params {
         self
     }
 
+    /// The most queries that a sequence can have in this launch.
+    pub fn most_queries(&self) -> usize {
+        self.queries.min(self.max_queries) as usize
+    }
+
     /// The most rows that a sequence can have for one KV head in this launch.
     pub fn most_rows(&self) -> usize {
-        self.queries.min(self.max_queries) as usize * self.group as usize
+        self.most_queries() * self.group as usize
     }
 
     /// Whether sequences may differ in length or position, which only the device can read.

@@ -27,7 +27,8 @@ impl Block {
     /// For sequences of up to `rows` rows. `None` if the kernel cannot take them on this device.
     pub fn new(kernel: Kernel, params: &Params, rows: usize, device: &Device) -> Option<Self> {
         match kernel.family.template {
-            Template::Sm80BaseDecode => Self::base(kernel, rows, device),
+            Template::Sm80BaseDecode { multi_token: false } if params.most_queries() > 1 => None,
+            Template::Sm80BaseDecode { .. } => Self::base(kernel, rows, device),
             Template::Sm80BlockDecode => Self::on_block_formats(kernel, params, device),
             _ => Self::largest(kernel, rows, device),
         }
