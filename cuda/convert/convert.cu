@@ -128,6 +128,48 @@ struct HeadCopier {
   }
 };
 
+// Converts up to kConvertColumns neighbouring elements.
+SDPA_INLINE void convert_piece(const TensorConversion& c, const char* from, char* to, int count) {
+  const auto is_vector = [](const View& view, const char* address) {
+    const int size = element_size(view.dtype);
+    return size > 1 && view.column == size && reinterpret_cast<uint64_t>(address) % 16 == 0;
+  };
+  if (count < kConvertColumns || !is_vector(c.from, from) || !is_vector(c.to, to)) {
+    for (int i = 0; i < count; ++i, from += c.from.column, to += c.to.column) {
+      if (element_size(c.to.dtype) == 1) {
+        *to = *from;
+      } else {
+        write_float(to, c.to.dtype, read_float(from, c.from.dtype));
+      }
+    }
+    return;
+  }
+  struct alignas(16) Floats {
+    float at[kConvertColumns];
+  } values;
+  if (c.from.dtype == kF32) {
+    values = read<Floats>(from);
+  } else {
+    const uint4 bits = read<uint4>(from);
+    const uint32_t pairs[] = {bits.x, bits.y, bits.z, bits.w};
+#pragma unroll
+    for (int i = 0; i < kConvertColumns; ++i) {
+      const uint16_t half = pairs[i / 2] >> i % 2 * 16;
+      values.at[i] = c.from.dtype == kF16 ? __half2float(__ushort_as_half(half))
+                                          : __bfloat162float(__ushort_as_bfloat16(half));
+    }
+  }
+  const auto pair = [&](int i) {
+    return c.to.dtype == kF16 ? pack<f16>(values.at[i], values.at[i + 1])
+                              : pack<bf16>(values.at[i], values.at[i + 1]);
+  };
+  if (c.to.dtype == kF32) {
+    write(to, values);
+  } else {
+    write(to, uint4{pair(0), pair(2), pair(4), pair(6)});
+  }
+}
+
 }  // namespace
 
 // Sequences that share a page or a margin write the same values to it.
@@ -158,29 +200,21 @@ extern "C" __global__ void __launch_bounds__(kConvertThreads)
 
 extern "C" __global__ void __launch_bounds__(kConvertThreads)
     convert_tensor(const __grid_constant__ TensorConversion c) {
-  constexpr int kWarps = kConvertThreads / 32;
   await_earlier_kernels();
   admit_next_kernel();
   const int index = static_cast<int>(blockIdx.x / c.parts);
   const int batch = c.offsets.data ? 0 : index;
   const Interval rows =
       c.offsets.data ? packed_rows(c.offsets, index, c.rows) : Interval{0, c.rows};
-  const int runs = ceil_div(c.columns, kConvertColumns);
-  for (int64_t run = blockIdx.x % c.parts * kWarps + warp_id();
-       run < int64_t{c.heads} * rows.size() * runs; run += c.parts * kWarps) {
-    const int head = static_cast<int>(run / runs / rows.size());
-    const int row = rows.begin + static_cast<int>(run / runs % rows.size());
-    const int first = static_cast<int>(run % runs) * kConvertColumns;
-    const char* from = at(c.from, batch, head, row) + first * c.from.column;
-    char* to = at(c.to, batch, head, row) + first * c.to.column;
-    for (int i = lane_id(); i < min(c.columns - first, kConvertColumns); i += 32) {
-      const char* element = from + i * c.from.column;
-      if (element_size(c.to.dtype) == 1) {
-        to[i] = *element;
-      } else {
-        write_float(to + i * c.to.column, c.to.dtype, read_float(element, c.from.dtype));
-      }
-    }
+  const int pieces = ceil_div(c.columns, kConvertColumns);
+  for (int64_t piece = blockIdx.x % c.parts * kConvertThreads + threadIdx.x;
+       piece < int64_t{c.heads} * rows.size() * pieces; piece += c.parts * kConvertThreads) {
+    const int head = static_cast<int>(piece / pieces / rows.size());
+    const int row = rows.begin + static_cast<int>(piece / pieces % rows.size());
+    const int first = static_cast<int>(piece % pieces) * kConvertColumns;
+    convert_piece(c, at(c.from, batch, head, row) + first * c.from.column,
+                  at(c.to, batch, head, row) + first * c.to.column,
+                  min(c.columns - first, kConvertColumns));
   }
 }
 

@@ -6,8 +6,8 @@
 namespace sdpa {
 
 constexpr int32_t kConvertThreads = 256;
-constexpr int32_t kConvertColumns = 512;  // of a row, that a warp takes at a time
-constexpr int32_t kConvertKeys = 64;      // that a thread block takes at a time
+constexpr int32_t kConvertColumns = 8;  // of a row, that a thread takes at a time
+constexpr int32_t kConvertKeys = 64;    // that a thread block takes at a time
 
 // Copies a tensor into another float type, or its own 8-bit type.
 struct TensorConversion {

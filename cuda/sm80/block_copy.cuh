@@ -1,10 +1,66 @@
 // A warp's copy of 32 rows in a block format into shared memory, as they are stored.
 #pragma once
 
+#include "common/barrier.cuh"
 #include "copy.cuh"
 #include "formats/decoders.cuh"
 
 namespace sdpa {
+
+#if __CUDA_ARCH__ >= 900
+constexpr bool kHasBulkCopies = true;
+#else
+constexpr bool kHasBulkCopies = false;
+#endif
+
+// Counts the bulk copies into one stage of a warp's pipeline. Unlike cp.async, which they replace
+// from compute capability 9.0, they do not queue with the warps' reads of shared memory.
+class BulkBarrier {
+ public:
+  // A phase takes an arrival for each granule of K and of V. The whole warp calls this.
+  SDPA_INLINE void open() {
+    if constexpr (kHasBulkCopies) {
+      if (lane_id() == 0) barrier_.init(4);
+      asm volatile("fence.proxy.async;" ::: "memory");
+      __syncwarp();
+    }
+  }
+
+  // Frees its memory for other uses.
+  SDPA_INLINE void close() {
+    if constexpr (kHasBulkCopies) {
+      if (lane_id() == 0)
+        asm volatile("mbarrier.inval.shared.b64 [%0];" ::"r"(address()) : "memory");
+    }
+  }
+
+  // Arrives, and announces that `bytes` will follow.
+  SDPA_INLINE void arrive(int bytes) {
+    if constexpr (kHasBulkCopies) barrier_.arrive_expecting(bytes);
+  }
+
+  // Starts copying bytes that the L2 cache should give up first.
+  SDPA_INLINE void copy(char* to, const char* from, int bytes) {
+    if constexpr (kHasBulkCopies) {
+      asm volatile(
+          "{ .reg .b64 policy;"
+          "createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+          "[%0], [%1], %2, [%3], policy; }" ::"r"(shared_address(to)),
+          "l"(from), "r"(bytes), "r"(address())
+          : "memory");
+    }
+  }
+
+  SDPA_INLINE void await(unsigned parity) {
+    if constexpr (kHasBulkCopies) barrier_.wait(parity);
+  }
+
+ private:
+  SDPA_INLINE uint32_t address() const { return shared_address(&barrier_); }
+
+  Barrier barrier_;
+};
 
 template <int kBlocks>
 class BlockRowCopier {
@@ -18,11 +74,17 @@ class BlockRowCopier {
   SDPA_INLINE int pitch() const { return pitch_; }
 
   // Starts the copy. Lane i passes the address of row i, which becomes zeros unless it `exists`.
-  SDPA_INLINE void fetch(char* to, const char* row, bool exists) const {
+  SDPA_INLINE void fetch(char* to, const char* row, bool exists, BulkBarrier& barrier) const {
     const int in_granule = lane_id() % kGranule;
     const char* granule = from_lane(row, lane_id() - in_granule);
     const bool follows = row == granule + in_granule * pitch_ && bits(granule) % 16 == 0;
-    if (__all_sync(kAllLanes, exists && follows && bytes_ == pitch_)) {
+    const bool together = __all_sync(kAllLanes, exists && follows && bytes_ == pitch_);
+    if (in_granule == 0) barrier.arrive(together ? kGranule * pitch_ : 0);
+    if (together && kHasBulkCopies) {
+      if (in_granule == 0) barrier.copy(to + lane_id() * pitch_, row, kGranule * pitch_);
+      return;
+    }
+    if (together) {
       with_decoder(format_, [&](auto decoder) {
         in_granules<kBlocks* decltype(decoder)::kBytes>(to, granule);
       });
@@ -60,21 +122,32 @@ class BlockRowCopier {
 
   template <int kBytes>
   SDPA_INLINE void in_pieces(char* to, const char* own_row, unsigned present) const {
+    // Pieces of 2 bytes go through registers, so many are loaded before the first is stored.
+    constexpr int kAtOnce = kBytes == 2 ? 12 : 1;
     const float rows_per_byte = fast_inverse(static_cast<float>(pitch_));
-#pragma unroll 4
-    for (int first = 0; first < 32 * pitch_; first += 32 * kBytes) {
-      const int byte = first + lane_id() * kBytes;
-      const int row = static_cast<int>((static_cast<float>(byte) + 0.5f) * rows_per_byte);
-      const int column = byte - row * pitch_;
-      const char* from = from_lane(own_row, row) + column;
-      const bool stored = column < bytes_ && (present >> row & 1);
-      if constexpr (kBytes == 2) {
-        write<uint16_t>(to + byte, stored ? __ldca(reinterpret_cast<const uint16_t*>(from)) : 0);
-      } else {
-        asm volatile(
-            "cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to + byte)),
-            "l"(from), "n"(kBytes), "r"(stored ? kBytes : 0)
-            : "memory");
+    const int own = static_cast<int>(per_lane(lane_id())) * kBytes;  // or it would hold registers
+#pragma unroll(kBytes == 2 ? 1 : 2)
+    for (int first = 0; first < 32 * pitch_; first += 32 * kBytes * kAtOnce) {
+      uint16_t pieces[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int byte = first + 32 * kBytes * i + own;
+        const int row = static_cast<int>((static_cast<float>(byte) + 0.5f) * rows_per_byte);
+        const int column = byte - row * pitch_;
+        const char* from = from_lane(own_row, row) + column;
+        const bool stored = column < bytes_ && (__funnelshift_rc(present, 0, row) & 1);
+        if constexpr (kBytes == 2) {
+          pieces[i] = stored ? __ldca(reinterpret_cast<const uint16_t*>(from)) : 0;
+        } else {
+          asm volatile(
+              "cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to + byte)),
+              "l"(from), "n"(kBytes), "r"(stored ? kBytes : 0)
+              : "memory");
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce && kBytes == 2; ++i) {
+        if (first + 64 * i < 32 * pitch_) write(to + first + 64 * i + own, pieces[i]);
       }
     }
   }

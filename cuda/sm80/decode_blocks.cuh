@@ -16,6 +16,7 @@ struct BlockMetadata {
   KeyMetadata k[S::kKeys];
   KeyMetadata v[S::kKeys];
   BlockScales<S> scales;
+  alignas(128) BulkBarrier barriers[S::kStages];
 };
 
 // One warp's mainloop over its keys of each tile. It waits for no other warp.
@@ -44,6 +45,7 @@ class BlockDecodeMainloop {
     typename TwoLevelSums<S>::Totals totals;
     TwoLevelSums<S> sums(totals);
 
+    for (BulkBarrier& barrier : metadata_.barriers) barrier.open();
     KeyTile now = tiles.next();
     const PageLookup first_keys = look_up(now, own);
     KeyTile next = tiles.next();
@@ -52,7 +54,8 @@ class BlockDecodeMainloop {
     commit_copies();
     load_queries();
 #pragma unroll 1
-    for (int stage = 0; now.first < end; stage ^= 1) {
+    for (unsigned round = 0; now.first < end; ++round) {
+      const int stage = static_cast<int>(round % S::kStages);
       const KeyTile tile = now;
       const int own_key = key;
       now = next;
@@ -64,12 +67,14 @@ class BlockDecodeMainloop {
       }
       commit_copies();
       await_copies<1>();
+      metadata_.barriers[stage].await(round / S::kStages % 2);
       __syncwarp();
       attend(k_tile(stage), tile.first + own, tile.masked, own_key, sums);
       if constexpr (std::is_same_v<T, f32>) gather_state();
       sums.flush_if_due(out_, state_);
       __syncwarp();
     }
+    for (BulkBarrier& barrier : metadata_.barriers) barrier.close();
     gather_state();
     sums.finish(out_, state_);
   }
@@ -126,8 +131,10 @@ class BlockDecodeMainloop {
   SDPA_INLINE int fetch(const PageLookup& keys, int stage) const {
     const Slot slot = keys.slot(t_);
     char* k = k_tile(stage);
-    k_copier_.fetch(k, at(p_.k, 0, rows_.kv_head) + offset(p_.k, slot), keys.exists(p_));
-    v_copier_.fetch(v_tile(k), at(p_.v, 0, rows_.kv_head) + offset(p_.v, slot), keys.exists(p_));
+    k_copier_.fetch(k, at(p_.k, 0, rows_.kv_head) + offset(p_.k, slot), keys.exists(p_),
+                    metadata_.barriers[stage]);
+    v_copier_.fetch(v_tile(k), at(p_.v, 0, rows_.kv_head) + offset(p_.v, slot), keys.exists(p_),
+                    metadata_.barriers[stage]);
     return keys.exists(p_) ? keys.key : -1;
   }
 

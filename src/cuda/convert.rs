@@ -69,8 +69,8 @@ impl TensorCopy {
     ) -> Result<Self> {
         let view = reserve(needs, [batches, heads, rows], columns, dtype);
         let (offsets, batches) = packed.unwrap_or((View::default(), batches));
-        let runs = heads * rows * columns.div_ceil(CONVERT_COLUMNS as usize);
-        let parts = parts(runs.div_ceil(CONVERT_THREADS as usize / 32), batches);
+        let pieces = heads * rows * columns.div_ceil(CONVERT_COLUMNS as usize);
+        let parts = parts(pieces.div_ceil(CONVERT_THREADS as usize), batches);
         let shape = Shape::new(batches * parts, CONVERT_THREADS as usize, 0)?;
         let [_, heads, rows, columns] = extent.map(|size| size as i32);
         let parts = parts as i32;

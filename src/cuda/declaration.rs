@@ -149,9 +149,9 @@ impl Tile {
     }
 
     /// What each of them keeps ahead of its pipeline: the metadata of a fragment's rows and of a
-    /// tile's keys, and an f32 and an f16 scale for each block.
+    /// tile's keys, an f32 and an f16 scale for each block, and a line for the stages' barriers.
     pub fn block_metadata_bytes(&self) -> usize {
-        16 * 48 + self.keys * (2 * 16 + self.key_dim / 32 * 6)
+        16 * 48 + self.keys * (2 * 16 + self.key_dim / 32 * 6) + 128
     }
 
     /// The channels of V that one sm80 block takes. Larger heads are sliced among blocks.
