@@ -8,7 +8,7 @@ use std::time::Duration;
 use criterion::{Criterion, Throughput};
 use custom_sdpa::{Attention, Context, CpuOptions, Element, Tensor, TensorMut, bf16, f16};
 
-const PATHS: [&str; 9] = [
+const PATHS: &[&str] = &[
     "scalar",
     "avx2",
     "avx2-vnni",
@@ -30,7 +30,7 @@ const SHAPES: [(&str, usize, usize); 3] =
 fn bench<T: Element, O: Element + Default>(criterion: &mut Criterion, from_f32: fn(f32) -> T) {
     let random =
         |count: usize| (0..count).map(|_| from_f32(fastrand::f32() - 0.5)).collect::<Vec<T>>();
-    for path in PATHS {
+    for &path in PATHS {
         let mut options = CpuOptions::default();
         (options.threads, options.isa) = (1, Some(path));
         let Some(mut context) =
