@@ -9,6 +9,7 @@
 #include "combine.cuh"
 #include "nonfinite_values.cuh"
 #include "shape.cuh"
+#include "two_level_sums.cuh"
 
 namespace sdpa {
 
@@ -19,7 +20,7 @@ class BaseDecodeMainloop {
   static constexpr int kTileBytes = S::kKeys * S::kKeyBytes;
   static constexpr int kPipelineBytes = S::kStages * 2 * kTileBytes;
 
-  Softmax<typename S::Type> softmax;
+  Softmax<typename S::Type> softmax[1];
   float out[1][S::kDim / 2] = {};
 
   SDPA_INLINE BaseDecodeMainloop(const Params& p, const Tiling& t, const RowTile& rows,
@@ -47,6 +48,8 @@ class BaseDecodeMainloop {
 
     typename Nonfinite::Marks marks;
     Nonfinite nonfinite(marks);
+    typename TwoLevelSums<S>::Totals totals;
+    TwoLevelSums<S> sums(totals, kv_iter_.steps.begin);
     Source next = locate(second, first + kStride);
     PageLookup later = look_up(first + 2 * kStride);
 #pragma unroll 1
@@ -59,8 +62,10 @@ class BaseDecodeMainloop {
         next = locate(later, first + 2 * kStride);
         later = look_up(first + 3 * kStride);
       }
+      if (sums.due_before(first)) sums.flush(out, softmax);
       attend(stage, first, present, nonfinite);
     }
+    sums.finish(out, softmax);
     nonfinite.apply(out);
   }
 
@@ -143,7 +148,7 @@ class BaseDecodeMainloop {
     }
 
     float rescale[2];
-    softmax.step(scores[0], rescale, headroom_);
+    softmax[0].step(scores[0], rescale, headroom_);
     if (__any_sync(kAllLanes, rescale[0] != 1.0f || rescale[1] != 1.0f))
       scale_rows(out[0], rescale);
     await_copies<2>();
@@ -202,7 +207,7 @@ SDPA_INLINE void base_decode(const Params& p, const Tiling& t, const Split& spli
         float* own = parts.at(0, warp_id());
         WarpMainloop mainloop(p, t, rows, kv_iter, reinterpret_cast<char*>(own));
         mainloop.run();
-        save_fragment<S>(own, parts.row_pitch, rows.count, mainloop.softmax, mainloop.out[0]);
+        save_fragment<S>(own, parts.row_pitch, rows.count, mainloop.softmax[0], mainloop.out[0]);
         combiner.run(rows, kv_split, 0, parts);
       });
 }

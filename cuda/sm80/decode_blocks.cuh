@@ -43,7 +43,7 @@ class BlockDecodeMainloop {
     const int end = kv_iter_.steps.end - own;
     MaskedTileIterator tiles(p_, t_, rows_, kv_iter_.steps, blockDim.x / 32 * S::kKeys);
     typename TwoLevelSums<S>::Totals totals;
-    TwoLevelSums<S> sums(totals);
+    TwoLevelSums<S> sums(totals, kv_iter_.steps.begin);
 
     for (BulkBarrier& barrier : metadata_.barriers) barrier.open();
     KeyTile now = tiles.next();
@@ -69,9 +69,13 @@ class BlockDecodeMainloop {
       await_copies<1>();
       metadata_.barriers[stage].await(round / S::kStages % 2);
       __syncwarp();
+      if (sums.due_before(tile.first)) {
+        gather_state();
+        sums.flush(out_, state_);
+      }
       attend(k_tile(stage), tile.first + own, tile.masked, own_key, sums);
       if constexpr (std::is_same_v<T, f32>) gather_state();
-      sums.flush_if_due(out_, state_);
+      if (sums.due_by_count()) sums.flush(out_, state_);
       __syncwarp();
     }
     for (BulkBarrier& barrier : metadata_.barriers) barrier.close();

@@ -48,7 +48,7 @@ class Mainloop {
     if (owns_rows) fetch_queries<S>(p_, t_, rows_, first_row(), q_.from(first_row()));
 
     typename TwoLevelSums<S>::Totals totals;
-    TwoLevelSums<S> sums(totals);
+    TwoLevelSums<S> sums(totals, kv_iter.steps.begin);
     typename Nonfinite::Marks marks;
     Nonfinite nonfinite(marks);
 
@@ -86,16 +86,24 @@ class Mainloop {
 #pragma unroll 1
       for (int key = begin; key < end && has_rows; key += S::kKeys) {
         const int first = tile.first + key;
+        if (sums.due_before(first)) {
+          if constexpr (S::kBytes) scale_rows(out[0], out_units);
+          sums.flush(out, softmax);
+        }
         attend(k_tile(round).from(key), v_tile(round).from(key),
                {first, rows_.sequence.keys, tile.masked, !kv_iter.full.covers(first, S::kKeys)},
                has_nonfinite, nonfinite, sums);
-        if (key + S::kKeys < end || kv_iter.steps.end - tile.first > tile_keys_)
-          sums.flush_if_due(out, softmax);
+        const bool more = key + S::kKeys < end || kv_iter.steps.end - tile.first > tile_keys_;
+        if (more && sums.due_by_count()) sums.flush(out, softmax);
         if (kWarpKeys < S::kKeys) break;  // it took the whole tile
       }
       synchronize(false);
     }
     await_copies<0>();
+    if (SDPA_RARELY(S::kBytes && sums.has_totals())) {
+      scale_rows(out[0], out_units);
+      out_units[0] = out_units[1] = 1.0f;
+    }
     sums.finish(out, softmax);
     nonfinite.apply(out);
   }

@@ -6,12 +6,14 @@
 namespace sdpa {
 
 // Probabilities are scaled by 2^-headroom until the epilogue, so that a row's add up to less than 1
-// and the unnormalised output cannot overflow, however large the values. f16 values need none.
+// and the unnormalised output cannot overflow, however large the values. With f16 values it never
+// can, so there they are raised instead, to keep a long tail of small ones above f16's subnormals.
 template <class T>
 SDPA_INLINE int headroom(const Sequence& sequence) {
   constexpr int kSpareBits = 2;  // the f32 softmax lets a probability reach e
+  constexpr int kF16Headroom = -10;  // FoldedSoftmax may round a probability up by 2^4
   const int keys = sequence.visible(sequence.queries - 1).end;
-  return std::is_same_v<T, f16> ? 0 : 32 - __clz(keys) + kSpareBits;
+  return std::is_same_v<T, f16> ? kF16Headroom : 32 - __clz(keys) + kSpareBits;
 }
 
 SDPA_INLINE float power_of_two(int exponent) { return __int_as_float((127 + exponent) << 23); }
@@ -24,6 +26,11 @@ struct RunningState {
 
   // The whole warp calls this together.
   SDPA_INLINE SoftmaxState state(int half) const { return {max[half], row_sum<Lanes>(sum[half])}; }
+
+  // What takes a sum from an earlier row max to this one.
+  SDPA_INLINE float factor_from(float previous, int half) const {
+    return weight(previous, safe_max(max[half]));
+  }
 
  protected:
   template <int N>
@@ -49,7 +56,7 @@ struct Softmax : RunningState<Lanes> {
       const float previous = max[half];
       max[half] = raised(previous, this->tile_max(scores, half));
       shift[half] = safe_max(max[half]);
-      rescale[half] = weight(previous, shift[half]);
+      rescale[half] = this->factor_from(previous, half);
       sum[half] *= rescale[half];
     }
 #pragma unroll
@@ -90,8 +97,7 @@ struct FoldedSoftmax : RunningState<MmaLanes> {
       const float top = safe_max(max[half]);
       scale[half] = limit_scale(scale_log2, top);
       shift[half] = fmaf(top, scale[half], static_cast<float>(headroom));
-      rescale[half] =
-          fast_exp2(fmaf(previous, scale[half], static_cast<float>(headroom)) - shift[half]);
+      rescale[half] = factor_from(previous, half, scale_log2, headroom);
       sum[half] *= rescale[half];
     }
 #pragma unroll
@@ -99,6 +105,14 @@ struct FoldedSoftmax : RunningState<MmaLanes> {
       scores[i] = fast_exp2(fmaf(scores[i], scale[half_of(i)], -shift[half_of(i)]));
       sum[half_of(i)] += scores[i];
     }
+  }
+
+  // What takes a sum from an earlier row max to this one.
+  SDPA_INLINE float factor_from(float previous, int half, float scale_log2, int headroom) const {
+    const float top = safe_max(max[half]);
+    const float scale = limit_scale(scale_log2, top);
+    const auto bits = static_cast<float>(headroom);
+    return fast_exp2(fmaf(previous, scale, bits) - fmaf(top, scale, bits));
   }
 
  private:

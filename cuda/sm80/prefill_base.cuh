@@ -7,6 +7,7 @@
 #include "epilogue.cuh"
 #include "nonfinite_values.cuh"
 #include "shape.cuh"
+#include "two_level_sums.cuh"
 
 namespace sdpa {
 
@@ -136,10 +137,13 @@ SDPA_INLINE void base_mainloop(const Tiling& t, const RowTile& rows, Operands op
   const int headroom_bits = headroom<typename S::Type>(rows.sequence);
   typename NonfiniteValues<S>::Marks marks;
   NonfiniteValues<S> nonfinite(marks);
+  typename TwoLevelSums<S>::Totals totals;
+  TwoLevelSums<S> sums(totals, keys.begin);
   FoldedSoftmax softmax[S::kFragments];
   float out[S::kFragments][S::kColumns / 2] = {};
   for (int left = keys.end - keys.begin; left > 0; left -= kKeys) {
     const int first = keys.end - left;
+    if (sums.due_before(first)) sums.flush(out, softmax, operands.scale(), headroom_bits);
     await_copies<0>();
     __syncthreads();
     v_reader.fetch(v, first, keys.end);
@@ -170,6 +174,7 @@ SDPA_INLINE void base_mainloop(const Tiling& t, const RowTile& rows, Operands op
     }
     Products<typename S::Type>::add_values(out, scores, v);
   }
+  sums.finish(out, softmax, operands.scale(), headroom_bits);
   nonfinite.apply(out);
 #pragma unroll
   for (int m = 0; m < S::kFragments; ++m)

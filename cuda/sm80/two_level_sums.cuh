@@ -1,9 +1,9 @@
-// Two-level accumulation for f32. A running f32 sum stops taking in terms below 2^-24 of itself,
-// which on a long row loses far more than f32's bound allows.
+// Two-level accumulation. A running f32 sum stops taking in terms below 2^-24 of itself, and the
+// tensor cores cut each term short as they add it. On a long row either loses more than the output
+// type's bound allows.
 //
-// So every kKeysPerFlush keys the mainloop's accumulators are added to totals in local memory, as
-// the registers are full. What that addition rounds off stays in the accumulators (Kahan's
-// summation), so the error does not grow with the length of the row.
+// So the mainloop's accumulators are now and then flushed: added to totals in local memory, as the
+// registers are full.
 #pragma once
 
 #include <cfloat>
@@ -27,70 +27,90 @@ class TwoLevelSums {
   };
   using Totals = Total[2 * S::kFragments];
 
-  // `totals` needs no initial value. It is a separate object so that it alone goes to memory: an
-  // offset that the compiler cannot see through keeps it out of the registers.
-  SDPA_INLINE explicit TwoLevelSums(Totals& totals) : totals_(totals + uniform(0)) {}
+  // `totals` needs no initial value. It is a separate object so that it alone goes to memory.
+  SDPA_INLINE TwoLevelSums(Totals& totals, int first_step)
+      : totals_(totals), progress_(kF32 ? 0 : first_step + kStepsPerFlush) {}
 
-  // Counts a step of S::kKeys keys, unless all are hidden: whether such a step is made at all can
-  // depend on the rest of the batch, and a row's bits must not.
+  // Counts a step of S::kKeys keys in f32, unless all are hidden: whether such a step is made at
+  // all can depend on the rest of the batch, and a row's bits must not.
   template <int N>
   SDPA_INLINE void count(const float (&logits)[S::kFragments][N], bool may_hide) {
-    if (!kEnabled) return;
+    if (!kF32) return;
     bool visible = !may_hide;
     if (may_hide) {
 #pragma unroll
       for (int i = 0; i < S::kFragments * N; ++i) visible |= logits[i / N][i % N] != -INFINITY;
     }
-    keys_ += __any_sync(kAllLanes, visible) ? S::kKeys : 0;
+    progress_ += __any_sync(kAllLanes, visible) ? S::kKeys : 0;
   }
 
-  // Called between steps.
-  template <class State>
-  SDPA_INLINE void flush_if_due(Out& out, State (&softmax)[S::kFragments]) {
-    if (SDPA_RARELY(kEnabled && keys_ >= kKeysPerFlush)) flush(out, softmax);
+  // Whether f32 sums are to be flushed after the step that was last counted.
+  SDPA_INLINE bool due_by_count() {
+    if (!SDPA_RARELY(kF32 && progress_ >= kKeysPerF32Flush)) return false;
+    progress_ = 0;
+    return true;
   }
 
-  // Leaves the whole sums in the accumulators.
-  template <class State>
-  SDPA_INLINE void finish(Out& out, State (&softmax)[S::kFragments]) {
-    if (!kEnabled || !has_totals_) return;
-    for_each_sum(out, softmax, [](float& total, float factor, float& accumulator) {
-      accumulator = fmaf(total, factor, accumulator);
-    });
+  // Whether 16-bit sums are to be flushed before `step`. There a second flush changes nothing, so
+  // the position alone can decide.
+  SDPA_INLINE bool due_before(unsigned step) {
+    if (!SDPA_RARELY(!kF32 && step >= progress_)) return false;
+    progress_ = step + kStepsPerFlush - (step - progress_) % kStepsPerFlush;
+    return true;
   }
 
- private:
-  static constexpr bool kEnabled = std::is_same_v<typename S::Type, f32>;
-  static constexpr int kKeysPerFlush = 128;  // whose roundings add up to 7.6e-6 at worst
+  SDPA_INLINE bool has_totals() const { return has_totals_; }
 
-  template <class State>
-  SDPA_INLINE void flush(Out& out, State (&softmax)[S::kFragments]) {
+  // `scale` is whatever else State::factor_from takes.
+  template <class State, class... Scale>
+  SDPA_INLINE void flush(Out& out, State (&softmax)[S::kFragments], Scale... scale) {
+    Total* const totals = in_memory();
     if (!has_totals_) {
 #pragma unroll
-      for (int row = 0; row < 2 * S::kFragments; ++row) totals_[row] = {{}, 0.0f, -INFINITY};
+      for (int row = 0; row < 2 * S::kFragments; ++row) totals[row] = {{}, 0.0f, -INFINITY};
     }
-    for_each_sum(out, softmax, [](float& total, float factor, float& accumulator) {
+    const auto add = [](float& total, float factor, float& accumulator) {
       const float sum = fmaf(total, factor, accumulator);
-      // An infinite sum leaves NaN here, which fmaxf drops, so that the infinity survives.
-      accumulator = fmaxf(accumulator - fmaf(-total, factor, sum), -FLT_MAX);
+      // f32 keeps what the addition rounds off (Kahan's summation). An infinite sum leaves NaN
+      // there, which fmaxf drops, so that the infinity survives.
+      accumulator = kF32 ? fmaxf(accumulator - fmaf(-total, factor, sum), -FLT_MAX) : 0.0f;
       total = sum;
-    });
+    };
+    for_each_sum(totals, out, softmax, add, scale...);
 #pragma unroll
     for (int row = 0; row < 2 * S::kFragments; ++row)
-      totals_[row].max = softmax[row / 2].max[row % 2];
-    keys_ = 0;
+      totals[row].max = softmax[row / 2].max[row % 2];
     has_totals_ = true;
   }
 
+  // Leaves the whole sums in the accumulators.
+  template <class State, class... Scale>
+  SDPA_INLINE void finish(Out& out, State (&softmax)[S::kFragments], Scale... scale) {
+    if (!SDPA_RARELY(has_totals_)) return;
+    const auto add = [](float& total, float factor, float& accumulator) {
+      accumulator = fmaf(total, factor, accumulator);
+    };
+    for_each_sum(in_memory(), out, softmax, add, scale...);
+  }
+
+ private:
+  static constexpr bool kF32 = std::is_same_v<typename S::Type, f32>;
+  static constexpr unsigned kKeysPerF32Flush = 128;  // whose roundings add up to 7.6e-6 at worst
+  static constexpr unsigned kStepsPerFlush = 16384;  // whose truncations add up to about 2.4e-4
+
+  // An offset that the compiler cannot see through keeps the totals out of the registers.
+  SDPA_INLINE Total* in_memory() const { return totals_ + uniform(0); }
+
   // Calls visit(total, factor, accumulator), where `factor` takes the total to the current row max.
-  template <class State, class Visit>
-  SDPA_INLINE void for_each_sum(Out& out, State (&softmax)[S::kFragments], Visit visit) {
+  template <class State, class Visit, class... Scale>
+  static SDPA_INLINE void for_each_sum(Total* totals, Out& out, State (&softmax)[S::kFragments],
+                                       Visit visit, Scale... scale) {
 #pragma unroll
     for (int row = 0; row < 2 * S::kFragments; ++row) {
       const int m = row / 2;
       const int half = row % 2;
-      Total& total = totals_[row];
-      const float factor = weight(total.max, safe_max(softmax[m].max[half]));
+      Total& total = totals[row];
+      const float factor = softmax[m].factor_from(total.max, half, scale...);
       visit(total.sum, factor, softmax[m].sum[half]);
 #pragma unroll
       for (int i = 0; i < kOut / 8; ++i) {
@@ -105,8 +125,8 @@ class TwoLevelSums {
     }
   }
 
-  Total* totals_;
-  int keys_ = 0;  // since the last flush
+  Totals& totals_;
+  unsigned progress_;  // in f32 the keys since the last flush; otherwise the step of the next
   bool has_totals_ = false;
 };
 

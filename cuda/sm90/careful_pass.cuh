@@ -11,6 +11,7 @@
 #include "products.cuh"
 #include "score_modifiers.cuh"
 #include "tile_scheduler.cuh"
+#include "two_level_sums.cuh"
 
 namespace sdpa::hopper {
 
@@ -18,8 +19,9 @@ namespace sdpa::hopper {
 template <class Config>
 class CarefulWorkTile {
  public:
-  SDPA_INLINE CarefulWorkTile(const Call& call, Shared<Config>& shared, const WorkTile& work)
-      : call_(call), shared_(shared), work_(work) {
+  SDPA_INLINE CarefulWorkTile(const Call& call, Shared<Config>& shared, const WorkTile& work,
+                              TwoLevelSums<Config>& long_rows)
+      : call_(call), shared_(shared), work_(work), long_rows_(long_rows) {
     pv_.restart();
   }
 
@@ -59,6 +61,8 @@ class CarefulWorkTile {
     pv_.rescale(rescale, shared_);
     softmax_.exponentiate(scores, scale);
     softmax_.add(scores);
+    if (SDPA_RARELY(metadata.flushes()))
+      long_rows_.flush(work_, metadata, pv_.finish(shared_), softmax_, scale.unfolded);
     const float unit = power_of_two(-headroom());
     scale_rows(scores, {unit, unit});
     pv_.set_probabilities(scores);
@@ -67,8 +71,9 @@ class CarefulWorkTile {
     pv_.promote(shared_, metadata);
   }
 
-  SDPA_INLINE void finish() {
+  SDPA_INLINE void finish(const ScoreModifier<Config>& modifier) {
     const Params& p = call_.params;
+    long_rows_.finish(work_, pv_.finish(shared_), softmax_, modifier.unfolded());
     epilogue<Config>(call_, work_, pv_.finish(shared_), softmax_, power_of_two(headroom()));
     // A row whose softmax is NaN must stay NaN throughout.
     const bool is_nan[2] = {isnan(softmax_.state(0, false).sum),
@@ -84,7 +89,7 @@ class CarefulWorkTile {
   }
 
  private:
-  using Softmax = CarefulSoftmax<Config::kKeyBias>;
+  using Softmax = CarefulSoftmax<typename Config::Value, Config::kKeyBias>;
 
   // Probabilities are divided by 2 to this power, so that their sum is under 1 and P·V cannot
   // overflow. With f16 values it never can.
@@ -100,6 +105,7 @@ class CarefulWorkTile {
   const Call& call_;
   Shared<Config>& shared_;
   const WorkTile& work_;
+  TwoLevelSums<Config>& long_rows_;
   Softmax softmax_;
   NonfiniteValues<Config> nonfinite_;
   ProbabilitiesTimesValues<Config> pv_;
@@ -109,13 +115,14 @@ class CarefulWorkTile {
 template <class Config>
 SDPA_INLINE void careful_pass(const Call& call, Shared<Config>& shared, int group) {
   ScoreModifier<Config> modifier(call, shared, group);
+  TwoLevelSums<Config> long_rows;
   uint32_t step = 0;
 #pragma unroll 1
   for (uint32_t count = 0;; ++count) {
     shared.work_pipeline.wait(count);
     if (shared.work(count).tiles == 0) return;
     shared.q_pipeline.wait(count);
-    CarefulWorkTile<Config> tile(call, shared, shared.work(count));
+    CarefulWorkTile<Config> tile(call, shared, shared.work(count), long_rows);
     tile.rescale_queries();
 #pragma unroll 1
     for (bool last = false; !last; ++step) {
@@ -128,7 +135,7 @@ SDPA_INLINE void careful_pass(const Call& call, Shared<Config>& shared, int grou
       last = metadata.last();
     }
     shared.q_pipeline.release_after_loads(count);
-    tile.finish();
+    tile.finish(modifier);
     shared.work_pipeline.release_by_lane(count);
   }
 }
@@ -172,6 +179,7 @@ template <class Config>
 SDPA_INLINE void unquantized_pass(const Call& call, Shared<Config>& shared, int group,
                                   unsigned index) {
   ScoreModifier<Config> modifier(call, shared, group);
+  TwoLevelSums<Config> long_rows;
   WorkTile& work = shared.work(0);
 #pragma unroll 1
   for (; index != shared.queue.kEnd; index = shared.queue.after(call.schedule, index)) {
@@ -181,7 +189,7 @@ SDPA_INLINE void unquantized_pass(const Call& call, Shared<Config>& shared, int 
       if (elect_one()) work = next;
     }
     sync_consumers<Config::kConsumers>();
-    CarefulWorkTile<Config> tile(call, shared, work);
+    CarefulWorkTile<Config> tile(call, shared, work, long_rows);
 #pragma unroll 1
     for (int i = 0; i < work.tiles; ++i) {
       const auto metadata = TileMetadata::of<Config::kKeys>(work, i, i + 1 == work.tiles);
@@ -189,7 +197,7 @@ SDPA_INLINE void unquantized_pass(const Call& call, Shared<Config>& shared, int 
       if (i == 0) tile.rescale_queries();
       tile.add(modifier, metadata, group, 0);
     }
-    tile.finish();
+    tile.finish(modifier);
   }
 }
 

@@ -5,6 +5,7 @@
 #include "epilogue.cuh"
 #include "products.cuh"
 #include "score_modifiers.cuh"
+#include "two_level_sums.cuh"
 
 namespace sdpa::hopper {
 
@@ -27,7 +28,7 @@ class Mainloop {
   }
 
  private:
-  using Softmax = LazySoftmax<ScoresOf<Config>, Config::kFp8Values, Config::kKeyBias>;
+  using Softmax = LazySoftmax<ScoresOf<Config>, typename Config::Value, Config::kKeyBias>;
 
   // The mainloop without overlap inside a warpgroup, so that scores and probabilities can share
   // registers. Left alone, the warpgroups fall into step and leave the tensor cores idle together,
@@ -56,23 +57,36 @@ class Mainloop {
   // The overlapped mainloop: Q·K of each KV tile is issued with P·V of the one before, across work
   // tiles too, and the warpgroups ping-pong the tensor cores.
   SDPA_INLINE void run_overlapped() {
+    static_assert(!Config::kFp8Values, "a flush would add the promoted sums twice");
+    TwoLevelSums<Config> long_rows;
     if (!begin_work()) return;
     overlapped_step<true, false>();
     while (true) {
       pv_.restart();
       while (!metadata_.last()) {
-        if (overlapped_step<false, true>()) pv_.rescale(rescale_, shared_);
-        pv_.promote(shared_, metadata_);
+        do {
+          if (overlapped_step<false, true>()) pv_.rescale(rescale_, shared_);
+          pv_.promote(shared_, metadata_);
+        } while (!(metadata_.flags & (TileMetadata::kLast | TileMetadata::kFlush)));
+        if (SDPA_RARELY(metadata_.flushes())) {
+          long_rows.flush(shared_.work(work_tiles_), metadata_, pv_.finish(shared_), softmax_,
+                          modifier_.unfolded());
+        }
       }
-      const Softmax finished = softmax_;
+      Softmax finished = softmax_;
+      const auto finish = [&] {
+        long_rows.finish(shared_.work(work_tiles_ - 1), pv_.finish(shared_), finished,
+                         modifier_.unfolded());
+        finish_work(finished);
+      };
       ++work_tiles_;
       if (!begin_work()) {
         issue_values();
         await_values();
-        return finish_work(finished);
+        return finish();
       }
       overlapped_step<true, true>();
-      finish_work(finished);
+      finish();
     }
   }
 

@@ -214,6 +214,8 @@ class ScoreModifier {
     return scale;
   }
 
+  SDPA_INLINE bool unfolded() const { return Config::kGeneral && call_.schedule.unfolded; }
+
  private:
   SDPA_INLINE Scale make_logits(Scores& scores, const TileMetadata& metadata, uint32_t step) {
     const Params& p = call_.params;
@@ -262,8 +264,6 @@ class ScoreModifier {
   SDPA_INLINE const float4* own_key_bias(uint32_t step) const {
     return shared_.key_bias[shared_.k_pipeline.stage(step)] + MmaLanes::quad();
   }
-
-  SDPA_INLINE bool unfolded() const { return Config::kGeneral && call_.schedule.unfolded; }
 
   const Call& call_;
   Shared<Config>& shared_;

@@ -13,6 +13,7 @@ struct alignas(16) TileMetadata {
   static constexpr uint32_t kRightEdge = 4;  // some row's visible keys end inside it
   static constexpr uint32_t kMasked = 8;     // a tile of the mask comes with it
   static constexpr uint32_t kPromote = 16;   // the e4m3 accumulator is promoted to f32 after it
+  static constexpr uint32_t kFlush = 32;     // a long row's accumulators are flushed before its P·V
 
   int first_key;
   uint32_t flags;
@@ -23,10 +24,12 @@ struct alignas(16) TileMetadata {
   static SDPA_INLINE TileMetadata of(const WorkTile& work, int tile, bool last) {
     const int first = work.first_key<kKeys>(tile);
     return {first, (last ? kLast : 0) | (first < work.open.begin ? kLeftEdge : 0) |
-                       (first + kKeys > work.open.end ? kRightEdge : 0)};
+                       (first + kKeys > work.open.end ? kRightEdge : 0) |
+                       (tile > 0 && tile % kTilesPerFlush == 0 ? kFlush : 0)};
   }
 
   SDPA_INLINE bool last() const { return flags & kLast; }
+  SDPA_INLINE bool flushes() const { return flags & kFlush; }
   SDPA_INLINE bool has_edge() const { return flags & (kLeftEdge | kRightEdge); }
 };
 

@@ -81,15 +81,26 @@ template <class Config>
 using ScoresOf =
     std::conditional_t<std::is_same_v<typename Config::Key, int8_t>, IntegerScores, FloatScores>;
 
-// The softmax state of a lane's two rows. kFp8 keeps the probabilities near the top of e4m3's short
-// range. With kExponents the factor is 1, so a row max of 0 saves an instruction for each score,
-// and is taken wherever f16 allows it.
-template <class Scores, bool kFp8, bool kExponents, bool kCareful = false>
+// What two-level accumulation has taken out of a lane's two sums, and the row max at the time.
+struct SoftmaxTotals {
+  float sum[2];
+  float max[2];
+  float center[2];  // the careful pass's
+};
+
+// The softmax state of a lane's two rows, whose probabilities are rounded to P. In e4m3 and f16 they
+// are kept near the top of the range, or a long tail of small ones would be lost. With kExponents
+// the factor is 1, so in bf16 a row max of 0 saves an instruction for each score.
+template <class Scores, class P, bool kExponents, bool kCareful = false>
 class LazySoftmax {
+  static constexpr bool kFp8 = sizeof(P) == 1;
+  static constexpr bool kF16 = std::is_same_v<P, f16>;
+  static constexpr bool kPrefersZero = kExponents && !kF16;
+
  public:
   // A row's largest exponent starts kStart above max_, and may rise to kLimit above it.
-  static constexpr float kStart = kFp8 ? 6.0f : 0.0f;
-  static constexpr float kLimit = kFp8 ? 8.8f : (kExponents ? 14.0f : 8.0f);
+  static constexpr float kStart = kFp8 ? 6.0f : (kF16 ? 7.0f : 0.0f);
+  static constexpr float kLimit = kFp8 ? 8.8f : (kF16 ? 15.0f : (kExponents ? 14.0f : 8.0f));
 
   // Keeps the row max near a tile's scores. If it returns true, which the whole warp does
   // together, the output so far must be multiplied by `rescale`.
@@ -103,7 +114,7 @@ class LazySoftmax {
   // Turns the scores that update() has seen into probabilities.
   template <int N>
   SDPA_INLINE void exponentiate(float (&scores)[N], const Scale& scale) const {
-    if constexpr (kExponents && !kCareful) {
+    if constexpr (kPrefersZero && !kCareful) {
       if (__any_sync(kAllLanes, max_[0] != 0.0f || max_[1] != 0.0f)) subtract(scores);
 #pragma unroll
       for (int i = 0; i < N; ++i) scores[i] = fast_exp2(scores[i]);
@@ -133,6 +144,24 @@ class LazySoftmax {
     for (int i = 0; i < N; ++i) sum_[half_of(i)] += probabilities[i];
   }
 
+  // Starts the sums afresh.
+  SDPA_INLINE SoftmaxTotals take_totals() {
+    const SoftmaxTotals totals = {{sum_[0], sum_[1]}, {max_[0], max_[1]}};
+    sum_[0] = sum_[1] = 0.0f;
+    return totals;
+  }
+
+  // Adds them back, and returns the factors that take their output to the current row max.
+  SDPA_INLINE float2 add_totals(const SoftmaxTotals& totals, bool unfolded) {
+    float factor[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      factor[half] = fast_exp2((totals.max[half] - max_[half]) * (unfolded ? kLog2e : 1.0f));
+      sum_[half] = fmaf(totals.sum[half], factor[half], sum_[half]);
+    }
+    return {factor[0], factor[1]};
+  }
+
   // A row's final state. Called by a whole warp.
   SDPA_INLINE SoftmaxState state(int half, bool unfolded) const {
     const float total = row_sum(sum_[half]);
@@ -148,6 +177,11 @@ class LazySoftmax {
     for (int i = 0; i < N; ++i) scores[i] -= max_[half_of(i)];
   }
 
+  // kStart or kLimit, in the scores' own units. Only f16 lacks the range to read them as either.
+  static SDPA_INLINE float in_units(float bits, const Scale& scale) {
+    return kF16 && scale.unfolded ? bits * kLn2 : bits;
+  }
+
   SDPA_INLINE float excess(float score, int half, const Scale& scale) const {
     return fmaf(score, scale.factor[half], -max_[half]);
   }
@@ -155,8 +189,8 @@ class LazySoftmax {
   // Whether the row max may have to rise. A NaN counts, since it may have displaced the bound of
   // the lane's other scores.
   SDPA_INLINE bool may_exceed(float2 bound, const Scale& scale) const {
-    const bool within[2] = {excess(bound.x, 0, scale) <= kLimit,
-                            excess(bound.y, 1, scale) <= kLimit};
+    const float limit = in_units(kLimit, scale);
+    const bool within[2] = {excess(bound.x, 0, scale) <= limit, excess(bound.y, 1, scale) <= limit};
     return !__all_sync(kAllLanes, within[0] && within[1]);
   }
 
@@ -167,10 +201,10 @@ class LazySoftmax {
     for (int half = 0; half < 2; ++half) {
       const float max = row_max(half == 0 ? lane_max.x : lane_max.y);
       const float previous = max_[half];
-      if (excess(max, half, scale) > kLimit) {
+      if (excess(max, half, scale) > in_units(kLimit, scale)) {
         const float exponent = max * scale.factor[half];
-        const bool zero_serves = kExponents && exponent >= kLowestStart && exponent <= kLimit;
-        max_[half] = zero_serves ? 0.0f : fmaf(max, scale.factor[half], -kStart);
+        const bool zero_serves = kPrefersZero && exponent >= kLowestStart && exponent <= kLimit;
+        max_[half] = zero_serves ? 0.0f : fmaf(max, scale.factor[half], -in_units(kStart, scale));
         moved = true;
       }
       rescale[half] = fast_exp2((previous - max_[half]) * (scale.unfolded ? kLog2e : 1.0f));
@@ -190,8 +224,8 @@ constexpr float kLargestFoldedExponent = 0x1p22f;
 
 // The careful pass's softmax state. A row whose exponents are too large for the row max has its
 // largest score subtracted before the factor is applied.
-template <bool kExponents>
-class CarefulSoftmax : public LazySoftmax<FloatScores, false, kExponents, true> {
+template <class P, bool kExponents>
+class CarefulSoftmax : public LazySoftmax<FloatScores, P, kExponents, true> {
  public:
   // Comes before update().
   template <int N>
@@ -212,6 +246,23 @@ class CarefulSoftmax : public LazySoftmax<FloatScores, false, kExponents, true> 
     }
 #pragma unroll
     for (int i = 0; i < N; ++i) scores[i] -= center_[half_of(i)];
+  }
+
+  SDPA_INLINE SoftmaxTotals take_totals() {
+    SoftmaxTotals totals = CarefulSoftmax::LazySoftmax::take_totals();
+    totals.center[0] = center_[0];
+    totals.center[1] = center_[1];
+    return totals;
+  }
+
+  SDPA_INLINE float2 add_totals(SoftmaxTotals totals, bool unfolded) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      // A row that had seen nothing had no center yet.
+      if (totals.max[half] == -FLT_MAX) continue;
+      totals.max[half] = fmaf(totals.center[half] - center_[half], factor_, totals.max[half]);
+    }
+    return CarefulSoftmax::LazySoftmax::add_totals(totals, unfolded);
   }
 
   SDPA_INLINE SoftmaxState state(int half, bool unfolded) const {

@@ -89,6 +89,7 @@ class NonEmptyTiles {
 
  private:
   static constexpr int kTiles = 256;
+  static_assert(kTiles <= kTilesPerFlush, "no tile that flushes may be skipped");
 
   static SDPA_INLINE unsigned flags_of(const Schedule& schedule, const WorkTile& work, int tile) {
     const View& blocks = schedule.mask_blocks;

@@ -6,6 +6,9 @@
 
 namespace sdpa::hopper {
 
+// The KV tiles that one accumulator takes: see two_level_sums.cuh.
+constexpr int kTilesPerFlush = 256;
+
 // A block of query rows against all the keys that they see. Row r is token r / pack of the block,
 // in head r mod pack.
 // KV tiles are laid backwards from the last visible key. So no copy reaches the slots past the

@@ -114,7 +114,10 @@ def test_lengths_may_come_from_anywhere(device):
 
 def test_dlpack_of_a_type_that_numpy_lacks(device):
     operands = torch.randn(3, 1, 2, 9, 16, dtype=torch.bfloat16, device=device)
-    assert torch.equal(sdpa(*map(Foreign, operands)), sdpa(*operands))
+    out = sdpa(*map(Foreign, operands))
+    if isinstance(out, np.ndarray):  # ml_dtypes can teach a recent NumPy the type
+        out = torch.from_numpy(out.view(np.int16)).view(torch.bfloat16)
+    assert torch.equal(out, sdpa(*operands))
 
 
 def test_append_and_merge(device):

@@ -309,7 +309,9 @@ impl Case {
         let values =
             Array::new(dtype, &shape, move |offset| (noise(salt, offset, 15) - 7.0) * unit);
         let rows = &shape[..3];
-        let scale = move |offset| (3.0 + noise(salt + 8, offset, 3)) / 16.0;
+        // With only a few scales the values would lie on a lattice, which e4m3 rounds far better or
+        // worse than real data.
+        let scale = move |offset| (48.0 + noise(salt + 8, offset, 33)) / 256.0;
         let zero_point = move |offset| noise(salt + 16, offset, 3) - 1.0;
         Input {
             values: values.with_pitch(shape[3] + usize::from(self.has(UnalignedInputs))),

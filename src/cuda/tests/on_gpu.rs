@@ -104,7 +104,9 @@ fn check(cuda: &mut Cuda, case: &Case) -> Result<(), String> {
     let mut rng = fastrand::Rng::with_seed(0);
     for sequence in 0..case.batch {
         let queries = case.queries_of(sequence);
-        let others: [usize; 10] = std::array::from_fn(|_| rng.usize(..queries));
+        // This mode's typical error is within 5% of its bound, which takes more rows to tell.
+        let count = if case.precision == Precision::Int8Fp8 { 40 } else { 10 };
+        let others: Vec<_> = (0..count).map(|_| rng.usize(..queries)).collect();
         for query in [0, queries - 1].into_iter().chain(others) {
             let head = rng.usize(..case.kv_heads * case.group);
             let want = reference::row(case, &arrays, sequence, head, query);
