@@ -10,7 +10,7 @@ namespace sdpa {
 // can, so there they are raised instead, to keep a long tail of small ones above f16's subnormals.
 template <class T>
 SDPA_INLINE int headroom(const Sequence& sequence) {
-  constexpr int kSpareBits = 2;  // the f32 softmax lets a probability reach e
+  constexpr int kSpareBits = 2;      // the f32 softmax lets a probability reach e
   constexpr int kF16Headroom = -10;  // FoldedSoftmax may round a probability up by 2^4
   const int keys = sequence.visible(sequence.queries - 1).end;
   return std::is_same_v<T, f16> ? kF16Headroom : 32 - __clz(keys) + kSpareBits;

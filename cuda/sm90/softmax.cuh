@@ -88,9 +88,9 @@ struct SoftmaxTotals {
   float center[2];  // the careful pass's
 };
 
-// The softmax state of a lane's two rows, whose probabilities are rounded to P. In e4m3 and f16 they
-// are kept near the top of the range, or a long tail of small ones would be lost. With kExponents
-// the factor is 1, so in bf16 a row max of 0 saves an instruction for each score.
+// The softmax state of a lane's two rows, whose probabilities are rounded to P. In e4m3 and f16
+// they are kept near the top of the range, or a long tail of small ones would be lost. With
+// kExponents the factor is 1, so in bf16 a row max of 0 saves an instruction for each score.
 template <class Scores, class P, bool kExponents, bool kCareful = false>
 class LazySoftmax {
   static constexpr bool kFp8 = sizeof(P) == 1;
