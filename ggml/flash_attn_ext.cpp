@@ -9,6 +9,8 @@ namespace {
 enum Source { kQuery, kKey, kValue, kMask, kSinks, kSources };
 
 constexpr int64_t kMaxHeadSize = 4096;
+// Up to this many rows for each KV head, every processor reads the cache in place.
+constexpr int64_t kDecodeRows = 11;
 
 struct Parameters {
   float scale;
@@ -85,6 +87,10 @@ Attention to_attention(const ggml_tensor& node) {
   const Parameters parameters(node);
   call.scale = parameters.scale;
   call.softcap = parameters.softcap;
+  // Decode on a quantised cache multiplies in integers, as ggml's own does.
+  const bool decodes = call.q.shape[2] * call.q.shape[1] <= kDecodeRows * call.k.shape[1];
+  if (decodes && ggml_is_quantized(node.src[kKey]->type))
+    call.precision = CUSTOM_SDPA_PRECISION_INT8;
   if (node.src[kMask] != nullptr) {
     // ggml may pad the mask.
     call.attn_mask = describe(*node.src[kMask]);

@@ -32,6 +32,7 @@ impl Vector for Avx2 {
     const REGISTERS: usize = 16;
 
     type Int8Dot = Vnni;
+    type Maddubs = Maddubs;
     type Bf16Dot = Absent;
 
     #[inline(always)]
@@ -155,6 +156,33 @@ impl Vector for Avx2 {
     }
 
     #[inline(always)]
+    unsafe fn load_nibbles(from: *const u8, shift: u32, scale: Self) -> Self {
+        // As in `load_bf16`. The compiler would mask the bytes before a widening move, which then
+        // crosses lanes.
+        let lanes: [u32; 8] = std::array::from_fn(|i| 0xffff_ff00 + i as u32);
+        let bytes = Self::from_bits(unsafe {
+            let twice = _mm256_set1_epi64x(from.cast::<i64>().read_unaligned());
+            _mm256_shuffle_epi8(twice, bytemuck::cast(lanes))
+        });
+        let codes = bytes.map_bits(|byte| byte >> shift & 15).ints_to_floats();
+        codes.mul_add(scale, scale * Self::splat(-8.0))
+    }
+
+    #[inline(always)]
+    unsafe fn load_byte_columns(rows: [*const u8; 4]) -> Self {
+        Self::from_bits(unsafe {
+            // A broadcast is part of its load. Each half then picks its own four columns.
+            let row = |nth: usize| _mm256_set1_epi64x(rows[nth].cast::<i64>().read_unaligned());
+            let (ab, cd) =
+                (_mm256_unpacklo_epi32(row(0), row(1)), _mm256_unpacklo_epi32(row(2), row(3)));
+            let words =
+                _mm256_shuffle_pd::<0b1100>(_mm256_castsi256_pd(ab), _mm256_castsi256_pd(cd));
+            let order = bytemuck::cast([super::TRANSPOSE_BYTES; 2]);
+            _mm256_shuffle_epi8(_mm256_castpd_si256(words), order)
+        })
+    }
+
+    #[inline(always)]
     unsafe fn load_quads(from: impl Fn(usize) -> *const u8) -> Self {
         Self::from_bits(unsafe { _mm256_loadu2_m128i(from(1).cast(), from(0).cast()) })
     }
@@ -237,6 +265,29 @@ extension!(
         #[inline(always)]
         fn accumulate(self, sum: Avx2, a: Avx2, b: Avx2) -> Avx2 {
             Avx2::from_bits(unsafe { _mm256_dpbusd_avx_epi32(sum.bits(), b.bits(), a.bits()) })
+        }
+    }
+);
+
+extension!(
+    /// `vpmaddubsw`, with sums in 16 bits. Whole bytes would saturate it, and every way around that
+    /// is as slow as floats.
+    Maddubs for Avx2, Path::Avx2 | Path::Avx2Vnni, "avx2,fma,f16c", {
+        const NEEDS_A_REGISTER: bool = true;
+        const UNSIGNED_B: bool = true;
+        const NIBBLES_ONLY: bool = true;
+        const INTEGER: bool = true;
+
+        #[inline(always)]
+        fn accumulate(self, sum: Avx2, a: Avx2, b: Avx2) -> Avx2 {
+            Avx2::from_bits(unsafe {
+                _mm256_add_epi16(sum.bits(), _mm256_maddubs_epi16(b.bits(), a.bits()))
+            })
+        }
+
+        #[inline(always)]
+        fn widen_sum(self, sum: Avx2) -> Avx2 {
+            Avx2::from_bits(unsafe { _mm256_madd_epi16(sum.bits(), _mm256_set1_epi16(1)) })
         }
     }
 );

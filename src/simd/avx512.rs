@@ -7,7 +7,7 @@ use std::arch::x86_64::*;
 use bytemuck::{Pod, Zeroable};
 
 use super::avx2::{e4m3_as_f16, sums_of_quads};
-use super::dot::extension;
+use super::dot::{Absent, extension};
 use super::{Vector, operators};
 use crate::isa::Path;
 
@@ -36,6 +36,7 @@ impl Vector for Avx512 {
     const REGISTERS: usize = 32;
 
     type Int8Dot = Vnni;
+    type Maddubs = Absent;
     type Bf16Dot = DotBf16;
 
     #[inline(always)]
@@ -173,6 +174,19 @@ impl Vector for Avx512 {
             let low = _mm256_loadu2_m128i(from(1).cast(), from(0).cast());
             let high = _mm256_loadu2_m128i(from(3).cast(), from(2).cast());
             _mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high)
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn load_byte_columns(rows: [*const u8; 4]) -> Self {
+        Self::from_bits(unsafe {
+            let quads = Self::load_quads(
+                #[inline(always)]
+                |row| rows[row],
+            );
+            let order = bytemuck::cast(super::TRANSPOSE_BYTES);
+            let words = _mm512_permutexvar_epi32(_mm512_cvtepu8_epi32(order), quads.bits());
+            _mm512_shuffle_epi8(words, _mm512_broadcast_i32x4(order))
         })
     }
 

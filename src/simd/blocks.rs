@@ -15,6 +15,8 @@ pub trait BlockFormat {
     const BYTES: usize = Self::DTYPE.block_bytes().unwrap();
     /// The runs of 16 bytes that the codes fill.
     const QUADS: usize = (Self::BYTES - SCALE_BYTES) / 16;
+    /// [`Self::codes`] are 0 to 15.
+    const NIBBLES: bool = Self::QUADS == 1;
 
     /// A vector of a block's values, from value `nth * V::LANES` on.
     ///

@@ -12,6 +12,9 @@ pub trait Dot<V: Vector>: Copy {
     const TAKES_COLUMNS: bool = false;
     /// It reads the bytes of `b` as unsigned, as x86 does.
     const UNSIGNED_B: bool = false;
+    /// The bytes of `b` must be 0 to 15. A sum starts at 0, takes up to eight words, and is an i32
+    /// only after [`Self::widen_sum`].
+    const NIBBLES_ONLY: bool = false;
     /// The sums are i32, not f32.
     const INTEGER: bool;
 
@@ -23,6 +26,12 @@ pub trait Dot<V: Vector>: Copy {
 
     /// Adds to each lane of `sum` the dot product of that lane's words in `a` and `b`.
     fn accumulate(self, sum: V, a: V, b: V) -> V;
+
+    /// See [`Self::NIBBLES_ONLY`].
+    #[inline(always)]
+    fn widen_sum(self, sum: V) -> V {
+        sum
+    }
 }
 
 /// An instruction that only some of the processors with vectors `V` have.

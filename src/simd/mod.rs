@@ -32,6 +32,9 @@ use dot::Extension;
 /// The most lanes that any vector has.
 pub const MAX_LANES: usize = 16;
 
+/// The byte shuffle that transposes four words.
+const TRANSPOSE_BYTES: [u8; 16] = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15];
+
 /// Lanes of 32 bits: f32, unless a method says that they hold packed integers.
 pub trait Vector:
     Pod
@@ -46,9 +49,13 @@ pub trait Vector:
     const REGISTERS: usize;
     /// The width of a matrix product's register tile, in vectors.
     const TILE_WIDTH: usize = Self::REGISTERS / 8;
+    /// Whether speed on these vectors is worth a copy of a kernel for each stored type.
+    const SPECIALIZES: bool = true;
 
     /// The dot product of four int8 a lane, which some processors with these vectors have.
     type Int8Dot: Extension<Self>;
+    /// The same for 4-bit codes alone, on processors that lack it.
+    type Maddubs: Extension<Self>;
     /// The dot product of two bf16 a lane, likewise.
     type Bf16Dot: Extension<Self>;
 
@@ -119,6 +126,20 @@ pub trait Vector:
         const { assert!(Self::LANES == 4) };
         // SAFETY: the caller's promise.
         unsafe { from(0).cast::<Self>().read_unaligned() }
+    }
+
+    /// Fills lane `i` with byte `i` of each of four rows.
+    ///
+    /// # Safety
+    /// `LANES` bytes of each row are in bounds.
+    #[inline(always)]
+    unsafe fn load_byte_columns(rows: [*const u8; 4]) -> Self {
+        let mut columns = Self::zero();
+        for (i, byte) in bytemuck::bytes_of_mut(&mut columns).iter_mut().enumerate() {
+            // SAFETY: the caller's promise.
+            *byte = unsafe { *rows[i % 4].add(i / 4) };
+        }
+        columns
     }
 
     /// Transposes the square of 4 × 4 lanes that each quad makes across the vectors.

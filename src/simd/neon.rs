@@ -47,6 +47,7 @@ impl Vector for Neon {
     const REGISTERS: usize = 32;
 
     type Int8Dot = Sdot;
+    type Maddubs = Absent;
     type Bf16Dot = Absent;
 
     /// Out of line, so that each kernel has the registers to itself.
@@ -151,6 +152,15 @@ impl Vector for Neon {
         unsafe {
             let spread = vqtbl1q_u8(Self::load_bytes(from), vld1q_u8(TO_TOPS.as_ptr().cast()));
             Self(vcvtq_n_f32_s32::<24>(vreinterpretq_s32_u8(spread)))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_byte_columns(rows: [*const u8; 4]) -> Self {
+        unsafe {
+            let words = rows.map(|row| row.cast::<u32>().read_unaligned());
+            let order = vld1q_u8(super::TRANSPOSE_BYTES.as_ptr());
+            Self(vreinterpretq_f32_u8(vqtbl1q_u8(vld1q_u8(words.as_ptr().cast()), order)))
         }
     }
 

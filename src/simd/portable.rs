@@ -55,8 +55,10 @@ fn widen_e4m3(bits: u32) -> f32 {
 #[allow(clippy::undocumented_unsafe_blocks, reason = "each passes its caller's promise on")]
 impl Vector for Portable {
     const REGISTERS: usize = 16;
+    const SPECIALIZES: bool = false;
 
     type Int8Dot = Absent;
+    type Maddubs = Absent;
     type Bf16Dot = Absent;
 
     #[inline(never)]

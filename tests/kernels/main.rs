@@ -3,6 +3,7 @@
 
 #[cfg(target_arch = "aarch64")]
 mod arm;
+mod blocks;
 mod data;
 mod extremes;
 mod guarded;

@@ -35,8 +35,10 @@ pub enum Operands {
     Int8,
     /// A cache in a block format, by floats.
     Blocks,
-    /// The same, by queries that `precision` allows to be quantised.
+    /// The same, by queries or weights that `precision` allows to be quantised.
     Int8Blocks,
+    /// The same, where the format's codes have four bits.
+    Int8Nibbles,
 }
 
 /// The rows and keys of a register tile.
@@ -170,6 +172,7 @@ const DECODE: Kernel = Kernel {
         Operands::Bytes,
         Operands::Blocks,
         Operands::Int8Blocks,
+        Operands::Int8Nibbles,
     ],
     tile: Tile { rows: Some(4), keys: 4, depth: 1 },
     min_rows: 1,
@@ -179,7 +182,7 @@ const DECODE: Kernel = Kernel {
 const AMX_TILE: Tile = Tile { rows: Some(32), keys: 32, depth: 16 };
 const MMLA_TILE: Tile = Tile { depth: 4, ..PREFILL.tile };
 
-static KERNELS: [Kernel; 14] = [
+static KERNELS: [Kernel; 15] = [
     PREFILL,
     // Decode's tiles for many rows stay ahead for longer.
     Kernel { name: c"cpu-prefill-f32-avx512", paths: AVX512, min_rows: 60, ..PREFILL },
@@ -287,8 +290,16 @@ static KERNELS: [Kernel; 14] = [
             Path::NeonI8mm,
             Path::NeonBf16,
         ],
-        operands: &[Operands::Int8, Operands::Int8Blocks],
+        operands: &[Operands::Int8, Operands::Int8Blocks, Operands::Int8Nibbles],
         cost: 8,
+        ..DECODE
+    },
+    Kernel {
+        name: c"cpu-decode-maddubs",
+        microkernel: Microkernel::Maddubs,
+        paths: &[Path::Avx2],
+        operands: &[Operands::Int8Nibbles],
+        cost: 16,
         ..DECODE
     },
 ];

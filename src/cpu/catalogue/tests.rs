@@ -42,10 +42,13 @@ fn reference(problem: &AttentionProblem, rows: usize) -> Vec<f64> {
     let real = |input: &crate::problem::Input, [page, slot]: [usize; 2], channel: usize| {
         let per_row =
             |view: Option<crate::view::View>| view.map(|view| view.float([page, 0, slot]));
-        if input.values.dtype == DType::Q8_0 {
-            let block = &input.values.row([page, 0, slot])[channel / 32 * 34..];
-            let scale = half::f16::from_le_bytes([block[0], block[1]]);
-            return scale.to_f64() * f64::from(block[2 + channel % 32] as i8);
+        if let Some(block_bytes) = input.values.dtype.block_bytes() {
+            let block = &input.values.row([page, 0, slot])[channel / 32 * block_bytes..];
+            let code = match input.values.dtype {
+                DType::Q8_0 => block[2 + channel % 32] as i8,
+                _ => (block[2 + channel % 16] >> (channel % 32 / 16 * 4) & 15) as i8 - 8,
+            };
+            return half::f16::from_le_bytes([block[0], block[1]]).to_f64() * f64::from(code);
         }
         let stored = input.values.float([page, 0, slot, channel]);
         f64::from(stored - per_row(input.zero_points).unwrap_or(0.0))
@@ -109,6 +112,24 @@ fn run_types<T: Element, O: Element + Default>(cpu: &mut Cpu, from_f32: fn(f32) 
     }
 }
 
+fn run_blocks(cpu: &mut Cpu, format: DType, precision: Precision, bound: f64) {
+    // The last step of keys is a partial one.
+    let (block_bytes, keys) = (format.block_bytes().unwrap(), KEYS - 5);
+    let mut bytes = random(keys * SIZE / 32 * block_bytes, |x| (x * 128.0).floor() as i8 as u8);
+    // Scales of either sign, for values of about 1.
+    let exponent = if format == DType::Q8_0 { 0x20 } else { 0x30 };
+    bytes.chunks_mut(block_bytes).for_each(|block| block[1] = block[1] & 0x83 | exponent);
+    let cache = Tensor::blocks(&bytes, format, &[1, 1, keys, SIZE / 32 * block_bytes]).unwrap();
+    for rows in [1, 2, 7] {
+        let (q, shape) = (random(rows * SIZE, |x| x), [1, 1, rows, SIZE]);
+        let mut out = vec![0.0f32; rows * SIZE];
+        let out = TensorMut::new(&mut out, &shape).unwrap();
+        let mut call = Attention::new(tensor(&q, &shape).unwrap(), cache, cache, out);
+        call.precision = precision;
+        check(cpu, &call, rows, bound);
+    }
+}
+
 #[test]
 fn every_kernel_for_this_processor_is_reached() {
     for isa in Isa::present() {
@@ -117,6 +138,10 @@ fn every_kernel_for_this_processor_is_reached() {
             run_types::<f32, f32>(cpu, |x| x, 1e-5);
             run_types::<bf16, bf16>(cpu, bf16::from_f32, 6e-3);
             run_types::<i8, f32>(cpu, |x| (x * 127.0) as i8, 1e-5);
+            for format in [DType::Q8_0, DType::Q4_0] {
+                run_blocks(cpu, format, Precision::Exact, 1e-5);
+                run_blocks(cpu, format, Precision::Int8, 0.015);
+            }
             let kernels = || Kernels::of_isa(isa).iter();
             let mut declared: BTreeSet<_> = kernels().map(|kernel| kernel.name).collect();
             if kernels().any(|kernel| kernel.operands == [Operands::Bf16]) {

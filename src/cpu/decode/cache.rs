@@ -12,11 +12,11 @@ use crate::cpu::microkernels::gemv::{self, Dots, Tiles, WeightedSums};
 use crate::cpu::microkernels::many_rows::{self, Widener, pack_rows};
 use crate::cpu::microkernels::{Instruction, Microkernel, block_rows, block_rows_int8, short_rows};
 use crate::dtype::DType;
-use crate::simd::blocks::with_block_format;
-use crate::simd::dot::DotI16;
+use crate::simd::blocks::{self, with_block_format};
+use crate::simd::dot::{DotI16, Extension};
 use crate::simd::prefetch::Level;
 use crate::simd::stored::{I8Pairs, Stored, ViaL2, with_stored};
-use crate::simd::{Vector, floats, floats_mut, vectorized};
+use crate::simd::{Vector, floats, floats_mut, rows, vectorized};
 use crate::view::View;
 
 /// The microkernel that multiplies a cache.
@@ -27,15 +27,20 @@ enum Multiplier<V: Vector> {
     Int16,
     Int8(V::Int8Dot),
     Int8Blocks(V::Int8Dot),
+    MaddubsBlocks(V::Maddubs),
 }
 
 impl<V: Vector> Multiplier<V> {
     fn new(kernel: &Kernel, target: &Target, dtype: DType, rows: usize, vectors: usize) -> Self {
         let short = kernel.microkernel == Microkernel::ShortRows;
+        if kernel.microkernel == Microkernel::Maddubs {
+            return Self::MaddubsBlocks(V::Maddubs::detect(target.isa).expect("a path has it"));
+        }
         match Instruction::<V>::new(kernel.microkernel, target.isa) {
             Instruction::Int16 => Self::Int16,
             Instruction::Int8(dot) if dtype.is_block_format() => Self::Int8Blocks(dot),
             Instruction::Int8(dot) => Self::Int8(dot),
+            _ if const { !V::SPECIALIZES } => Self::Floats(Tiles::general::<f32>()),
             _ if kernel.microkernel == Microkernel::ManyRows => {
                 assert!(is_avx512::<V>() && rows >= many_rows::MIN_ROWS);
                 Self::ManyRows
@@ -75,6 +80,8 @@ pub struct CacheReader<'a, V: Vector> {
     padded_bytes: usize,
     /// The cache's rows are that long. Otherwise they are read from `copy`.
     whole: bool,
+    /// The type that the microkernel reads: the cache's, or f32 if `copy` widens it.
+    dtype: DType,
     /// A head's block, padded with zeros, or without the values that are not finite.
     copy: &'a mut [V],
     offsets: Offsets<'a>,
@@ -96,14 +103,16 @@ impl<'a, V: Vector> CacheReader<'a, V> {
         arena: &mut Arena<'a>,
     ) -> Self {
         let multiplier = Multiplier::new(kernel, target, view.dtype, rows, vectors);
+        let widens = !V::SPECIALIZES && matches!(multiplier, Multiplier::Floats(_));
+        let dtype = if widens { DType::F32 } else { view.dtype };
         let lane_bytes = match multiplier {
             Multiplier::Int16 => 2,
             Multiplier::Int8(_) => 4,
-            _ => view.dtype.size(),
+            _ => dtype.size(),
         };
-        let blocks = view.dtype.is_block_format();
+        let blocks = dtype.is_block_format();
         let padded_bytes = if blocks { view.shape[3] } else { vectors * V::LANES * lane_bytes };
-        let whole = padded_bytes == view.shape[3] * view.dtype.size();
+        let whole = dtype == view.dtype && padded_bytes == view.shape[3] * dtype.size();
         let copy = arena.take(BLOCK * padded_bytes / size_of::<V>());
         if !whole {
             copy.fill(V::zero());
@@ -132,6 +141,7 @@ impl<'a, V: Vector> CacheReader<'a, V> {
             vectors,
             padded_bytes,
             whole,
+            dtype,
             copy,
             offsets,
             step,
@@ -164,10 +174,14 @@ impl<'a, V: Vector> CacheReader<'a, V> {
     /// Finishes float queries for [`Self::dots`], if that takes them in another form.
     #[inline(always)]
     pub fn quantize_queries(&self, queries: &mut [V]) {
-        if let Multiplier::Int8Blocks(_) = self.multiplier {
-            with_block_format!(self.view.dtype, F => {
-                block_rows_int8::quantize_queries::<V, F, V::Int8Dot>(queries)
-            })
+        match self.multiplier {
+            Multiplier::Int8Blocks(dot) => {
+                block_rows_int8::quantize_queries(dot, self.dtype, queries)
+            }
+            Multiplier::MaddubsBlocks(dot) => {
+                block_rows_int8::quantize_queries(dot, self.dtype, queries)
+            }
+            _ => {}
         }
     }
 
@@ -192,9 +206,8 @@ impl<'a, V: Vector> CacheReader<'a, V> {
                     (Multiplier::Int16, _) => gemv::dots::<V, I8Pairs, _>(DotI16, &job),
                     // Four stored int8 are a word as they are, like an f32.
                     (Multiplier::Int8(dot), _) => gemv::dots::<V, f32, _>(dot, &job),
-                    (Multiplier::Int8Blocks(dot), _) => {
-                        with_block_format!(dtype, F => block_rows_int8::dots::<V, F, _>(dot, &job))
-                    }
+                    (Multiplier::Int8Blocks(dot), _) => block_rows_int8::dots(dot, dtype, &job),
+                    (Multiplier::MaddubsBlocks(dot), _) => block_rows_int8::dots(dot, dtype, &job),
                     (_, Some(widener)) if const { is_avx512::<V>() } => {
                         vectorized!(V, { many_rows::dots(job, widener) })
                     }
@@ -220,6 +233,7 @@ impl<'a, V: Vector> CacheReader<'a, V> {
         assert!(weights.len() >= heads * weight_rows * BLOCK);
         assert!(!shifted || zero_points.len() >= heads * BLOCK && self.view.dtype == DType::I8);
         let widener = matches!(multiplier, Multiplier::ManyRows).then(|| self.widener(shifted));
+        let dtype = self.dtype;
         self.for_each_part(Side::Values, block, |head, values| {
             let job = WeightedSums {
                 values,
@@ -232,14 +246,23 @@ impl<'a, V: Vector> CacheReader<'a, V> {
             // SAFETY: the buffers were checked above, and `for_each_part` vouches for the values.
             unsafe {
                 match (multiplier, widener) {
-                    (Multiplier::Floats(_), _) if shifted => {
+                    (Multiplier::Floats(_), _) if shifted && const { !V::SPECIALIZES } => {
+                        vectorized!(V, { gemv::weighted_sums::<V, f32, true>(job) })
+                    }
+                    (Multiplier::Floats(_), _) if shifted && const { V::SPECIALIZES } => {
                         vectorized!(V, { gemv::weighted_sums::<V, i8, true>(job) })
                     }
                     (Multiplier::Floats(tiles), _) => (tiles.weighted_sums)(&job),
+                    (Multiplier::Int8Blocks(dot), _) => {
+                        block_rows_int8::weighted_sums(dot, dtype, &job)
+                    }
+                    (Multiplier::MaddubsBlocks(dot), _) => {
+                        block_rows_int8::weighted_sums(dot, dtype, &job)
+                    }
                     (_, Some(widener)) if const { is_avx512::<V>() } => {
                         vectorized!(V, { many_rows::weighted_sums(job, widener) })
                     }
-                    _ => unreachable!("P·V is a product of floats"),
+                    _ => unreachable!("a cache of bytes is multiplied by float weights"),
                 }
             }
         });
@@ -262,7 +285,7 @@ impl<'a, V: Vector> CacheReader<'a, V> {
         let step = if alone && span_rows { BLOCK } else { self.step };
         let (vectors, head_stride) = (self.vectors, view.byte_stride(1));
         let lookahead_bytes = self.lookahead_bytes;
-        let rows = |base, heads, offsets| CacheRows {
+        let part = |base, heads, offsets| CacheRows {
             base,
             heads,
             head_stride,
@@ -275,19 +298,30 @@ impl<'a, V: Vector> CacheReader<'a, V> {
         let finite_only = block.finite_only && matches!(side, Side::Values);
         if self.whole && !finite_only {
             let base = self.offsets.locate::<V>(view, side, block);
-            return visit(0, rows(base, heads.len(), self.offsets.as_ptr()));
+            return visit(0, part(base, heads.len(), self.offsets.as_ptr()));
         }
         self.offsets.of_copy::<V>(self.padded_bytes);
-        let padded: &mut [u8] = cast_slice_mut(self.copy);
         for (nth, head) in heads.clone().enumerate() {
-            keys.part(0..count).for_each(sequence, view, head, |key, _, row| {
-                padded[key * self.padded_bytes..][..row.len()].copy_from_slice(row)
-            });
-            if finite_only {
-                let copied = &mut padded[..count * self.padded_bytes];
-                vectorized!(V, { non_finite::zero(view.dtype, copied) });
+            self.copy_rows(block, head, count, finite_only);
+            visit(nth, part(self.copy.as_ptr().cast(), 1, self.offsets.as_ptr()));
+        }
+    }
+
+    fn copy_rows(&mut self, block: &KvBlock, head: usize, count: usize, finite_only: bool) {
+        let Self { view, dtype, vectors, padded_bytes, .. } = *self;
+        let copy = &mut *self.copy;
+        block.keys.part(0..count).for_each(block.sequence, view, head, |key, _, row| {
+            if V::SPECIALIZES || dtype == view.dtype {
+                cast_slice_mut(copy)[key * padded_bytes..][..row.len()].copy_from_slice(row)
+            } else if view.dtype.is_block_format() {
+                blocks::widen(view.dtype, row, 1.0, &mut copy[key * vectors..])
+            } else {
+                rows::widen(view.dtype, row, &mut copy[key * vectors..])
             }
-            visit(nth, rows(padded.as_ptr(), 1, self.offsets.as_ptr()));
+        });
+        if finite_only {
+            let copied = &mut cast_slice_mut(copy)[..count * padded_bytes];
+            vectorized!(V, { non_finite::zero(dtype, copied) });
         }
     }
 }

@@ -99,15 +99,13 @@ impl<'a, V: Vector> Decode<'a, V> {
         let widened = |cache: &Input| match cache.values.dtype {
             DType::Bf16 => Operands::Bf16,
             DType::F32 | DType::F16 => Operands::Floats,
+            DType::Q8_0 if problem.precision == Precision::Int8 => Operands::Int8Blocks,
+            DType::Q4_0 if problem.precision == Precision::Int8 => Operands::Int8Nibbles,
             DType::Q8_0 | DType::Q4_0 => Operands::Blocks,
             _ => Operands::Bytes,
         };
         let integer = encode::multiplies_as_stored(problem);
-        let keys = match widened(&problem.k) {
-            _ if integer => Operands::Int8,
-            Operands::Blocks if problem.precision == Precision::Int8 => Operands::Int8Blocks,
-            operands => operands,
-        };
+        let keys = if integer { Operands::Int8 } else { widened(&problem.k) };
         let qk = target.kernels.candidates(Family::Decode, keys, features)?;
         let format = match integer {
             true => Instruction::<V>::new(qk.cheapest().microkernel, target.isa).format(),

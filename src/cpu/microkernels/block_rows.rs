@@ -5,7 +5,7 @@
 use super::cache_rows::{CacheRows, STEP};
 use super::gemv::{Dots, SCORE_STRIDE, Tiles, WeightedSums, store_scores};
 use crate::simd::blocks::{BlockFormat, scale_of, vectors_per_block};
-use crate::simd::prefetch::Level;
+use crate::simd::prefetch::{LINE, Level};
 use crate::simd::{MAX_LANES, Vector, vectorized};
 
 /// The tiles for float queries.
@@ -43,6 +43,17 @@ pub(super) unsafe fn steps<V: Vector, F: BlockFormat>(
                 visit(head, first_key, rows, blocks, &next.starts(blocks * F::BYTES))
             },
         )
+    }
+}
+
+/// Prefetches line `block` of each of `rows`, if they have one: a block is shorter than a line.
+#[inline(always)]
+pub(super) fn prefetch_line<F: BlockFormat>(rows: &[*const u8], block: usize, blocks: usize) {
+    let last = blocks * F::BYTES - 1;
+    if block * LINE < last + LINE {
+        for row in rows {
+            Level::L1.lines(row.wrapping_add(last.min(block * LINE)), 1);
+        }
     }
 }
 

@@ -32,6 +32,7 @@ pub enum Microkernel {
     Fma,
     Int16,
     Int8,
+    Maddubs,
     Bf16,
     AmxBf16,
     AmxInt8,
@@ -62,6 +63,7 @@ impl<V: Vector> Instruction<V> {
     pub fn new(microkernel: Microkernel, isa: Isa) -> Self {
         let detected = match microkernel {
             Microkernel::Fma | Microkernel::ShortRows | Microkernel::ManyRows => Some(Self::Fma),
+            Microkernel::Maddubs => None,
             Microkernel::Int16 => Some(Self::Int16),
             Microkernel::Int8 => V::Int8Dot::detect(isa).map(Self::Int8),
             Microkernel::Bf16 => V::Bf16Dot::detect(isa).map(Self::Bf16),
