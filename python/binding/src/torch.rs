@@ -3,13 +3,14 @@
 
 use std::cmp::Reverse;
 use std::ffi::c_void;
+use std::sync::{Mutex, PoisonError};
 use std::{ptr, slice};
 
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{IntoPyDict, PyDict, PyList, PyTuple};
+use pyo3::types::{IntoPyDict, PyTuple};
 
 use crate::array::{Array, DType, Device, Framework, four};
 use crate::{NeedsConversion, abi};
@@ -40,12 +41,13 @@ pub struct Torch {
     eager: Py<PyModule>,
     module: Py<PyModule>,
     tensor_type: Py<PyAny>,
+    empty_like: Py<PyAny>,
     plain_types: [Py<PyAny>; 2],
     getters: Getters,
     /// PyTorch exports it from version 2.10.
     parallel_for: Option<ParallelFor>,
     /// For each type, device and rank, the guards of the plain tensors met so far.
-    guards: Py<PyDict>,
+    guards: Mutex<Vec<(u32, Py<PyAny>)>>,
 }
 
 static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
@@ -66,10 +68,11 @@ pub fn load_torch(eager: Bound<PyModule>) -> PyResult<()> {
         plain_types: eager.getattr("PLAIN_TYPES")?.extract()?,
         eager: eager.unbind(),
         tensor_type: module.getattr("Tensor")?.unbind(),
+        empty_like: module.getattr("empty_like")?.unbind(),
         module: module.unbind(),
         getters,
         parallel_for,
-        guards: PyDict::new(py).unbind(),
+        guards: Mutex::default(),
     };
     TORCH.get_or_init(py, || torch);
     Ok(())
@@ -113,8 +116,7 @@ impl Torch {
         admits: Admits,
     ) -> PyResult<Array<'py>> {
         let getters = &self.getters;
-        let tensor =
-            Reader { name, address: object.getattr(intern!(object.py(), "_cdata"))?.extract()? };
+        let tensor = Reader::new(name, object)?;
         if !self.is_admitted(object, &tensor, admits)? {
             let message = format!("{name} is a tensor that needs PyTorch's dispatcher");
             return Err(NeedsConversion::new_err(message));
@@ -187,19 +189,21 @@ impl Torch {
             reader.get(getters.device_type)? as u8,
             reader.get(getters.device_index)? as u8,
         ]);
-        let guards = match self.guards.bind(py).get_item(kind)? {
-            Some(guards) => guards.cast_into()?,
-            None => PyList::empty(py),
+        // A guard may let other threads run, so none is called under the lock.
+        let guards = || self.guards.lock().unwrap_or_else(PoisonError::into_inner);
+        let nth_guard = |nth| {
+            let guards = guards();
+            let mut of_kind = guards.iter().filter(|(other, _)| *other == kind);
+            of_kind.nth(nth).map(|(_, guard)| guard.clone_ref(py))
         };
-        for guard in &guards {
-            if guard.call1((tensor,))?.is_truthy()? {
+        for guard in (0..).map_while(nth_guard) {
+            if guard.into_bound(py).call1((tensor,))?.is_truthy()? {
                 return Ok(true);
             }
         }
         let guard = self.eager.bind(py).call_method1("guard_if_plain", (tensor,))?;
         if !guard.is_none() {
-            guards.append(&guard)?;
-            self.guards.bind(py).set_item(kind, guards)?;
+            guards().push((kind, guard.clone().unbind()));
         }
         Ok(!guard.is_none())
     }
@@ -213,19 +217,35 @@ impl Torch {
         zeroed: bool,
     ) -> PyResult<Array<'py>> {
         let py = beside.object.py();
-        let options = match dtype == beside.dtype {
-            true => None,
-            false => Some([("dtype", self.module.getattr(py, dtype.name)?)].into_py_dict(py)?),
+        let rank = beside.rank;
+        let same_layout = (shape, strides) == (&beside.shape[..rank], &beside.strides[..rank]);
+        let tensor = if same_layout && dtype == beside.dtype {
+            // The usual case, and the quickest for PyTorch to parse.
+            self.empty_like.bind(py).call1((&beside.object,))?
+        } else {
+            let options = match dtype == beside.dtype {
+                true => None,
+                false => Some([("dtype", self.module.getattr(py, dtype.name)?)].into_py_dict(py)?),
+            };
+            let layout = (PyTuple::new(py, shape)?, PyTuple::new(py, strides)?);
+            beside.object.call_method(intern!(py, "new_empty_strided"), layout, options.as_ref())?
         };
-        let layout = (PyTuple::new(py, shape)?, PyTuple::new(py, strides)?);
-        let method = intern!(py, "new_empty_strided");
-        let tensor = beside.object.call_method(method, layout, options.as_ref())?;
-        let array = self.read("a result", &tensor, Admits::Any)?;
+        let array = Array {
+            data: Reader::new("a result", &tensor)?.get(self.getters.data_ptr)?,
+            object: tensor,
+            dtype,
+            rank: shape.len(),
+            shape: four("a result", shape.iter().copied())?,
+            strides: four("a result", strides.iter().copied())?,
+            is_addressable: true,
+            is_writable: true,
+            ..*beside
+        };
         if array.device == Device::Host {
             ask_for_huge_pages(array.data, (array.span() * dtype.size) as usize);
         }
         if zeroed {
-            tensor.call_method0(intern!(py, "zero_"))?;
+            array.object.call_method0(intern!(py, "zero_"))?;
         }
         Ok(array)
     }
@@ -265,7 +285,11 @@ struct Reader<'a> {
     address: usize,
 }
 
-impl Reader<'_> {
+impl<'a> Reader<'a> {
+    fn new(name: &'a str, tensor: &Bound<PyAny>) -> PyResult<Self> {
+        Ok(Self { name, address: tensor.getattr(intern!(tensor.py(), "_cdata"))?.extract()? })
+    }
+
     fn get<T: Default>(&self, getter: Getter<T>) -> PyResult<T> {
         let mut value = T::default();
         // SAFETY: see `Handle`. A getter catches its exceptions, and keeps no pointer.
