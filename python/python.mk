@@ -50,4 +50,4 @@ bench-python: library torch-env ## Time a call's host side and whole models, bes
 
 COMPARE ?=
 compare: library torch-env ## Time us beside the peers; options in COMPARE="--suite cache ..."
-	$(TORCH_PYTHON) -m benches.compare --out build/compare $(COMPARE)
+	LLAMA_BIN=$(LLAMA_BIN) $(TORCH_PYTHON) -m benches.compare --out build/compare $(COMPARE)

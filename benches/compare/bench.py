@@ -8,13 +8,13 @@ from functools import lru_cache
 
 import torch
 
-from . import cpu_peers, gpu_peers, ours
+from . import cpu_peers, ggml_peer, gpu_peers, ours
 from .case import Case
 from .inputs import Inputs, error_and_bound, make_inputs
 from .placement import pinned
 from .timers import ClockTimer, GraphTimer
 
-PEERS = {peer.name: peer for peer in cpu_peers.PEERS + gpu_peers.PEERS}
+PEERS = {peer.name: peer for peer in [*cpu_peers.PEERS, ggml_peer.PEER, *gpu_peers.PEERS]}
 IMPLEMENTATIONS = {each.name: each for each in [ours.OURS, *ours.VARIANTS]} | PEERS
 
 # A peer is checked only to see that it computes the same function.

@@ -12,6 +12,7 @@ CHARTED_SUITES = ("cache", "long", "decode")
 LEGEND = {
     "executorch": ("ExecuTorch", "#b9c0c9"),
     "flash2": ("FlashAttention-2", "#b9c0c9"),
+    "ggml": ("ggml", "#9cc4a4"),
     "onnxruntime": ("ONNX Runtime", "#8fb4d9"),
     "pytorch": ("PyTorch", "#4d6a8a"),
     "cudnn": ("cuDNN", "#4d6a8a"),

@@ -16,6 +16,7 @@ TITLES = {
     "fastest peer": "the fastest peer",
     "flash2": "FlashAttention-2",
     "flex": "FlexAttention",
+    "ggml": "ggml",
     "onnxruntime": "ONNX Runtime",
     "ours-bshd": "our [B,S,H,D]",
     "ours-plain": "our dense",

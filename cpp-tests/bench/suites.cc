@@ -147,7 +147,9 @@ const std::vector<Workload>& Workloads() {
     std::vector<Workload> all;
     for (const Json& block : Json::parse(CasesJson())) {
       for (const Json& line : block.at("cases")) {
-        for (const Json& each : Expand(block, line)) all.push_back(WorkloadOf(each));
+        for (const Json& each : Expand(block, line)) {
+          if (!each.value("compare_only", false)) all.push_back(WorkloadOf(each));
+        }
       }
     }
     return all;
