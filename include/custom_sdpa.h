@@ -301,6 +301,14 @@ typedef struct custom_sdpa_attention_args {
    * then 1. They place the rows as kv_lens do. Not beside page_table, attn_mask or key_scores.
    */
   const custom_sdpa_tensor *k_offsets;
+  /**
+   * From 0 to 1, on the CPU: drops weights after the softmax with this probability, and scales
+   * the others by 1/(1-p). The seed, the offset and a weight's position alone decide, so give
+   * the backward pass the same values, and each other call another offset.
+   */
+  double dropout_p;
+  uint64_t dropout_seed;
+  uint64_t dropout_offset;
 } custom_sdpa_attention_args;
 
 /**
@@ -359,6 +367,49 @@ typedef struct custom_sdpa_append_args {
   const custom_sdpa_tensor *q_offsets;
   const custom_sdpa_tensor *page_table;
 } custom_sdpa_append_args;
+
+/**
+ * The gradients that a backward pass reads and writes. Zero it, and set struct_size, grad_out,
+ * grad_q, grad_k and grad_v. Each has the shape of the tensor that it is named for, and strides
+ * of its own. Every element of an output is overwritten.
+ */
+typedef struct custom_sdpa_gradient_args {
+  /**
+   * sizeof(custom_sdpa_gradient_args).
+   */
+  uint32_t struct_size;
+  /**
+   * Must be 0.
+   */
+  uint32_t flags;
+  /**
+   * Read; of out's type.
+   */
+  const custom_sdpa_tensor *grad_out;
+  /**
+   * Read; f32. NULL stands for zeros.
+   */
+  const custom_sdpa_tensor *grad_lse;
+  /**
+   * Written; of the types of q, k and v.
+   */
+  const custom_sdpa_tensor *grad_q;
+  const custom_sdpa_tensor *grad_k;
+  const custom_sdpa_tensor *grad_v;
+  /**
+   * Written if given; f32, with a contiguous last dimension. For an additive mask: the sum over
+   * what the mask broadcasts along.
+   */
+  const custom_sdpa_tensor *grad_attn_mask;
+  /**
+   * Written if given; f32.
+   */
+  const custom_sdpa_tensor *grad_sinks;
+  /**
+   * Written if given; f32. Which keys a row keeps counts as constant.
+   */
+  const custom_sdpa_tensor *grad_key_scores;
+} custom_sdpa_gradient_args;
 
 /**
  * One share of a call's work.
@@ -616,6 +667,23 @@ int32_t custom_sdpa_key_scores(struct custom_sdpa_context *ctx,
                                const custom_sdpa_tensor *dt_bias,
                                const custom_sdpa_tensor *a,
                                const custom_sdpa_tensor *out);
+
+/**
+ * Computes attention's gradients, on the CPU. args are those of the forward call, which must have
+ * had an lse; its out and lse hold what it wrote, and are only read. CUDA, pages, 8-bit tensors,
+ * block formats and the 8-bit precisions are unsupported.
+ */
+int32_t custom_sdpa_attention_backward(struct custom_sdpa_context *ctx,
+                                       const struct custom_sdpa_attention_args *args,
+                                       const struct custom_sdpa_gradient_args *gradients);
+
+/**
+ * Reports the bytes of args->workspace that this backward pass needs in this context.
+ */
+int32_t custom_sdpa_backward_workspace_size(struct custom_sdpa_context *ctx,
+                                            const struct custom_sdpa_attention_args *args,
+                                            const struct custom_sdpa_gradient_args *gradients,
+                                            size_t *bytes);
 
 /**
  * Creates a context in *ctx, or sets *ctx to NULL. NULL options give a default CPU context.

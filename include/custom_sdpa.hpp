@@ -126,6 +126,8 @@ struct Attention {
   int64_t precision = CUSTOM_SDPA_PRECISION_EXACT;
   void* workspace = nullptr;
   size_t workspace_size = 0;
+  double dropout_p = 0;
+  uint64_t dropout_seed = 0, dropout_offset = 0;
 
   // Points into this object.
   custom_sdpa_attention_args args() const& {
@@ -167,6 +169,35 @@ struct Attention {
     args.workspace = workspace;
     args.workspace_size = workspace_size;
     args.k_offsets = address(k_offsets);
+    args.dropout_p = dropout_p;
+    args.dropout_seed = dropout_seed;
+    args.dropout_offset = dropout_offset;
+    return args;
+  }
+  void args() const&& = delete;
+};
+
+// custom_sdpa_gradient_args, holding its descriptors by value.
+struct Gradients {
+  Gradients(const Tensor& of_out, const Tensor& of_q, const Tensor& of_k, const Tensor& of_v)
+      : grad_out(of_out), grad_q(of_q), grad_k(of_k), grad_v(of_v) {}
+
+  Tensor grad_out, grad_q, grad_k, grad_v;
+  OptionalTensor grad_lse, grad_attn_mask, grad_sinks, grad_key_scores;
+
+  // Points into this object.
+  custom_sdpa_gradient_args args() const& {
+    using detail::address;
+    custom_sdpa_gradient_args args{};
+    args.struct_size = sizeof args;
+    args.grad_out = &grad_out;
+    args.grad_lse = address(grad_lse);
+    args.grad_q = &grad_q;
+    args.grad_k = &grad_k;
+    args.grad_v = &grad_v;
+    args.grad_attn_mask = address(grad_attn_mask);
+    args.grad_sinks = address(grad_sinks);
+    args.grad_key_scores = address(grad_key_scores);
     return args;
   }
   void args() const&& = delete;
@@ -246,6 +277,12 @@ class Context {
     return Status::from(custom_sdpa_attention(get(), &args));
   }
 
+  Status attention_backward(const Attention& forward, const Gradients& gradients) const {
+    const custom_sdpa_attention_args args = forward.args();
+    const custom_sdpa_gradient_args gradient_args = gradients.args();
+    return Status::from(custom_sdpa_attention_backward(get(), &args, &gradient_args));
+  }
+
   Status append(const Append& call) const {
     const custom_sdpa_append_args args = call.args();
     return Status::from(custom_sdpa_append(get(), &args));
@@ -269,6 +306,16 @@ class Context {
 
   Result<size_t> workspace_size(const Attention& call) const {
     return query(custom_sdpa_workspace_size, call);
+  }
+
+  Result<size_t> backward_workspace_size(const Attention& forward,
+                                         const Gradients& gradients) const {
+    const custom_sdpa_attention_args args = forward.args();
+    const custom_sdpa_gradient_args gradient_args = gradients.args();
+    Result<size_t> result;
+    result.status = Status::from(
+        custom_sdpa_backward_workspace_size(get(), &args, &gradient_args, &result.value));
+    return result;
   }
 
   Result<const char*> kernel_name(const Attention& call) const {

@@ -1,6 +1,7 @@
-"""Times what Python adds to a call, and whole models, beside PyTorch's own attention."""
+"""Times what Python adds to a call, the backward pass and whole models, beside PyTorch's own."""
 
 import argparse
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -71,6 +72,31 @@ def after_matmul() -> None:
     report("12 heads of 256 tokens by 32", timers, rounds=300)
 
 
+def backward_pass(
+    attend: Callable[..., Any], inputs: list[Any], is_causal: bool
+) -> Callable[[], Any]:
+    *operands, grad_out = inputs
+    with torch.enable_grad():
+        operands = [operand.detach().requires_grad_() for operand in operands]
+        out = attend(*operands, is_causal=is_causal, enable_gqa=True)
+    return partial(torch.autograd.grad, out, operands, grad_out, retain_graph=True)
+
+
+def backward() -> None:
+    """The backward pass alone, through autograd, in f32 on the CPU. Its gradients are checked."""
+    shapes = [(4, 8, 8, 64), (1, 32, 8, 128), (1, 9, 3, 64), (1, 8, 1, 128), (1, 1, 1, 64)]
+    for tokens, shape, is_causal in itertools.product((512, 2048), shapes, (False, True)):
+        batch, heads, kv_heads, size = shape
+        inputs = [torch.randn(batch, h, tokens, size) for h in (heads, kv_heads, kv_heads, heads)]
+        ours, theirs = (backward_pass(attend, inputs, is_causal) for attend in (sdpa, pytorch_sdpa))
+        for gradient, expected in zip(ours(), theirs(), strict=True):
+            if not (gradient - expected).norm() <= 2e-5 * expected.norm():
+                raise AssertionError(f"the gradients differ from PyTorch's at {shape}")
+        title = f"backward, B{batch} H{heads}/{kv_heads} S{tokens} D{size}{' causal' * is_causal}"
+        timers: dict[str, Timer] = {"ours": partial(timed, ours), "PyTorch": partial(timed, theirs)}
+        report(title, timers, rounds=max(3, min(30, int(0.3 / timed(ours)))))
+
+
 def beside_sdpa(title: str, model: Any, run: Callable[[], Any], rounds: int) -> None:
     import custom_sdpa.transformers
 
@@ -107,6 +133,7 @@ PARTS: dict[str, Callable[[], None]] = {
     "cpu": partial(host_time, "cpu"),
     "cuda": partial(host_time, "cuda"),
     "matmul": after_matmul,
+    "backward": backward,
     "whisper": whisper,
     "smollm2": smollm2,
 }

@@ -3,7 +3,9 @@
 use std::ffi::CStr;
 
 use crate::error::Result;
-use crate::problem::{AppendProblem, AttentionProblem, KeyScoresProblem, MergeProblem};
+use crate::problem::{
+    AppendProblem, AttentionProblem, BackwardProblem, KeyScoresProblem, MergeProblem,
+};
 
 /// No method is given an empty problem, and none writes before it has refused all that it will.
 pub trait Backend {
@@ -18,6 +20,11 @@ pub trait Backend {
     fn prepare(&mut self, problem: &AttentionProblem) -> Result<()>;
 
     fn attention(&mut self, problem: &AttentionProblem) -> Result<()>;
+
+    /// The same as [`Self::workspace_size`], for [`Self::attention_backward`].
+    fn backward_workspace_size(&mut self, problem: &BackwardProblem) -> Result<usize>;
+
+    fn attention_backward(&mut self, problem: &BackwardProblem) -> Result<()>;
 
     fn append(&mut self, problem: &AppendProblem) -> Result<()>;
 

@@ -9,8 +9,10 @@ use crate::error::{Result, error, require};
 #[cfg(any(feature = "blas", feature = "cuda"))]
 use crate::float_mode::FloatMode;
 use crate::host::Host;
-use crate::problem::{AppendProblem, AttentionProblem, KeyScoresProblem, MergeProblem};
-use crate::request::{Append, Attention, Caches, builders};
+use crate::problem::{
+    AppendProblem, AttentionProblem, BackwardProblem, KeyScoresProblem, MergeProblem,
+};
+use crate::request::{Append, Attention, Caches, Gradients, builders};
 use crate::tensor::{Device, Tensor, TensorMut};
 use crate::threads::ParallelFor;
 
@@ -115,6 +117,27 @@ impl Context {
     pub fn kernel_name(&mut self, request: &Attention) -> Result<&'static CStr> {
         let problem = AttentionProblem::new(request, self.device())?;
         if problem.is_empty() { Ok(c"none") } else { self.backend().kernel_name(&problem) }
+    }
+
+    /// Computes attention's gradients, on the CPU. `forward` has an `lse`; that and its `out` hold
+    /// what [`Self::attention`] wrote, and are only read.
+    pub fn attention_backward(&mut self, forward: &Attention, gradients: &Gradients) -> Result<()> {
+        forward.in_use.during(|| {
+            gradients.in_use.during(|| {
+                let problem = &BackwardProblem::new(forward, gradients, self.device())?;
+                if problem.is_empty() { Ok(()) } else { self.backend().attention_backward(problem) }
+            })
+        })
+    }
+
+    /// The bytes of `forward`'s workspace that a backward pass needs. Nothing is computed.
+    pub fn backward_workspace_size(
+        &mut self,
+        forward: &Attention,
+        gradients: &Gradients,
+    ) -> Result<usize> {
+        let problem = &BackwardProblem::new(forward, gradients, self.device())?;
+        if problem.is_empty() { Ok(0) } else { self.backend().backward_workspace_size(problem) }
     }
 
     /// Writes new tokens into their caches.

@@ -7,6 +7,7 @@ use std::fmt;
 macro_rules! features {
     (
         $($feature:ident => $name:literal,)+
+        --- $($training_feature:ident => $training_name:literal,)+
         --- $($cuda_feature:ident => $cuda_name:literal,)+
     ) => {
         /// Something beyond dense attention on float tensors. A kernel that does not declare it is
@@ -14,12 +15,15 @@ macro_rules! features {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Feature {
             $($feature,)+
+            $($training_feature,)+
             $($cuda_feature,)+
         }
 
         impl Feature {
-            /// Those that a problem reports, on any device.
+            /// Those that a problem reports, and that every device serves.
             pub const ALL: &[Self] = &[$(Self::$feature,)+];
+            /// Those that it reports too, but that no CUDA kernel declares.
+            pub const OF_TRAINING: &[Self] = &[$(Self::$training_feature,)+];
             /// The layouts and ranges that only the CUDA kernels tell apart.
             pub const OF_CUDA: &[Self] = &[$(Self::$cuda_feature,)+];
 
@@ -27,6 +31,7 @@ macro_rules! features {
             pub const fn name(self) -> &'static str {
                 match self {
                     $(Self::$feature => $name,)+
+                    $(Self::$training_feature => $training_name,)+
                     $(Self::$cuda_feature => $cuda_name,)+
                 }
             }
@@ -56,6 +61,10 @@ features! {
     BlockCache => "k or v in a block format",
     ZeroPoints => "zero points",
     BatchInvariant => "batch_invariant",
+
+    ---
+
+    Dropout => "dropout",
 
     ---
 
@@ -112,7 +121,7 @@ impl Features {
     }
 
     pub fn iter(self) -> impl Iterator<Item = Feature> {
-        let all = Feature::ALL.iter().chain(Feature::OF_CUDA);
+        let all = Feature::ALL.iter().chain(Feature::OF_TRAINING).chain(Feature::OF_CUDA);
         all.copied().filter(move |&feature| self.contains(feature))
     }
 }

@@ -64,7 +64,7 @@ pub use context::{Context, CpuOptions};
 pub use dtype::{DType, E4m3, Element};
 pub use error::{Error, Result, Status};
 pub use half::{bf16, f16};
-pub use request::{Append, Attention, CacheWrite, Caches, Operand, Precision};
+pub use request::{Append, Attention, CacheWrite, Caches, Dropout, Gradients, Operand, Precision};
 pub use tensor::{Device, Tensor, TensorMut, Workspace};
 pub use threads::ParallelFor;
 

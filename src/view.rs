@@ -139,6 +139,18 @@ impl View<'_> {
         unsafe { slice::from_raw_parts_mut(self.at(index), self.shape[3] * self.dtype.size()) }
     }
 
+    /// [`Self::run`], to write.
+    ///
+    /// # Safety
+    /// The view is an output, and nothing else uses these elements meanwhile.
+    #[inline(always)]
+    #[allow(clippy::mut_from_ref, reason = "threads share a view, and write disjoint runs")]
+    pub unsafe fn run_mut(&self, index: [usize; 4], count: usize) -> &mut [u8] {
+        let len = self.run(index, count).len();
+        // SAFETY: `run` has checked the bounds, and the rest is the caller's promise.
+        unsafe { slice::from_raw_parts_mut(self.at(index), len) }
+    }
+
     /// An element of an int32 or int64 view.
     #[inline]
     pub fn integer<const N: usize>(&self, index: [usize; N]) -> i64 {

@@ -10,7 +10,7 @@ fn the_header_is_current() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let config = cbindgen::Config::from_file(root.join("cbindgen.toml")).unwrap();
     let mut builder = cbindgen::Builder::new().with_config(config);
-    for module in ["types", "guard", "executorch", "general", "context"] {
+    for module in ["types", "guard", "executorch", "general", "backward", "context"] {
         builder = builder.with_src(root.join(format!("src/ffi/{module}.rs")));
     }
     let mut generated = Vec::new();

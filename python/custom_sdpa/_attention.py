@@ -49,12 +49,12 @@ def scaled_dot_product_attention(
     k_format: Format | None = None,
     v_format: Format | None = None,
 ) -> Any:
-    """PyTorch's function of this name, for inference, on NumPy arrays and torch tensors.
+    """PyTorch's function of this name, on NumPy arrays and torch tensors.
 
     Args:
         query, key, value: [...,Hq,Sq,D], [...,Hkv,Sk,D] and [...,Hkv,Sk,Dv], with any strides.
         attn_mask: Additive, or bool (true: visible). It broadcasts against [...,Hq,Sq,Sk].
-        dropout_p: Must be 0.
+        dropout_p: The share of weights to drop, by PyTorch's generator. For tensors on the CPU.
         is_causal: A row sees no key past its own position. It may be combined with a mask.
         scale: Multiplies Q·K; 1/sqrt(D) by default.
         enable_gqa: Lets Hq be a multiple of Hkv.
@@ -80,23 +80,22 @@ def scaled_dot_product_attention(
 
     Returns:
         [...,Hq,Sq,Dv], of the query's kind and device; with `return_lse`, that and the log-sum-exp.
-        A row that sees no key is zeros. A tensor is laid out as the query is.
+        A row that sees no key is zeros. A tensor is laid out as the query is, and on the CPU it
+        is differentiable in the operands, an additive mask, the sinks and the key scores.
     """
-    if dropout_p != 0:
-        raise ValueError(f"dropout_p is {dropout_p}; expected 0, since this is inference")
     arguments = (
         query, key, value, attn_mask, is_causal, scale, enable_gqa, start_pos, kv_lens, window,
         softcap, sinks, key_scores, keep, precision, return_lse, q_offsets, k_offsets, page_table,
         q_scales, k_scales, v_scales, q_zero_points, k_zero_points, v_zero_points, batch_invariant,
         out, k_format, v_format,
     )  # fmt: skip
-    if not is_compiling():
+    if dropout_p == 0 and not is_compiling():
         try:
             return _native.attention(*arguments)
         except _native.NeedsConversion:
             pass
     given, leading = _convert(dict(zip(_NAMES, arguments, strict=True)))
-    result = _route.run("attention", given)
+    result = _route.run("attention", given) if dropout_p == 0 else _with_dropout(given, dropout_p)
     if out is not None:  # The caller's own object, and not our view of it.
         return (out, result[1]) if return_lse else out
     if len(leading) == 2:
@@ -118,7 +117,19 @@ def kernel_name(*arguments: Any, **keywords: Any) -> str:
     bound = _SIGNATURE.bind(*arguments, **keywords)
     bound.apply_defaults()
     given, _ = _convert({name: bound.arguments[name] for name in _NAMES})
-    return str(_native.attention(**given, dispatched=True, name_only=True))
+    dropout = bound.arguments["dropout_p"], 0, 0
+    return str(_native.attention(**given, dispatched=True, name_only=True, dropout=dropout))
+
+
+def _with_dropout(given: dict[str, Any], dropout_p: float) -> Any:
+    if not is_tensor(given["query"]):
+        raise ValueError(
+            f"dropout_p is {dropout_p}; expected 0 beside a NumPy query, since dropout draws from "
+            "PyTorch's generator"
+        )
+    from .torch import _dispatch
+
+    return _dispatch.attention(**given, dropout_p=float(dropout_p))
 
 
 def _convert(given: dict[str, Any]) -> tuple[dict[str, Any], tuple[int, ...]]:

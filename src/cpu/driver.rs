@@ -12,6 +12,7 @@ use super::topk::{Selection, Selector};
 use super::{Cpu, catalogue, mask, smoothing, workers_for};
 use crate::arena::{Arena, Shared};
 use crate::error::Result;
+use crate::feature::Feature;
 use crate::host::{Host, Scratch};
 use crate::problem::AttentionProblem;
 use crate::simd::Vector;
@@ -40,9 +41,13 @@ struct Buffers<'a, V> {
 impl<'a, V: Vector> Driver<'a, V> {
     pub fn new(Cpu { host, target, .. }: &Cpu, problem: &'a AttentionProblem) -> Result<Self> {
         catalogue::check_precision(problem)?;
+        if problem.dropout.is_some() {
+            catalogue::check_top_k_in_prefill(problem)?;
+        }
         let features = problem.features();
         let prefill = Prefill::new(problem, features, target)?;
-        let decode = Decode::new(problem, features, target)?;
+        // Prefill's limits keep every row of a call with dropout from decode.
+        let decode = Decode::new(problem, features.without(Feature::Dropout), target)?;
         let planner = Planner { problem, limits: prefill.limits() };
         let capacity = planner.capacity(host.threads.count());
         let mut driver = Self { problem, planner, capacity, prefill, decode, worker_bytes: 0 };

@@ -52,6 +52,20 @@ pub fn coverage(sequence: &Sequence, head: usize, tokens: Range<usize>, keys: &K
     tile.unwrap_or(Coverage::Empty)
 }
 
+/// [`coverage`], for a caller that is not itself compiled for `V`.
+#[inline(always)]
+pub fn coverage_in<V: Vector>(
+    sequence: &Sequence,
+    head: usize,
+    tokens: Range<usize>,
+    keys: &Keys,
+) -> Coverage {
+    match sequence.problem.mask {
+        Some(_) => vectorized!(V, { coverage(sequence, head, tokens, keys) }),
+        None => Coverage::Full,
+    }
+}
+
 /// A sequence's keys, less those at either end that the mask keeps from every row. A ring cache
 /// that is mostly hidden is then split among threads by what it shows.
 pub fn visible_keys<V: Vector>(sequence: &Sequence) -> Range<usize> {

@@ -2,12 +2,14 @@
 //!
 //! A *row* is one query head of one token. The rows of a KV head go token by token, each with its
 //! whole group of query heads, so K and V are read once for the group. Many rows go to the
-//! `prefill` kernel and few to the `decode` one.
+//! `prefill` kernel and few to the `decode` one. The `backward` kernel builds on prefill.
 
 mod append;
+mod backward;
 mod catalogue;
 mod decode;
 mod driver;
+mod dropout;
 mod encode;
 mod epilogue;
 mod key_scores;
@@ -32,7 +34,9 @@ use crate::backend::Backend;
 use crate::error::Result;
 use crate::host::{Host, Scratch};
 use crate::isa::Isa;
-use crate::problem::{AppendProblem, AttentionProblem, KeyScoresProblem, MergeProblem};
+use crate::problem::{
+    AppendProblem, AttentionProblem, BackwardProblem, KeyScoresProblem, MergeProblem,
+};
 use crate::simd::{self, Vector, WithVector};
 use catalogue::Kernels;
 use driver::Driver;
@@ -66,6 +70,7 @@ struct Operations {
     scratch_bytes: fn(&mut Cpu, &AttentionProblem) -> Result<usize>,
     prepare: fn(&mut Cpu, &AttentionProblem) -> Result<()>,
     attention: fn(&mut Cpu, &AttentionProblem) -> Result<()>,
+    backward: backward::Instance,
     append: fn(&mut Host, &AppendProblem) -> Result<()>,
     merge: fn(&mut Host, &MergeProblem) -> Result<()>,
     key_scores: fn(&mut Host, &KeyScoresProblem) -> Result<()>,
@@ -85,6 +90,7 @@ impl WithVector for Instantiate {
                 driver.prepare(&mut cpu.host.scratch).map(drop)
             },
             attention: |cpu, problem| Driver::<V>::new(cpu, problem)?.run(&mut cpu.host),
+            backward: backward::Instance::new::<V>(),
             append: append::append::<V>,
             merge: merge::merge::<V>,
             key_scores: key_scores::key_scores::<V>,
@@ -117,6 +123,14 @@ impl Backend for Cpu {
 
     fn attention(&mut self, problem: &AttentionProblem) -> Result<()> {
         (self.operations.attention)(self, problem)
+    }
+
+    fn backward_workspace_size(&mut self, problem: &BackwardProblem) -> Result<usize> {
+        Ok(Scratch::workspace_size(backward::Driver::new(self, problem)?.scratch_bytes()))
+    }
+
+    fn attention_backward(&mut self, problem: &BackwardProblem) -> Result<()> {
+        backward::Driver::new(self, problem)?.run(&mut self.host)
     }
 
     fn append(&mut self, problem: &AppendProblem) -> Result<()> {

@@ -1,9 +1,9 @@
-//! The score modifiers: all that happens between Q·K and the softmax, for prefill and decode alike.
+//! The score modifiers: all that happens between Q·K and the softmax, for every kernel.
 
 use crate::addends;
 use crate::feature::Feature;
 use crate::problem::AttentionProblem;
-use crate::simd::{Vector, math};
+use crate::simd::{Vector, math, vectorized};
 
 /// The features that [`apply`] serves.
 pub const FEATURES: &[Feature] = &[
@@ -57,4 +57,15 @@ pub fn apply<V: Vector>(
         |score, addend| addends::add(score, addend),
     );
     layout.hide(scores);
+}
+
+/// The derivative of the softcap at each scaled product. It is 0 at a NaN, which may be a hidden
+/// key's; a visible one's gradient is NaN already.
+pub fn softcap_slopes<V: Vector>(cap: f32, products: &[V], slopes: &mut [V]) {
+    vectorized!(V, {
+        for (slope, &product) in slopes.iter_mut().zip(products) {
+            let (one, tanh) = (V::splat(1.0), math::tanh(product * V::splat(cap.recip())));
+            *slope = tanh.if_finite((one - tanh) * (one + tanh), V::zero());
+        }
+    })
 }

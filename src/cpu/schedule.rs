@@ -9,6 +9,7 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 
 use super::sequence::{Method, Sequence, Task, split_of};
+use super::topk::keys_without_top_k;
 use super::{WORK_PER_THREAD, decode, topk, workers_for};
 use crate::problem::AttentionProblem;
 
@@ -76,7 +77,7 @@ impl<'a> Planner<'a> {
     /// The method for a sequence of this many rows, and of this many keys before its mask.
     pub fn method(&self, rows: usize, keys: usize) -> Method {
         let problem = self.problem;
-        let top_k = keys > self.keys_without_top_k();
+        let top_k = keys > keys_without_top_k(problem);
         let prefill = match top_k {
             false => rows >= self.limits.prefill_from,
             // A selection that rows share costs about what three tokens' own do.
@@ -86,15 +87,6 @@ impl<'a> Planner<'a> {
             }
         };
         Method { prefill, top_k }
-    }
-
-    /// The most keys that a sequence can have while every row keeps all that it sees.
-    fn keys_without_top_k(&self) -> usize {
-        let AttentionProblem { window, dynamic_mask, .. } = self.problem;
-        let width =
-            window.left.zip(window.right).map(|(left, right)| left as u64 + right as u64 + 1);
-        let keep = dynamic_mask.as_ref().map(|mask| mask.keep);
-        keep.filter(|&keep| width.is_none_or(|width| width > keep as u64)).unwrap_or(usize::MAX)
     }
 
     /// Never falls as a sequence's keys grow, and changes only when they double.
@@ -129,13 +121,13 @@ impl<'a> Planner<'a> {
             let rows = problem.batch.tokens_of(sequence).1.len() * problem.group();
             let most_keys = keys_of(sequence);
             // The method changes at these counts of keys alone.
-            for keys in [self.keys_without_top_k(), topk::MAX_PREFILL_KEYS, usize::MAX] {
+            for keys in [keys_without_top_k(problem), topk::MAX_PREFILL_KEYS, usize::MAX] {
                 let prefill = self.method(rows, keys.min(most_keys)).prefill;
                 let most =
                     if prefill { &mut capacity.prefill_rows } else { &mut capacity.decode_rows };
                 *most = rows.max(*most);
             }
-            let dense = most_keys.min(self.keys_without_top_k());
+            let dense = most_keys.min(keys_without_top_k(problem));
             let splits = self.splits(self.method(rows, dense), rows, dense);
             add(&mut capacity.partial_rows, self.partial_rows(rows, splits));
             if most_keys > dense {

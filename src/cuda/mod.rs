@@ -29,8 +29,10 @@ use std::ffi::{CStr, c_void};
 pub use runtime::driver::device_count;
 
 use crate::backend::Backend;
-use crate::error::Result;
-use crate::problem::{AppendProblem, AttentionProblem, KeyScoresProblem, MergeProblem};
+use crate::error::{Error, Result, error};
+use crate::problem::{
+    AppendProblem, AttentionProblem, BackwardProblem, KeyScoresProblem, MergeProblem,
+};
 use params::Params;
 use plan::{Plan, Planner};
 use runtime::context::Context;
@@ -100,6 +102,10 @@ fn queue_for<'a>(launcher: &'a Launcher, tensor: &crate::view::View) -> Result<Q
     unsafe { launcher.queue() }
 }
 
+fn no_backward_kernel() -> Error {
+    error!(Unsupported, "no CUDA kernel supports the backward pass; it runs on the CPU")
+}
+
 impl Backend for Cuda {
     fn kernel_name(&mut self, problem: &AttentionProblem) -> Result<&'static CStr> {
         Ok(self.plan(problem)?.kernels().next().map_or(c"none", |kernel| kernel.name))
@@ -115,6 +121,14 @@ impl Backend for Cuda {
 
     fn attention(&mut self, problem: &AttentionProblem) -> Result<()> {
         self.run(problem, true)
+    }
+
+    fn backward_workspace_size(&mut self, _: &BackwardProblem) -> Result<usize> {
+        Err(no_backward_kernel())
+    }
+
+    fn attention_backward(&mut self, _: &BackwardProblem) -> Result<()> {
+        Err(no_backward_kernel())
     }
 
     fn append(&mut self, problem: &AppendProblem) -> Result<()> {

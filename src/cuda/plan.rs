@@ -49,7 +49,7 @@ pub struct Planner {
     /// The parameters that the plan was made for.
     params: Params,
     /// The problem's fields that no kernel is given. `None` while there is no plan.
-    options: Option<(Precision, bool, Option<usize>)>,
+    options: Option<(Precision, bool, Option<usize>, bool)>,
 }
 
 impl Planner {
@@ -61,7 +61,8 @@ impl Planner {
         device: &Device,
     ) -> Result<&mut Plan> {
         let keep = problem.dynamic_mask.as_ref().map(|mask| mask.keep);
-        let options = Some((problem.precision, problem.batch_invariant, keep));
+        let drops = problem.dropout.is_some();
+        let options = Some((problem.precision, problem.batch_invariant, keep, drops));
         // Of these addresses, a plan depends only on the alignment that their views record.
         let last = &mut self.params;
         (last.q.data, last.k.data) = (params.q.data, params.k.data);

@@ -6,7 +6,7 @@ use super::context::{custom_sdpa_context, with_context};
 use super::types::*;
 use crate::context::Context;
 use crate::error::{Result, error, require};
-use crate::request::{Append, Attention, CacheWrite, Precision};
+use crate::request::{Append, Attention, CacheWrite, Dropout, Precision};
 use crate::tensor::{Device, Workspace};
 
 /// flags: a row sees no key past its own position.
@@ -90,6 +90,12 @@ pub struct custom_sdpa_attention_args {
     /// [B+1]: sequence b owns keys k_offsets[b] to k_offsets[b+1] of k and v, whose batch size is
     /// then 1. They place the rows as kv_lens do. Not beside page_table, attn_mask or key_scores.
     pub k_offsets: Descriptor,
+    /// From 0 to 1, on the CPU: drops weights after the softmax with this probability, and scales
+    /// the others by 1/(1-p). The seed, the offset and a weight's position alone decide, so give
+    /// the backward pass the same values, and each other call another offset.
+    pub dropout_p: f64,
+    pub dropout_seed: u64,
+    pub dropout_offset: u64,
 }
 
 /// An append to one cache, or to a K and a V cache at once. Zero it, and set struct_size.
@@ -133,7 +139,7 @@ pub unsafe extern "C" fn custom_sdpa_attention(
     args: *const custom_sdpa_attention_args,
 ) -> i32 {
     // SAFETY: the pointers are as the header asks.
-    unsafe { with_request(ctx, args, Context::attention) }
+    unsafe { with_request(ctx, args, &Context::attention) }
 }
 
 /// Reports the bytes of workspace that this call needs in this context.
@@ -145,7 +151,7 @@ pub unsafe extern "C" fn custom_sdpa_workspace_size(
 ) -> i32 {
     // SAFETY: the pointers are as the header asks.
     unsafe {
-        with_request(ctx, args, |context, request| {
+        with_request(ctx, args, &|context, request| {
             result_slot("bytes", bytes)?.write(context.workspace_size(request)?);
             Ok(())
         })
@@ -162,7 +168,7 @@ pub unsafe extern "C" fn custom_sdpa_kernel_name(
 ) -> i32 {
     // SAFETY: the pointers are as the header asks.
     unsafe {
-        with_request(ctx, args, |context, request| {
+        with_request(ctx, args, &|context, request| {
             result_slot("name", name)?.write(context.kernel_name(request)?.as_ptr());
             Ok(())
         })
@@ -225,10 +231,11 @@ pub unsafe extern "C" fn custom_sdpa_key_scores(
 
 /// # Safety
 /// `ctx`, `args` and the pointers in it are as the header asks.
-unsafe fn with_request(
+#[inline(never)]
+pub(super) unsafe fn with_request(
     ctx: *mut custom_sdpa_context,
     args: *const custom_sdpa_attention_args,
-    body: impl FnOnce(&mut Context, &Attention) -> Result<()>,
+    body: &dyn Fn(&mut Context, &Attention) -> Result<()>,
 ) -> i32 {
     // SAFETY: the caller's promise.
     unsafe {
@@ -278,6 +285,8 @@ unsafe fn set_options(
     request.keep = (keep != 0).then_some(keep as usize);
     request.precision = precision(args.precision)?;
     request.batch_invariant = flags & CUSTOM_SDPA_BATCH_INVARIANT != 0;
+    let (p, seed, offset) = (args.dropout_p, args.dropout_seed, args.dropout_offset);
+    request.dropout = (p != 0.0).then_some(Dropout { p, seed, offset });
     request.workspace = (!workspace.is_null() || workspace_size != 0)
         // SAFETY: the caller's promise.
         .then(|| unsafe { Workspace::from_raw(workspace, workspace_size, device) });
@@ -313,7 +322,7 @@ fn append<'a>(args: custom_sdpa_append_args) -> Result<Append<'a>> {
     })
 }
 
-fn require_known_flags(flags: u32, known: u32) -> Result<()> {
+pub(super) fn require_known_flags(flags: u32, known: u32) -> Result<()> {
     match flags & !known {
         0 => Ok(()),
         unknown => Err(error!(

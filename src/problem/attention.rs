@@ -3,10 +3,10 @@
 use super::Validated;
 use super::batch::{Batch, Placement};
 use super::check::{Arg, optional_view};
-use super::overlap::require_apart;
+use super::overlap::{Named, require_apart};
 use crate::dtype::DType;
 use crate::error::{Result, error, require};
-use crate::request::{Attention, Operand, Precision};
+use crate::request::{self, Attention, Operand, Precision};
 use crate::tensor::{Device, Workspace};
 use crate::view::{Layout, View};
 use crate::visibility::{VisibleKeys, Window};
@@ -38,6 +38,16 @@ pub struct DynamicMask<'a> {
     pub scores: View<'a>,
     /// At least 1, and at most `max(slots, 1)`.
     pub keep: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Dropout {
+    /// A weight is dropped if its draw of 24 bits is below this.
+    pub threshold: u32,
+    /// What the other weights are multiplied by.
+    pub factor: f32,
+    pub seed: u64,
+    pub offset: u64,
 }
 
 #[derive(Debug)]
@@ -72,6 +82,8 @@ pub struct AttentionProblem<'a> {
     pub batch_invariant: bool,
     /// The caller's scratch, as `shape[0]` bytes of any alignment.
     pub workspace: Option<View<'a>>,
+    /// Absent if the probability is 0.
+    pub dropout: Option<Dropout>,
     pub(super) _validated: (),
 }
 
@@ -121,10 +133,14 @@ impl<'a> AttentionProblem<'a> {
             precision: request.precision,
             batch_invariant: request.batch_invariant,
             workspace: None,
+            dropout: None,
             _validated: (),
         };
         problem.add_optional_tensors(request)?;
-        problem.check_overlap()?;
+        if let Some(given) = &request.dropout {
+            problem.dropout = dropout(given)?;
+        }
+        require_apart(&problem.outputs(), &problem.inputs())?;
         if device == Device::Host {
             problem.check_indices()?;
         }
@@ -205,13 +221,18 @@ impl<'a> AttentionProblem<'a> {
         Ok(())
     }
 
-    fn check_overlap(&self) -> Result<()> {
-        let outputs = [
+    #[inline(always)]
+    pub(super) fn outputs(&self) -> [Named<'_>; 3] {
+        [
             ("out", Some(&self.out)),
             ("lse", self.lse.as_ref()),
             ("workspace", self.workspace.as_ref()),
-        ];
-        let inputs = [
+        ]
+    }
+
+    #[inline(always)]
+    pub(super) fn inputs(&self) -> [Named<'_>; 17] {
+        [
             ("q", Some(&self.q.values)),
             ("k", Some(&self.k.values)),
             ("v", Some(&self.v.values)),
@@ -229,8 +250,7 @@ impl<'a> AttentionProblem<'a> {
             ("page_table", self.batch.page_table.as_ref()),
             ("sinks", self.sinks.as_ref()),
             ("key_scores", self.dynamic_mask.as_ref().map(|mask| &mask.scores)),
-        ];
-        require_apart(&outputs, &inputs)
+        ]
     }
 
     fn check_indices(&self) -> Result<()> {
@@ -388,6 +408,13 @@ fn softcap(cap: f64) -> Result<Option<f32>> {
     );
     // A cap this high changes no score, and dividing by it would underflow.
     Ok((cap < 1e30).then_some(cap as f32))
+}
+
+fn dropout(&request::Dropout { p, seed, offset }: &request::Dropout) -> Result<Option<Dropout>> {
+    require!((0.0..=1.0).contains(&p), "dropout_p is {p:?}; expected 0 to 1");
+    let threshold = (p * f64::from(1 << 24) + 0.5) as u32;
+    let factor = if p < 1.0 { (1.0 - p).recip() as f32 } else { 0.0 };
+    Ok((p > 0.0).then_some(Dropout { threshold, factor, seed, offset }))
 }
 
 fn dynamic_mask<'a>(

@@ -35,6 +35,7 @@ impl AttentionProblem<'_> {
             precision: _,
             batch_invariant,
             workspace: _,
+            dropout,
             _validated: _,
         } = self;
         let Batch {
@@ -77,5 +78,6 @@ impl AttentionProblem<'_> {
             .with_if(Feature::BlockCache, caches.iter().any(|cache| cache.dtype.is_block_format()))
             .with_if(Feature::ZeroPoints, q_shifted || k_shifted || v_shifted)
             .with_if(Feature::BatchInvariant, *batch_invariant)
+            .with_if(Feature::Dropout, dropout.is_some())
     }
 }

@@ -5,6 +5,7 @@
 
 mod append;
 mod attention;
+mod backward;
 mod batch;
 mod check;
 mod features;
@@ -15,7 +16,8 @@ mod overlap;
 use std::ops::Deref;
 
 pub use append::{AppendProblem, Quantize, Transfer, require_room};
-pub use attention::{AttentionProblem, DynamicMask, Input};
+pub use attention::{AttentionProblem, Dropout, DynamicMask, Input};
+pub use backward::BackwardProblem;
 #[cfg(feature = "cuda")]
 pub use batch::Batch;
 pub use key_scores::KeyScoresProblem;

@@ -46,6 +46,18 @@ impl<'a> From<Tensor<'a>> for Operand<'a> {
     }
 }
 
+/// Drops weights after the softmax, and scales the others by `1 / (1 - p)`. The seed, the offset and
+/// a weight's position alone decide, so a backward pass with the same values drops the same ones.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Dropout {
+    /// The probability of a drop, from 0 to 1.
+    pub p: f64,
+    /// Any value.
+    pub seed: u64,
+    /// Any value. Each gives an independent choice, so it may count a model's calls.
+    pub offset: u64,
+}
+
 /// An attention call. Make it with [`Attention::new`], then chain its builders or set its fields.
 /// Lengths, positions and page tables are int32 or int64.
 #[derive(Debug)]
@@ -99,6 +111,8 @@ pub struct Attention<'a> {
     pub batch_invariant: bool,
     /// Used in place of the context's own scratch.
     pub workspace: Option<Workspace<'a>>,
+    /// For training, on the CPU.
+    pub dropout: Option<Dropout>,
     pub(crate) in_use: InUse,
 }
 
@@ -135,6 +149,7 @@ impl<'a> Attention<'a> {
             precision: Precision::Exact,
             batch_invariant: false,
             workspace: None,
+            dropout: None,
             in_use: InUse::default(),
         }
     }
@@ -159,5 +174,6 @@ impl<'a> Attention<'a> {
         precision: Precision,
         batch_invariant: bool,
         workspace: Workspace<'a>,
+        dropout: Dropout,
     }
 }

@@ -2,6 +2,7 @@
 
 mod append;
 mod attention;
+mod gradients;
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -9,7 +10,8 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use crate::error::{Result, require};
 
 pub use append::{Append, CacheWrite, Caches};
-pub use attention::{Attention, Operand, Precision};
+pub use attention::{Attention, Dropout, Operand, Precision};
+pub use gradients::Gradients;
 
 /// A builder method for each of these optional fields, under the field's name.
 macro_rules! builders {

@@ -1,8 +1,9 @@
-//! Walks both CPU kernels on every path of this architecture, through the Rust API. It is small
+//! Walks the CPU kernels on every path of this architecture, through the Rust API. It is small
 //! enough for an emulator; cpp-tests has the wider suite, on one path at a time.
 
 #[cfg(target_arch = "aarch64")]
 mod arm;
+mod backward;
 mod blocks;
 mod data;
 mod extremes;

@@ -79,6 +79,23 @@ pub struct AttentionArgs {
     pub workspace: *mut c_void,
     pub workspace_size: usize,
     pub k_offsets: Descriptor,
+    pub dropout_p: f64,
+    pub dropout_seed: u64,
+    pub dropout_offset: u64,
+}
+
+#[repr(C)]
+pub struct GradientArgs {
+    pub struct_size: u32,
+    pub flags: u32,
+    pub grad_out: Descriptor,
+    pub grad_lse: Descriptor,
+    pub grad_q: Descriptor,
+    pub grad_k: Descriptor,
+    pub grad_v: Descriptor,
+    pub grad_attn_mask: Descriptor,
+    pub grad_sinks: Descriptor,
+    pub grad_key_scores: Descriptor,
 }
 
 /// The four fields that `custom_sdpa_append_args` has for each cache.
@@ -164,6 +181,7 @@ pub(crate) use functions;
 functions! {
     Library, "custom_sdpa_",
     fn attention(Context, *const AttentionArgs) -> i32;
+    fn attention_backward(Context, *const AttentionArgs, *const GradientArgs) -> i32;
     fn workspace_size(Context, *const AttentionArgs, *mut usize) -> i32;
     fn kernel_name(Context, *const AttentionArgs, *mut *const c_char) -> i32;
     fn append(Context, *const AppendArgs) -> i32;

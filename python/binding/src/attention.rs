@@ -11,6 +11,7 @@ use crate::abi::{self, check, library};
 use crate::array::{Array, DType, Device};
 use crate::call::{Call, Object, allocate, integer, require_four_dimensions};
 use crate::context::Context;
+use crate::gradients::Gradients;
 
 /// More than the arguments have fields for arrays.
 const MAX_ARRAYS: usize = 24;
@@ -22,14 +23,15 @@ const MAX_OWN_SCRATCH: usize = 4 << 20;
 /// `scaled_dot_product_attention`, whose arguments these are.
 ///
 /// `dispatched` says that PyTorch's dispatcher has seen the tensors. With `name_only` nothing is
-/// computed, and the result is the kernel's name.
+/// computed, and the result is the kernel's name. `dropout` is a probability, a seed and an offset.
+/// With `gradients` the call is the backward pass, and has no result.
 #[pyfunction]
 #[pyo3(signature = (
     query, key, value, attn_mask, is_causal, scale, enable_gqa, start_pos, kv_lens, window, softcap,
     sinks, key_scores, keep, precision, return_lse, q_offsets, k_offsets, page_table, q_scales,
     k_scales, v_scales, q_zero_points, k_zero_points, v_zero_points, batch_invariant, out,
     k_format, v_format,
-    *, dispatched = false, name_only = false,
+    *, dispatched = false, name_only = false, dropout = None, gradients = None,
 ))]
 #[allow(clippy::too_many_arguments, reason = "they are the Python function's")]
 pub fn attention<'py>(
@@ -64,9 +66,12 @@ pub fn attention<'py>(
     v_format: Option<&str>,
     dispatched: bool,
     name_only: bool,
+    dropout: Option<(f64, u64, u64)>,
+    gradients: Option<Gradients>,
 ) -> PyResult<Bound<'py, PyAny>> {
     let py = query.py();
-    let (mut call, q) = Call::new("query", query, MAX_ARRAYS, dispatched)?;
+    let arrays = MAX_ARRAYS + if gradients.is_some() { Gradients::ARRAYS } else { 0 };
+    let (mut call, q) = Call::new("query", query, arrays, dispatched)?;
     let (k, v) = (call.read("key", key)?, call.read("value", value)?);
     let shares_batch = q_offsets.is_none() && k_offsets.is_none() && page_table.is_none();
     require_no_broadcast([&q, &k, &v], shares_batch, enable_gqa.is_truthy()?)?;
@@ -109,6 +114,7 @@ pub fn attention<'py>(
         q: call.rows("query", &q)?,
         ..Default::default()
     };
+    (args.dropout_p, args.dropout_seed, args.dropout_offset) = dropout.unwrap_or_default();
     args.k = call.rows("key", &k)?;
     call.set_format("k_format", k_format)?;
     args.v = call.rows("value", &v)?;
@@ -118,6 +124,10 @@ pub fn attention<'py>(
         let offsets = q_offsets.map(|offsets| offsets.len()).transpose()?;
         let sequences = offsets.map_or(q.shape[0], |count| count.saturating_sub(1) as i64);
         require_scores_per_sequence(&call.read("key_scores", scores)?, sequences)?;
+    }
+
+    if let Some(gradients) = gradients {
+        return gradients.compute(call, args)?.into_bound_py_any(py);
     }
 
     // The library leaves packed rows that no sequence owns as they were.

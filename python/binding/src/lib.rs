@@ -18,6 +18,8 @@ mod context;
 
 mod call;
 
+mod gradients;
+
 mod attention;
 mod operations;
 

@@ -1,4 +1,4 @@
-"""Importing this defines `torch.ops.custom_sdpa.{attention,append,merge,key_scores}`.
+"""Importing this defines the ops in `torch.ops.custom_sdpa`.
 
 The package does so by itself when it meets PyTorch. A process that only loads an exported or traced
 program imports it first.

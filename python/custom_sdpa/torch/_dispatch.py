@@ -19,6 +19,9 @@ def attention(**arguments: Any) -> Any:
     for flag in ("is_causal", "return_lse", "batch_invariant"):
         given[flag] = bool(given[flag])
     given["out_dtype"] = None if out is None else out.dtype
+    if "dropout_p" in given:
+        # Drawn outside the op, which so stays pure: compilers and checkpoints replay the draw.
+        given["dropout_state"] = torch.randint(2**62, (2,), device=given["query"].device)
     result, lse = torch.ops.custom_sdpa.attention.default(**_with_positions(given))
     if out is not None:
         result = _write(out, result, given["q_offsets"])

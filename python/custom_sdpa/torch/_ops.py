@@ -5,28 +5,36 @@ new one goes last, with a default.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _native
-from . import _autograd
+from . import _autograd, _gradients
 
 _POSITIONS = "SymInt? start_pos=None, Tensor? start_positions=None"
+_ATTENTION = (
+    "Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, bool is_causal=False, "
+    f"float? scale=None, {_POSITIONS}, Tensor? kv_lens=None, SymInt? window_left=None, "
+    "SymInt? window_right=None, float? softcap=None, Tensor? sinks=None, "
+    'Tensor? key_scores=None, SymInt? keep=None, str precision="exact", bool return_lse=False, '
+    "Tensor? q_offsets=None, Tensor? k_offsets=None, Tensor? page_table=None, "
+    "Tensor? q_scales=None, Tensor? k_scales=None, Tensor? v_scales=None, "
+    "Tensor? q_zero_points=None, Tensor? k_zero_points=None, Tensor? v_zero_points=None, "
+    "bool batch_invariant=False, ScalarType? out_dtype=None, "
+    "str? k_format=None, str? v_format=None, float dropout_p=0.0, Tensor? dropout_state=None"
+)
 _SCHEMAS = {
     # On [B,H,S,D], with grouped heads and no other broadcast. Without `return_lse` the second
-    # result is empty.
-    "attention": (
-        "(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, bool is_causal=False, "
-        f"float? scale=None, {_POSITIONS}, Tensor? kv_lens=None, SymInt? window_left=None, "
-        "SymInt? window_right=None, float? softcap=None, Tensor? sinks=None, "
-        'Tensor? key_scores=None, SymInt? keep=None, str precision="exact", bool return_lse=False, '
-        "Tensor? q_offsets=None, Tensor? k_offsets=None, Tensor? page_table=None, "
-        "Tensor? q_scales=None, Tensor? k_scales=None, Tensor? v_scales=None, "
-        "Tensor? q_zero_points=None, Tensor? k_zero_points=None, Tensor? v_zero_points=None, "
-        "bool batch_invariant=False, ScalarType? out_dtype=None, "
-        "str? k_format=None, str? v_format=None) -> (Tensor, Tensor)"
+    # result is empty. `dropout_state` is int64 [2]: the seed and the offset.
+    "attention": f"({_ATTENTION}) -> (Tensor, Tensor)",
+    # The gradients of query, key and value, and then in float32 those of attn_mask, sinks and
+    # key_scores, each of which is empty unless it is `wanted`.
+    "attention_backward": (
+        f"(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, bool[3] wanted, {_ATTENTION})"
+        " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
     ),
     "append": (
         f"(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, {_POSITIONS}, "
@@ -44,6 +52,8 @@ _HALF_TYPES = (torch.float16, torch.bfloat16)
 
 Given = dict[str, Any]
 """An op's arguments by name, defaults included."""
+Kernel = Callable[[Given], Any]
+Autograd = Callable[[torch._ops.OpOverload, Given], Any]
 
 
 def _attention(given: Given) -> tuple[Tensor, Tensor]:
@@ -52,9 +62,7 @@ def _attention(given: Given) -> tuple[Tensor, Tensor]:
         out = _fake_attention(given)[0]
         if given["q_offsets"] is not None:
             out.zero_()
-    del given["out_dtype"]
-    given["window"] = given.pop("window_left"), given.pop("window_right")
-    result = _native.attention(**_one_start_pos(given), enable_gqa=True, out=out, dispatched=True)
+    result = _native.attention(**_for_binding(given), out=out)
     return result if given["return_lse"] else (result, result.new_empty(0, dtype=torch.float32))
 
 
@@ -67,6 +75,47 @@ def _fake_attention(given: Given) -> tuple[Tensor, Tensor]:
     if given["v_format"] in _BLOCK_BYTES:
         head_size = head_size // _BLOCK_BYTES[given["v_format"]] * 32
     return _new_result(query, head_size, dtype), lse
+
+
+def _attention_backward(given: Given) -> tuple[Tensor, ...]:
+    results = _fake_attention_backward(given)
+    wanted = True, True, True, *given.pop("wanted")
+    gradients = {name: given.pop(name) for name in ("out", "lse", "grad_out", "grad_lse")}
+    for name, result, is_wanted in zip(_gradients.DIFFERENTIABLE, results, wanted, strict=True):
+        gradients[name] = result if is_wanted else None
+    _native.attention(**_for_binding(given), out=None, gradients=gradients)
+    return results
+
+
+def _fake_attention_backward(given: Given) -> tuple[Tensor, ...]:
+    query = _check_operands(given, _OPERANDS)
+    results = [_new_result(x, x.shape[3], x.dtype) for x in (given[name] for name in _OPERANDS)]
+    for name, is_wanted in zip(_gradients.BIASES, given["wanted"], strict=True):
+        if is_wanted and given[name] is None:
+            raise ValueError(f"the gradient of {name} is wanted, but {name} is None")
+        results.append(query.new_empty(given[name].shape if is_wanted else 0, dtype=torch.float32))
+    return tuple(results)
+
+
+def _for_binding(given: Given) -> Given:
+    """Attention's arguments as the binding takes them, but for `out`."""
+    del given["out_dtype"]
+    given["window"] = given.pop("window_left"), given.pop("window_right")
+    dropout_p, state = given.pop("dropout_p"), given.pop("dropout_state")
+    if dropout_p != 0:
+        if state is None or state.shape != (2,) or state.dtype != torch.int64:
+            raise ValueError(f"dropout_p is {dropout_p}; expected an int64 [2] as dropout_state")
+        given["dropout"] = dropout_p, *(word % 2**64 for word in state.tolist())
+    return _one_start_pos(given) | {"enable_gqa": True, "dispatched": True}
+
+
+def _attention_autograd(op: torch._ops.OpOverload, given: Given) -> Any:
+    if obstacle := _gradients.obstacle(given):
+        return _autograd.without_backward(op, given, f" beside {obstacle}")
+    if given["return_lse"] or not _autograd.is_recorded(given):
+        return _autograd.with_backward(_gradients.attention, op, given)
+    out, lse = _autograd.with_backward(_gradients.attention, op, given | {"return_lse": True})
+    return out, lse.new_empty(0)
 
 
 def _append(given: Given) -> None:
@@ -145,27 +194,35 @@ _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU).add(
 )
 
 
-def _by_name(op: torch._ops.OpOverload, kernel: Callable[[Given], Any]) -> Callable[..., Any]:
+def _by_name(op: torch._ops.OpOverload, kernel: Kernel) -> Callable[..., Any]:
     """The dispatcher passes arguments by position, and leaves out the trailing defaults."""
     defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
     return lambda *positional: kernel(defaults | dict(zip(defaults, positional, strict=False)))
 
 
-def _define(name: str, kernel: Callable[[Given], Any], fake: Callable[[Given], Any]) -> None:
+def _define(name: str, kernel: Kernel, fake: Kernel, autograd: Autograd) -> None:
     _library.define(name + _SCHEMAS[name], tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.custom_sdpa, name).default
     for device in ("CPU", "CUDA"):
         _library.impl(op, _by_name(op, kernel), device)
     torch.library.register_fake(op, _by_name(op, fake), lib=_library)
-    _library.impl(op, _by_name(op, _autograd.without_backward(op)), "Autograd")
+    _library.impl(op, _by_name(op, partial(autograd, op)), "Autograd")
 
 
 # The definitions last as long as this object does. ExecuTorch's ops share the namespace.
 _library = torch.library.Library("custom_sdpa", "FRAGMENT")
-_define("attention", _attention, _fake_attention)
-_define("append", _append, _fake_append)
-_define("merge", _merge, _fake_merge)
-_define("key_scores", _key_scores, _fake_key_scores)
+_define("attention", _attention, _fake_attention, _attention_autograd)
+_define(
+    "attention_backward", _attention_backward, _fake_attention_backward, _autograd.without_backward
+)
+_define("append", _append, _fake_append, _autograd.without_backward)
+_define("merge", _merge, _fake_merge, partial(_autograd.with_backward, _gradients.merge))
+_define(
+    "key_scores",
+    _key_scores,
+    _fake_key_scores,
+    partial(_autograd.with_backward, _gradients.key_scores),
+)
 for _key in ("AutocastCPU", "AutocastCUDA"):
     _op = torch.ops.custom_sdpa.attention.default
     _library.impl(_op, _by_name(_op, _autocast_attention), _key)

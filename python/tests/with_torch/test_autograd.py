@@ -1,4 +1,4 @@
-"""There is no backward pass, so a gradient that would need one is an error and never a zero."""
+"""A derivative that the library lacks is an error, and never a zero."""
 
 import pytest
 import torch
@@ -16,19 +16,15 @@ def appended(key):
     return caches
 
 
-# The one tensor that needs a gradient, and what is computed from it.
+BLOCKS, WIDE = torch.zeros(1, 2, 5, 34, dtype=torch.uint8), torch.randn(1, 2, 5, 32)
+
+# What the error names: the one tensor that needs a gradient, and what is computed from it.
 USES = {
-    "query": (Q, lambda x: sdpa(x, K, K)),
-    "value": (K, lambda x: sdpa(Q, K, x)),
-    "mask": (torch.randn(3, 5), lambda x: sdpa(Q, K, K, x)),
-    "sinks": (torch.randn(2), lambda x: sdpa(Q, K, K, sinks=x)),
-    "scales": (torch.tensor(0.5), lambda x: sdpa(Q, K.to(torch.int8), K, k_scales=x)),
-    "scores": (torch.randn(1, 2, 5), lambda x: sdpa(Q, K, K, key_scores=x, keep=2)),
-    "lse": (Q, lambda x: sdpa(x, K, K, return_lse=True)[1]),
-    "out": (Q, lambda x: sdpa(x, K, K, out=torch.empty_like(Q))),
-    "merged outs": (Q, lambda x: custom_sdpa.merge([Q, x], [LSE, LSE])),
-    "merged lses": (LSE, lambda x: custom_sdpa.merge([Q, Q], [LSE, x])),
-    "key_scores": (torch.randn(2), lambda x: custom_sdpa.key_scores(K, torch.ones(2, 16), x)),
+    "k_scales": (torch.tensor(0.5), lambda x: sdpa(Q, K.to(torch.int8), K, k_scales=x)),
+    "v_scales": (Q, lambda x: sdpa(x, K, K.to(torch.int8), v_scales=0.5)),
+    "k_format": (WIDE, lambda x: sdpa(WIDE, BLOCKS, x, k_format="q8_0")),
+    "page_table": (Q, lambda x: sdpa(x, K, K, page_table=torch.zeros(1, 1, dtype=torch.int32))),
+    "precision": (Q, lambda x: sdpa(x, K, K, precision="int8", return_lse=True)[1]),
     "append": (Q, appended),
 }
 
@@ -39,15 +35,16 @@ def test_a_gradient_is_an_error_rather_than_lost(use):
     leaf = tensor.clone().requires_grad_()
     result = compute(leaf)
     assert torch.equal(result, compute(tensor))
-    with pytest.raises(NotImplementedError, match="no backward pass"):
+    with pytest.raises(NotImplementedError, match="no backward pass") as error:
         (result.sum() + leaf.sum()).backward()
+    assert use in str(error.value)
     with torch.no_grad():
         assert not compute(leaf).requires_grad
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no forward derivative"):
         compute(forward_ad.make_dual(tensor, torch.ones_like(tensor)))
 
 
-@pytest.mark.parametrize("use", ["query", "append"])
+@pytest.mark.parametrize("use", ["page_table", "append"])
 def test_a_compiled_call_fails_only_when_it_is_differentiated(use):
     tensor, compute = USES[use]
     leaf = tensor.clone().requires_grad_()
@@ -55,6 +52,15 @@ def test_a_compiled_call_fails_only_when_it_is_differentiated(use):
     assert torch.equal(result, compute(tensor))
     with pytest.raises(NotImplementedError, match="no backward pass"):
         result.sum().backward()
+
+
+def test_there_is_no_second_derivative_and_no_forward_one():
+    q = Q.clone().requires_grad_()
+    (gradient,) = torch.autograd.grad(sdpa(q, K, K).sum(), q, create_graph=True)
+    with pytest.raises(NotImplementedError, match="attention_backward has no backward pass"):
+        (gradient.sum() + q.sum()).backward()
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no forward derivative"):
+        sdpa(forward_ad.make_dual(Q, torch.ones_like(Q)), K, K)
 
 
 WRITES = {

@@ -38,7 +38,10 @@ def op_samples(device):
     blocks = [torch.zeros(2, 2, 9, size, dtype=torch.uint8, device=device) for size in (34, 18)]
     wide = {"key": randn(2, 2, 9, 32), "value": randn(2, 2, 9, 32)}
     custom_sdpa.append(*wide.values(), *blocks, **formats)
-    return {
+    out, lse = OPS.attention(q, k, v, sinks=q[0, :, 0, 0], return_lse=True)
+    results = {"grad_out": -out, "grad_lse": None, "out": out, "lse": lse}
+    backward = results | operands | {"wanted": [False, True, False], "sinks": q[0, :, 0, 0]}
+    return ({"attention_backward": backward} if device == "cpu" else {}) | {
         "attention blocks": {"query": wide["key"], "key": blocks[0], "value": blocks[1]} | formats,
         "append blocks": wide | dict(zip(caches, blocks, strict=True)) | formats,
         "attention": operands | {"attn_mask": randn(5, 9), "is_causal": True, "start_pos": 4},
@@ -53,8 +56,21 @@ def op_samples(device):
 
 @pytest.mark.parametrize("sample", op_samples("cpu"))
 def test_opcheck(device, sample):
+    if sample not in op_samples(device):
+        pytest.skip("the backward pass runs on the CPU")
     op = getattr(OPS, sample.split()[0]).default
     torch.library.opcheck(op, (), op_samples(device)[sample])
+
+
+@pytest.mark.parametrize("sample", ["attention", "attention lengths", "merge", "key_scores"])
+def test_opcheck_with_gradients(sample):
+    arguments = op_samples("cpu")[sample]
+    if sample == "attention":
+        arguments |= {"dropout_p": 0.3, "dropout_state": torch.tensor([1, -2])}
+    for tensor in torch.utils._pytree.tree_leaves(arguments):
+        if torch.is_tensor(tensor) and tensor.is_floating_point():
+            tensor.requires_grad_()
+    torch.library.opcheck(getattr(OPS, sample.split()[0]).default, (), arguments)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

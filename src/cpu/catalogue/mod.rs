@@ -9,7 +9,7 @@ mod tests;
 use std::ffi::CStr;
 
 use super::microkernels::{Microkernel, many_rows, short_rows};
-use super::modifiers;
+use super::{modifiers, topk};
 use crate::error::{Error, Result, error};
 use crate::feature::{Feature, Features};
 use crate::isa::{Isa, Path};
@@ -21,6 +21,7 @@ use crate::simd::Vector;
 pub enum Family {
     Prefill,
     Decode,
+    Backward,
 }
 
 /// What one of the two products multiplies.
@@ -159,7 +160,7 @@ const PREFILL: Kernel = Kernel {
     tile: Tile { rows: None, keys: 8, depth: 1 },
     cost: 32,
     min_rows: 24,
-    features: GENERAL,
+    features: GENERAL.with(&[Feature::Dropout]),
 };
 
 const DECODE: Kernel = Kernel {
@@ -176,13 +177,14 @@ const DECODE: Kernel = Kernel {
     ],
     tile: Tile { rows: Some(4), keys: 4, depth: 1 },
     min_rows: 1,
+    features: GENERAL,
     ..PREFILL
 };
 
 const AMX_TILE: Tile = Tile { rows: Some(32), keys: 32, depth: 16 };
 const MMLA_TILE: Tile = Tile { depth: 4, ..PREFILL.tile };
 
-static KERNELS: [Kernel; 15] = [
+static KERNELS: [Kernel; 16] = [
     PREFILL,
     // Decode's tiles for many rows stay ahead for longer.
     Kernel { name: c"cpu-prefill-f32-avx512", paths: AVX512, min_rows: 60, ..PREFILL },
@@ -302,6 +304,19 @@ static KERNELS: [Kernel; 15] = [
         cost: 16,
         ..DECODE
     },
+    Kernel {
+        name: c"cpu-backward-f32",
+        family: Family::Backward,
+        paths: ANY_PATH,
+        operands: &[Operands::Floats],
+        min_rows: 1,
+        features: LAYOUT.without(Feature::Pages).with(modifiers::FEATURES).with(&[
+            Feature::TopK,
+            Feature::NarrowerCache,
+            Feature::Dropout,
+        ]),
+        ..PREFILL
+    },
 ];
 
 /// A set of kernels: bit `i` stands for `KERNELS[i]`.
@@ -330,7 +345,7 @@ impl Kernels {
         }
     }
 
-    /// The cheapest of some prefill [`Self::candidates`].
+    /// The cheapest of some prefill or backward [`Self::candidates`].
     pub fn cheapest(self) -> &'static Kernel {
         self.iter().min_by_key(|kernel| kernel.cost).expect("candidates are never none")
     }
@@ -386,6 +401,18 @@ pub fn check_precision(problem: &AttentionProblem) -> Result<()> {
         Precision::Fp8 => "fp8",
     };
     Err(error!(Unsupported, "precision {name} needs a Hopper GPU; the CPU has exact and int8"))
+}
+
+/// Refuses a top-k that only decode could make, for a call that needs prefill's.
+pub fn check_top_k_in_prefill(problem: &AttentionProblem) -> Result<()> {
+    let (keys, most) = (problem.max_kv_len, topk::MAX_PREFILL_KEYS);
+    if problem.dynamic_mask.is_some() && keys > most {
+        return Err(error!(
+            Unsupported,
+            "key_scores has {keys} keys; expected up to {most} in a backward pass or beside dropout"
+        ));
+    }
+    Ok(())
 }
 
 /// Notes for the catalogue's test that this thread runs a kernel or a fast path. Otherwise nothing.

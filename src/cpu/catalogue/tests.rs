@@ -13,7 +13,8 @@ use crate::cpu::Cpu;
 use crate::cpu::tuning::Tuning;
 use crate::dtype::{DType, Element};
 use crate::host::Host;
-use crate::request::{Attention, Operand};
+use crate::problem::BackwardProblem;
+use crate::request::{Attention, Gradients, Operand};
 use crate::tensor::{Device, Tensor, TensorMut};
 
 thread_local! {
@@ -130,6 +131,20 @@ fn run_blocks(cpu: &mut Cpu, format: DType, precision: Precision, bound: f64) {
     }
 }
 
+/// A row's only key has a weight of 1, and so gets the output's gradient as its value's.
+fn run_backward(cpu: &mut Cpu) {
+    let (mut data, shape) = ([[0.0f32]; 5], [1; 4]);
+    let [lse, outputs @ ..] = &mut data;
+    let [out, grad_q, grad_k, grad_v] =
+        outputs.each_mut().map(|data| TensorMut::new(data, &shape).unwrap());
+    let (zero, grad_out) = (tensor(&[0.0f32], &shape).unwrap(), tensor(&[3.0f32], &shape).unwrap());
+    let call = Attention::new(zero, zero, zero, out).lse(TensorMut::new(lse, &shape[..3]).unwrap());
+    let gradients = Gradients::new(grad_out, grad_q, grad_k, grad_v);
+    cpu.attention_backward(&BackwardProblem::new(&call, &gradients, Device::Host).unwrap())
+        .unwrap();
+    assert_eq!(data[4], [3.0]);
+}
+
 #[test]
 fn every_kernel_for_this_processor_is_reached() {
     for isa in Isa::present() {
@@ -142,6 +157,7 @@ fn every_kernel_for_this_processor_is_reached() {
                 run_blocks(cpu, format, Precision::Exact, 1e-5);
                 run_blocks(cpu, format, Precision::Int8, 0.015);
             }
+            run_backward(cpu);
             let kernels = || Kernels::of_isa(isa).iter();
             let mut declared: BTreeSet<_> = kernels().map(|kernel| kernel.name).collect();
             if kernels().any(|kernel| kernel.operands == [Operands::Bf16]) {
@@ -234,7 +250,8 @@ fn a_refusal_names_the_feature_that_no_kernel_supports() {
 }
 
 fn tables() -> String {
-    let lacking = |features| match Features::NONE.with(Feature::ALL).outside(features) {
+    let all = Features::NONE.with(Feature::ALL).with(Feature::OF_TRAINING);
+    let lacking = |features| match all.outside(features) {
         Features::NONE => "All".to_owned(),
         lacking => format!("All but {lacking}"),
     };

@@ -18,6 +18,8 @@ mod mmla;
 mod register_tile;
 pub mod short_rows;
 
+pub use register_tile::ROW_MULTIPLE;
+
 use crate::isa::Isa;
 use crate::simd::Vector;
 #[cfg(target_arch = "x86_64")]

@@ -154,6 +154,12 @@ impl<'a, V: Vector> Block<'a, V> {
         *self.non_finite.get_or_insert_with(|| non_finite::separate(format, packed, finite, codes))
     }
 
+    /// Values in f32, as [`Self::keys_from`] gives the keys.
+    pub fn value_rows_from(&self, first: usize) -> Words<'_> {
+        let words = floats(&self.values[0][first * self.value_stride..]);
+        Words { words, row_stride: self.value_stride * V::LANES, depth_stride: 1 }
+    }
+
     pub fn keys_from(&self, first: usize) -> Words<'_> {
         let words = floats(&self.keys[first * self.key_stride..]);
         Words { words, row_stride: self.key_stride * V::LANES, depth_stride: 1 }
@@ -171,7 +177,7 @@ impl<'a, V: Vector> Block<'a, V> {
 
     /// Reads and encodes the block. Padding keys stay arbitrary, since their scores are replaced.
     /// Padding values are zeros.
-    pub fn pack(
+    pub(super) fn pack(
         &mut self,
         prefill: &Prefill<V>,
         task: &Task,
@@ -191,10 +197,21 @@ impl<'a, V: Vector> Block<'a, V> {
         if prefill.pv.format == Format::Bf16 {
             self.pair_values(task, keys, staging.rows);
         } else {
-            widen(task, &problem.v, keys, self.values[0], self.value_stride);
-            self.values[0][keys.len() * self.value_stride..self.len * self.value_stride]
-                .fill(V::zero());
+            self.widen_values(task, keys);
         }
+    }
+
+    /// [`Self::pack`], where both products are known to be in f32.
+    pub fn pack_floats(&mut self, task: &Task, keys: &Keys) {
+        keys.biases(&task.sequence, task.heads.start, self.biases);
+        widen(task, &task.sequence.problem.k, keys, self.keys, self.key_stride);
+        self.widen_values(task, keys);
+    }
+
+    fn widen_values(&mut self, task: &Task, keys: &Keys) {
+        let (values, stride) = (&mut *self.values[0], self.value_stride);
+        widen(task, &task.sequence.problem.v, keys, values, stride);
+        values[keys.len() * stride..self.len * stride].fill(V::zero());
     }
 
     /// Packs keys that are bf16 or int8 already.

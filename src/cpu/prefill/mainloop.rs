@@ -4,12 +4,13 @@ use std::ops::Range;
 
 use super::block::Values;
 use super::{BLOCK, Buffers, HeadSummary, Prefill, SCORE_STRIDE, non_finite, scores, softmax};
+use crate::cpu::dropout;
 use crate::cpu::keys::Keys;
 use crate::cpu::mask::{self, ABOVE_NEGLIGIBLE, Coverage};
 use crate::cpu::microkernels::matmul::{Micropanels, Session, Shape};
 use crate::cpu::pass::Pass;
 use crate::cpu::sequence::Task;
-use crate::simd::{Vector, floats, vectorized};
+use crate::simd::{Vector, floats};
 
 /// One run of the main loop over a task's keys.
 #[derive(Clone, Copy)]
@@ -21,7 +22,7 @@ pub(super) struct Run<'a, V> {
 }
 
 /// One panel against part of one block.
-pub(super) struct Tile<'a> {
+pub struct Tile<'a> {
     pub task: &'a Task<'a>,
     /// The panel's micropanels, counted from the task's first.
     pub micropanels: Range<usize>,
@@ -102,10 +103,7 @@ impl<V: Vector> Prefill<'_, V> {
                 continue;
             };
             let part_keys = &keys.part(part.clone());
-            let coverage = match self.problem.mask {
-                Some(_) => vectorized!(V, { mask::coverage(sequence, head, tokens, part_keys) }),
-                None => Coverage::Full,
-            };
+            let coverage = mask::coverage_in::<V>(sequence, head, tokens, part_keys);
             let outweighed = || {
                 buffers.rows.states[micropanels.clone()].iter().all(|state| {
                     floats(&[state.row_max]).iter().all(|&row_max| row_max >= ABOVE_NEGLIGIBLE)
@@ -129,7 +127,7 @@ impl<V: Vector> Prefill<'_, V> {
             if tiles > 0 && tiles & (self.carry_interval - 1) == 0 {
                 buffers.rows.carry(self, tile.micropanels.clone(), tiles == self.carry_interval);
             }
-            self.attend_tile(run, &tile, panels - panel, buffers);
+            self.attend_tile(run, &tile, part_keys, panels - panel, buffers);
             buffers.rows.tiles[panel] += 1;
             hid_values |= tile.may_hide();
         }
@@ -137,7 +135,14 @@ impl<V: Vector> Prefill<'_, V> {
     }
 
     /// The main loop's body: scores, their softmax, and the values by those weights.
-    fn attend_tile(&self, run: Run<V>, tile: &Tile, panels_left: usize, buffers: &mut Buffers<V>) {
+    fn attend_tile(
+        &self,
+        run: Run<V>,
+        tile: &Tile,
+        positions: &Keys,
+        panels_left: usize,
+        buffers: &mut Buffers<V>,
+    ) {
         let Buffers { rows, block, scores, visible, counts, staging, prefetches } = buffers;
         let (qk, pv) =
             (run.session.matmul(self.qk.instruction), run.session.matmul(self.pv.instruction));
@@ -165,6 +170,9 @@ impl<V: Vector> Prefill<'_, V> {
                 if started { outputs } else { &mut [] },
                 run.pass.unit(),
             );
+            if let Some(dropout) = &self.problem.dropout {
+                dropout::apply(dropout, tile.task, micropanel, positions, scores);
+            }
         }
         let shape = Shape {
             micropanels,

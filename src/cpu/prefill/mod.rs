@@ -5,13 +5,13 @@
 //! the output stays transposed until the end. So one product serves both Q·K and P·V, and the
 //! softmax has no step across lanes. Each block of K and V is packed once for all a task's panels.
 
-mod block;
-mod mainloop;
+pub mod block;
+pub mod mainloop;
 mod non_finite;
 mod prefetch;
-mod rows;
-mod scores;
-mod softmax;
+pub mod rows;
+pub mod scores;
+pub mod softmax;
 
 use std::ffi::CStr;
 
@@ -43,9 +43,9 @@ use prefetch::PrefetchQueue;
 use rows::Rows;
 
 /// Keys for one softmax step. A panel's scores, 32 KiB at most, then stay in L1 for P·V.
-const BLOCK: usize = 128;
+pub const BLOCK: usize = 128;
 /// Odd, as all strides here are, so that micropanels fall into different cache sets.
-const SCORE_STRIDE: usize = BLOCK + 1;
+pub const SCORE_STRIDE: usize = BLOCK + 1;
 /// Tiles between carries in f32. Each rounds the outputs once.
 const TILES_PER_CARRY: usize = 16;
 
@@ -110,19 +110,32 @@ impl<'a, V: Vector> Prefill<'a, V> {
     pub fn new(problem: &'a AttentionProblem, features: Features, target: &Target) -> Result<Self> {
         let [q, k, v] = [problem.q, problem.k, problem.v].map(|input| input.values.dtype);
         let int8 = problem.precision == Precision::Int8;
+        let qk = match (q, k) {
+            _ if int8 || encode::multiplies_as_stored(problem) => Operands::Int8,
+            (DType::Bf16, DType::Bf16) => Operands::Bf16,
+            _ => Operands::Floats,
+        };
+        // Beside int8's error, rounding V to bf16 is nothing.
+        let in_bf16 = [v, problem.out.dtype] == [DType::Bf16; 2] || int8;
+        // Dropout acts on weights in f32.
+        let pv =
+            if in_bf16 && problem.dropout.is_none() { Operands::Bf16 } else { Operands::Floats };
+        Self::with_operands(problem, features, target, [qk, pv])
+    }
+
+    /// For a choice of what Q·K and P·V multiply.
+    pub fn with_operands(
+        problem: &'a AttentionProblem,
+        features: Features,
+        target: &Target,
+        [qk, pv]: [Operands; 2],
+    ) -> Result<Self> {
         let product = |operands| {
             let kernel = target.kernels.candidates(Family::Prefill, operands, features)?.cheapest();
             let instruction = Instruction::new(kernel.microkernel, target.isa);
             Ok(Product { kernel, instruction, format: instruction.format() })
         };
-        let qk = product(match (q, k) {
-            _ if int8 || encode::multiplies_as_stored(problem) => Operands::Int8,
-            (DType::Bf16, DType::Bf16) => Operands::Bf16,
-            _ => Operands::Floats,
-        })?;
-        // Beside int8's error, rounding V to bf16 is nothing.
-        let in_bf16 = [v, problem.out.dtype] == [DType::Bf16; 2];
-        let pv = product(if in_bf16 || int8 { Operands::Bf16 } else { Operands::Floats })?;
+        let (qk, pv) = (product(qk)?, product(pv)?);
         let depth = qk.format.words(problem.head_size).next_multiple_of(qk.kernel.tile.depth);
         let value_rows = problem.value_size.next_multiple_of(pv.kernel.tile.keys);
         let task_rows = (target.tuning.task_bytes / (4 * (depth + value_rows))).clamp(1, 512);
@@ -155,7 +168,10 @@ impl<'a, V: Vector> Prefill<'a, V> {
 
     pub fn limits(&self) -> Limits {
         Limits {
-            prefill_from: self.qk.kernel.min_rows.midpoint(self.pv.kernel.min_rows),
+            prefill_from: match self.problem.dropout {
+                Some(_) => 1,
+                None => self.qk.kernel.min_rows.midpoint(self.pv.kernel.min_rows),
+            },
             panel_rows: Self::PANEL_ROWS,
             prefill_rows: self.task_rows,
         }

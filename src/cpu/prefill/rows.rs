@@ -97,7 +97,7 @@ impl<'a, V: Vector> Rows<'a, V> {
     }
 
     /// Encodes and transposes the task's queries.
-    pub fn load(
+    pub(super) fn load(
         &mut self,
         prefill: &Prefill<V>,
         task: &Task,
@@ -200,7 +200,7 @@ impl<'a, V: Vector> Rows<'a, V> {
 
     /// Writes the rows that are not yet written. It leaves those that need a further pass, and
     /// returns whether it left any.
-    pub fn write(
+    pub(super) fn write(
         &mut self,
         prefill: &Prefill<V>,
         task: &Task,
@@ -267,6 +267,6 @@ impl<V: Vector> State<V> {
 }
 
 #[inline(always)]
-fn lane_of<V: Vector>(vector: &mut V, lane: usize) -> &mut f32 {
+pub fn lane_of<V: Vector>(vector: &mut V, lane: usize) -> &mut f32 {
     &mut floats_mut(std::slice::from_mut(vector))[lane]
 }

@@ -35,6 +35,15 @@ fn evicts(problem: &AttentionProblem) -> bool {
     problem.window.left.is_none() && problem.mask.is_none_or(|mask| same_for_all_rows(mask.strides))
 }
 
+/// The most keys that a sequence can have while every row keeps all that it sees.
+#[inline]
+pub fn keys_without_top_k(problem: &AttentionProblem) -> usize {
+    let AttentionProblem { window, dynamic_mask, .. } = problem;
+    let width = window.left.zip(window.right).map(|(left, right)| left as u64 + right as u64 + 1);
+    let keep = dynamic_mask.as_ref().map(|mask| mask.keep);
+    keep.filter(|&keep| width.is_none_or(|width| width > keep as u64)).unwrap_or(usize::MAX)
+}
+
 /// The most keys that prefill selects among.
 pub const MAX_PREFILL_KEYS: usize = thresholds::MAX_KEYS;
 

@@ -1,0 +1,141 @@
+//! Runs a backward pass: scratch, the zeros that no cell writes, the cells, and the sinks' sums.
+
+use super::output::{self, CellOutput};
+use super::schedule::{Cell, Chains, Grid};
+use super::softmax::RowTerms;
+use super::{Backward, Sums};
+use crate::arena::{Arena, Shared};
+use crate::cpu::sequence::Sequence;
+use crate::cpu::{Cpu, workers_for};
+use crate::error::Result;
+use crate::host::Host;
+use crate::problem::BackwardProblem;
+
+pub struct Driver<'a> {
+    backward: Backward<'a>,
+    chains: Chains<'a>,
+    workers: usize,
+    worker_bytes: usize,
+    /// The heads that have running sums at once, and the most rows and keys of one.
+    slots: usize,
+    rows: usize,
+    keys: usize,
+}
+
+/// The scratch that threads share: [`Sums`] for each slot, and each worker's memory.
+struct Buffers<'a> {
+    terms: Shared<'a, RowTerms>,
+    grad_q: Shared<'a, f32>,
+    grad_kv: Shared<'a, f32>,
+    /// For each query head of each sequence, rather than for each slot.
+    grad_sinks: Shared<'a, f64>,
+    workers: Shared<'a, u8>,
+}
+
+impl<'a> Driver<'a> {
+    pub fn new(cpu: &Cpu, problem: &'a BackwardProblem) -> Result<Self> {
+        let (backward, forward) =
+            (Backward::new(problem, cpu.target, cpu.operations.backward)?, &*problem.forward);
+        let chains = Chains::new(problem, backward.top_k_keys > 0);
+        let (mut rows, mut keys, mut pairs) = (0, 0, 0usize);
+        for sequence in (0..forward.batch.size).map(|index| Sequence::new(forward, index)) {
+            (rows, keys) = (sequence.rows().max(rows), sequence.keys().len().max(keys));
+            pairs = pairs.saturating_add(sequence.rows().saturating_mul(sequence.keys().len()));
+        }
+        let per_pair = forward.kv_heads * (3 * forward.head_size + 2 * forward.value_size);
+        let workers = workers_for(pairs.saturating_mul(per_pair), cpu.host.threads.count());
+        Ok(Self {
+            chains,
+            workers,
+            worker_bytes: backward.worker_bytes()?,
+            slots: workers.min(chains.count()),
+            rows: rows.next_multiple_of(backward.lanes),
+            keys,
+            backward,
+        })
+    }
+
+    pub fn scratch_bytes(&self) -> usize {
+        Arena::measure(|arena| self.buffers(arena))
+    }
+
+    pub fn run(&self, Host { scratch, threads, .. }: &mut Host) -> Result<()> {
+        let (problem, chains) = (self.backward.problem, &self.chains);
+        let memory = scratch.get(self.scratch_bytes(), problem.forward.workspace.as_ref())?;
+        let (order, buffers) = self.buffers(&mut Arena::new(memory));
+        output::clear(problem, threads)?;
+        if problem.forward.is_empty() {
+            return Ok(());
+        }
+        let whole = chains.sort(self.workers, order);
+        let (whole, cut) = order.split_at(whole);
+        threads.for_each(self.slots, whole.len(), &|worker, index| {
+            for link in 0..chains.links() {
+                let cell = chains.cell([whole[index], link], Grid::WHOLE, 0, 0);
+                // SAFETY: the chain is this task's alone, and the slot is its worker's.
+                unsafe { self.run_cell(&cell, worker, worker, &buffers) };
+            }
+        })?;
+        for cut in cut.chunks(self.slots) {
+            for link in 0..chains.links() {
+                let grid = chains.grid(cut, link, self.workers);
+                for wave in 0..grid.waves() {
+                    let bands = grid.bands_in(wave);
+                    threads.for_each(self.workers, cut.len() * bands.len(), &|worker, index| {
+                        let (slot, band) = (index % cut.len(), bands.start + index / cut.len());
+                        let cell = chains.cell([cut[slot], link], grid, band, wave);
+                        // SAFETY: each chain has its slot, and a wave's cells of one head share no
+                        // row and no key.
+                        unsafe { self.run_cell(&cell, slot, worker, &buffers) };
+                    })?;
+                }
+            }
+        }
+        // SAFETY: the threads are done.
+        unsafe { output::write_sinks(problem, buffers.grad_sinks.finish()) };
+        Ok(())
+    }
+
+    /// Room for the order of the chains, and the rest.
+    #[inline(never)]
+    fn buffers<'s>(&self, arena: &mut Arena<'s>) -> (&'s mut [usize], Buffers<'s>) {
+        let (backward, problem) = (&self.backward, self.backward.problem);
+        let (rows, keys) = (self.slots.saturating_mul(self.rows), self.slots * self.keys);
+        let buffers = Buffers {
+            terms: arena.share(rows),
+            grad_q: arena
+                .share((rows / backward.lanes).saturating_mul(backward.sums_per_micropanel())),
+            grad_kv: arena.share(keys * backward.sums_per_key()),
+            grad_sinks: arena.share(problem.forward.batch.size * problem.forward.q_heads),
+            workers: arena.share(self.workers.saturating_mul(self.worker_bytes)),
+        };
+        (arena.take(self.chains.count()), buffers)
+    }
+
+    /// # Safety
+    /// No other thread has this worker, another head of the cell's chain, another head in this
+    /// slot, or a cell of this head with any of its rows, its keys or its column of the grid.
+    #[inline(never)]
+    unsafe fn run_cell(&self, cell: &Cell, slot: usize, worker: usize, buffers: &Buffers) {
+        let (backward, problem, sequence) = (&self.backward, self.backward.problem, &cell.sequence);
+        let rows = slot * self.rows + cell.rows.start..slot * self.rows + cell.rows.end;
+        let row = |row: usize| row.div_ceil(backward.lanes) * backward.sums_per_micropanel();
+        let key = |key| (slot * self.keys + key - sequence.keys().start) * backward.sums_per_key();
+        let sinks = sequence.index * problem.forward.q_heads + cell.head * sequence.group;
+        let sinks = sinks..sinks + if cell.starts_rows { sequence.group } else { 0 };
+        // SAFETY: the caller's promise.
+        unsafe {
+            let sums = Sums {
+                terms: buffers.terms.part(rows.clone()),
+                grad_q: buffers.grad_q.part(row(rows.start)..row(rows.end)),
+                grad_kv: buffers.grad_kv.part(key(cell.keys.start)..key(cell.keys.end)),
+                grad_sinks: buffers.grad_sinks.part(sinks),
+            };
+            if cell.starts_keys {
+                sums.grad_sinks.fill(0.0);
+            }
+            let memory = buffers.workers.chunk(worker, self.worker_bytes);
+            backward.run(cell, sums, CellOutput::new(problem, cell, backward.vectors), memory);
+        }
+    }
+}

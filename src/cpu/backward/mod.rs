@@ -1,0 +1,268 @@
+//! The backward kernel.
+//!
+//! It recomputes each tile's logits as prefill does, with rows in the lanes, and takes five products
+//! in f32:
+//!
+//! ```text
+//! S = Q·Kᵀ      P  = exp(score_modifiers(S) - lse)      dV += Pᵀ·dO
+//! dP = dO·Vᵀ    dS = P ∘ (dP - delta)                   dK += dSᵀ·Q      dQ += dS·K
+//! ```
+//!
+//! A KV head's rows are cut into *chunks*, and its keys into blocks. dQ adds up the blocks from last
+//! to first, and dK and dV the chunks from first to last, however `schedule` shares them out.
+//!
+//! Only `vectors` and `logits` know the vector type. The rest runs once for a tile or a row, and one
+//! copy of it serves every instruction set.
+
+mod driver;
+mod keys;
+mod logits;
+mod mainloop;
+mod output;
+mod rows;
+mod runs;
+mod schedule;
+mod softmax;
+mod tile;
+mod vectors;
+
+pub use driver::Driver;
+
+use super::Target;
+use super::catalogue::{self, Family, Kernel, Operands};
+use super::keys::Keys;
+use super::microkernels::ROW_MULTIPLE;
+use super::prefill::BLOCK;
+use super::sequence::{Method, Sequence, Task};
+use super::topk::{Selection, Selector, keys_without_top_k};
+use crate::arena::Arena;
+use crate::error::Result;
+use crate::problem::BackwardProblem;
+use crate::simd::Vector;
+
+use keys::KeyGradients;
+use logits::{Lend, Logits};
+use mainloop::Chunk;
+use output::CellOutput;
+use rows::Operand;
+use runs::Runs;
+use schedule::Cell;
+use softmax::RowTerms;
+use vectors::Vectors;
+
+/// The rows that one product sums into dK or dV: whole panels, for every vector type.
+const STRIP_ROWS: usize = 64;
+
+/// The kernel's code for one vector type.
+#[derive(Clone, Copy)]
+pub struct Instance {
+    vectors: &'static dyn Vectors,
+    lend_logits: Lend,
+}
+
+impl Instance {
+    pub fn new<V: Vector>() -> Self {
+        Self { vectors: &vectors::Of::<V>::VECTORS, lend_logits: logits::lend::<V> }
+    }
+}
+
+/// The kernel's dimensions for one problem.
+struct Backward<'a> {
+    problem: &'a BackwardProblem<'a>,
+    target: Target,
+    kernel: &'static Kernel,
+    vectors: &'static dyn Vectors,
+    lend_logits: Lend,
+    lanes: usize,
+    panel_rows: usize,
+    /// The most that any sequence has.
+    chunk_rows: usize,
+    /// The vectors of a query or key, and of a value.
+    key_vectors: usize,
+    value_vectors: usize,
+    /// dQ's channels, padded to whole tiles and vectors.
+    channels: usize,
+    /// The most keys that top-k selects among in one sequence.
+    top_k_keys: usize,
+}
+
+/// A cell's part of the running sums of its head.
+struct Sums<'a> {
+    terms: &'a mut [RowTerms],
+    /// Micropanels.
+    grad_q: &'a mut [f32],
+    /// For each key: dK, and then dV.
+    grad_kv: &'a mut [f32],
+    /// For each query head of the group. Empty unless the cell starts its rows.
+    grad_sinks: &'a mut [f64],
+}
+
+struct Buffers<'a> {
+    /// Times the scale.
+    queries: Operand<'a>,
+    grad_out: Operand<'a>,
+    key_gradients: KeyGradients<'a>,
+    /// A panel's S, which becomes its logits, and its dP, which becomes dS.
+    scores: Runs<'a>,
+    grad_scores: Runs<'a>,
+    /// P and dS of [`STRIP_ROWS`] rows, with a run for each key, as dV and dK broadcast them.
+    strip: [Runs<'a>; 2],
+    /// A micropanel's slopes of softcap, and its factors of dropout.
+    slopes: Runs<'a>,
+    factors: Runs<'a>,
+    /// A micropanel's rows on their way through a transpose.
+    staging: Runs<'a>,
+}
+
+/// A thread at work on a cell.
+struct Worker<'a, 's> {
+    backward: &'a Backward<'a>,
+    cell: &'a Cell<'a>,
+    output: &'a mut CellOutput<'s>,
+    logits: &'a mut dyn Logits,
+    buffers: &'a mut Buffers<'s>,
+}
+
+impl<'a> Backward<'a> {
+    fn new(problem: &'a BackwardProblem, target: Target, instance: Instance) -> Result<Self> {
+        let (forward, Instance { vectors, lend_logits }) = (&*problem.forward, instance);
+        let kernels =
+            target.kernels.candidates(Family::Backward, Operands::Floats, forward.features())?;
+        catalogue::check_top_k_in_prefill(forward)?;
+        let keys = (0..forward.batch.size).map(|index| Sequence::new(forward, index).keys().len());
+        let lanes = vectors.lanes();
+        Ok(Self {
+            problem,
+            target,
+            kernel: kernels.cheapest(),
+            vectors,
+            lend_logits,
+            lanes,
+            panel_rows: vectors.tile_width() * lanes,
+            chunk_rows: schedule::most_chunk_rows(forward),
+            key_vectors: forward.head_size.div_ceil(lanes),
+            value_vectors: forward.value_size.div_ceil(lanes),
+            channels: forward.head_size.next_multiple_of(ROW_MULTIPLE.max(lanes)),
+            top_k_keys: keys.max().filter(|&keys| keys > keys_without_top_k(forward)).unwrap_or(0),
+        })
+    }
+
+    /// The floats that [`Sums`] has for each micropanel's dQ, and for each key.
+    fn sums_per_micropanel(&self) -> usize {
+        Runs::floats_per_run(self.channels, self.lanes)
+    }
+
+    fn sums_per_key(&self) -> usize {
+        (self.key_vectors + self.value_vectors) * self.lanes
+    }
+
+    fn worker_bytes(&self) -> Result<usize> {
+        let mut outcome = Ok(());
+        let bytes = Arena::measure(|arena| {
+            self.buffers(arena);
+            outcome = self.with_logits(arena, &mut |_| {});
+        });
+        outcome.map(|()| bytes)
+    }
+
+    /// Top-k's summary of a head, its selector's memory, and the rest.
+    #[inline(never)]
+    fn buffers<'s>(&self, arena: &mut Arena<'s>) -> (&'s mut [u32], &'s mut [u8], Buffers<'s>) {
+        let (lanes, width) = (self.lanes, self.panel_rows / self.lanes);
+        let selector_bytes = Arena::measure(|arena| self.selector(arena));
+        let buffers = Buffers {
+            queries: Operand::new(self, self.key_vectors, arena),
+            grad_out: Operand::new(self, self.value_vectors, arena),
+            key_gradients: KeyGradients::new(self, arena),
+            scores: Runs::new(width, BLOCK, lanes, arena),
+            grad_scores: Runs::new(width, BLOCK, lanes, arena),
+            strip: [(); 2].map(|()| Runs::new(BLOCK, STRIP_ROWS / lanes, lanes, arena)),
+            slopes: Runs::new(1, BLOCK, lanes, arena),
+            factors: Runs::new(1, BLOCK, lanes, arena),
+            staging: Runs::new(lanes, self.key_vectors.max(self.value_vectors), lanes, arena),
+        };
+        (arena.take(self.top_k_keys), arena.take(selector_bytes), buffers)
+    }
+
+    fn with_logits(&self, arena: &mut Arena, body: &mut dyn FnMut(&mut dyn Logits)) -> Result<()> {
+        (self.lend_logits)(&self.problem.forward, &self.target, self.chunk_rows, arena, body)
+    }
+
+    #[inline(never)]
+    fn selector<'s>(&self, arena: &mut Arena<'s>) -> Selector<'s> {
+        Selector::new(&self.problem.forward, self.top_k_keys, self.chunk_rows, arena)
+    }
+
+    /// Adds a cell's tiles to the sums, and writes the gradients that the cell completes.
+    fn run<'s>(
+        &self,
+        cell: &Cell,
+        mut sums: Sums,
+        mut output: CellOutput<'s>,
+        memory: &'s mut [u8],
+    ) {
+        catalogue::record_use(self.kernel.name);
+        let arena = &mut Arena::new(memory);
+        let (summary, selector, mut buffers) = self.buffers(arena);
+        let outcome = self.with_logits(arena, &mut |logits| {
+            let (output, buffers) = (&mut output, &mut buffers);
+            Worker { backward: self, cell, output, logits, buffers }
+                .run(&mut sums, summary, selector);
+        });
+        outcome.expect("prefill took this problem when the scratch was measured");
+    }
+}
+
+impl Worker<'_, '_> {
+    fn run(&mut self, sums: &mut Sums, summary: &mut [u32], selector: &mut [u8]) {
+        let (backward, cell @ &Cell { sequence, head, .. }) = (self.backward, self.cell);
+        let top_k = sequence.keys().len() > keys_without_top_k(sequence.problem);
+        let summary = &mut summary[..if top_k { sequence.keys().len() } else { 0 }];
+        if top_k {
+            backward.selector(&mut Arena::new(selector)).summarize(&sequence, head, summary);
+        }
+        if cell.starts_keys {
+            sums.grad_kv.fill(0.0);
+        }
+        if cell.starts_rows {
+            sums.grad_q.fill(0.0);
+        }
+        let (rows, lanes) = (schedule::chunk_rows(&sequence), backward.lanes);
+        let grad_q = sums.grad_q.chunks_mut(rows / lanes * backward.sums_per_micropanel());
+        for (nth, (terms, grad_q)) in sums.terms.chunks_mut(rows).zip(grad_q).enumerate() {
+            let first = cell.rows.start + nth * rows;
+            let task = &Task {
+                sequence,
+                heads: head..head + 1,
+                rows: first..first + terms.len(),
+                keys: sequence.keys(),
+                split: 0,
+                splits: 1,
+                takes_all_splits: false,
+                method: Method { prefill: true, top_k },
+                first_partial: 0,
+            };
+            let (keys, selection) = if top_k {
+                let selector = backward.selector(&mut Arena::new(selector));
+                let (kept, selection) = self.logits.select(selector, task, summary);
+                (Keys::List(kept), selection)
+            } else {
+                (Keys::Span(sequence.keys()), Selection::All)
+            };
+            let grad_q = Runs::over(grad_q, backward.channels, lanes);
+            let chunk = &mut Chunk { task, keys, selection, terms, grad_q, is_loaded: false };
+            if cell.starts_rows {
+                self.find_terms(chunk, sums.grad_sinks);
+            }
+            self.mainloop(chunk, sums.grad_kv);
+            if cell.ends_rows {
+                self.write_grad_q(chunk);
+            }
+        }
+        if cell.ends_keys {
+            for (key, sums) in cell.keys.clone().zip(sums.grad_kv.chunks(backward.sums_per_key())) {
+                self.output.write_key(key, sums.split_at(backward.key_vectors * lanes));
+            }
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! How a backward pass is shared among threads, without changing the order of any sum.
+//!
+//! A thread takes whole KV heads while there are enough. The others are cut into a grid of *cells*,
+//! by rows and by keys, and run as a wavefront: a cell follows the one with the rows before its own
+//! and the one with the keys after its own. A wave's cells so share no row and no key, and they lie
+//! along the diagonal, where causality and windows leave the work.
+
+use std::ops::Range;
+
+use super::STRIP_ROWS;
+use crate::cpu::prefill::BLOCK;
+use crate::cpu::sequence::Sequence;
+use crate::problem::{AttentionProblem, BackwardProblem};
+
+/// A chunk's rows share the cost of packing each block and of adding up its sums. Each row is kept
+/// five times, as Q and dO in two layouts and as dQ, but is read seldom enough to come from L3.
+pub fn most_chunk_rows(problem: &AttentionProblem) -> usize {
+    let row_bytes = 4 * (3 * problem.head_size + 2 * problem.value_size);
+    ((2 << 20) / row_bytes).clamp(1, 512).next_multiple_of(STRIP_ROWS)
+}
+
+/// Fewer where a sequence would have too few chunks for threads to share. They change the bits, so
+/// neither the thread count nor the rest of the batch has a say.
+pub fn chunk_rows(sequence: &Sequence) -> usize {
+    let eighth = sequence.rows() * sequence.problem.kv_heads / 8;
+    eighth.max(2 * STRIP_ROWS).next_multiple_of(STRIP_ROWS).min(most_chunk_rows(sequence.problem))
+}
+
+/// Some rows of a KV head, against some keys.
+pub struct Cell<'a> {
+    pub sequence: Sequence<'a>,
+    pub head: usize,
+    /// Whole chunks, and whole blocks from the sequence's first visible key.
+    pub rows: Range<usize>,
+    pub keys: Range<usize>,
+    /// Whether it is the first or the last of the cells that have its rows, or its keys.
+    pub starts_rows: bool,
+    pub ends_rows: bool,
+    pub starts_keys: bool,
+    pub ends_keys: bool,
+}
+
+/// Into how many parts a head's rows and keys are cut.
+#[derive(Clone, Copy)]
+pub struct Grid {
+    pub bands: usize,
+    pub columns: usize,
+}
+
+impl Grid {
+    pub const WHOLE: Self = Self { bands: 1, columns: 1 };
+
+    pub fn waves(&self) -> usize {
+        self.bands + self.columns - 1
+    }
+
+    /// The bands that have a cell in a wave.
+    pub fn bands_in(&self, wave: usize) -> Range<usize> {
+        (wave + 1).saturating_sub(self.columns)..self.bands.min(wave + 1)
+    }
+}
+
+/// The KV heads of all sequences, in *chains*. Heads that add to the same elements of the mask's
+/// gradient form one, and run in turn. Any other head is a chain by itself.
+#[derive(Clone, Copy)]
+pub struct Chains<'a> {
+    forward: &'a AttentionProblem<'a>,
+    /// The sequences and the heads in each chain: one, or all.
+    sequences: usize,
+    heads: usize,
+    can_cut: bool,
+}
+
+impl<'a> Chains<'a> {
+    /// Top-k gathers its blocks from all of a head's keys, so no grid can cut it.
+    pub fn new(problem: &'a BackwardProblem, has_top_k: bool) -> Self {
+        let forward = &*problem.forward;
+        let summed = |dim: usize| problem.grad_mask.is_some_and(|mask| mask.shape[dim] == 1);
+        Self {
+            forward,
+            sequences: if summed(0) { forward.batch.size.max(1) } else { 1 },
+            heads: if summed(1) { forward.kv_heads } else { 1 },
+            can_cut: !(has_top_k || summed(3)),
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.forward.batch.size * self.forward.kv_heads / self.links()
+    }
+
+    /// The heads in each chain.
+    pub fn links(&self) -> usize {
+        self.sequences * self.heads
+    }
+
+    /// A sequence, and one of its KV heads.
+    fn link(&self, chain: usize, link: usize) -> (Sequence<'a>, usize) {
+        let per_sequence = self.forward.kv_heads / self.heads;
+        let sequence = chain / per_sequence * self.sequences + link / self.heads;
+        (
+            Sequence::new(self.forward, sequence),
+            chain % per_sequence * self.heads + link % self.heads,
+        )
+    }
+
+    /// The pairs of a row and a key in a chain, before causality and masks.
+    pub fn pairs(&self, chain: usize) -> usize {
+        let sequences = (0..self.links()).map(|link| self.link(chain, link).0);
+        sequences.fold(0, |sum: usize, sequence| {
+            sum.saturating_add(sequence.rows().saturating_mul(sequence.keys().len()))
+        })
+    }
+
+    /// Lists the chains in `order`, and returns how many at its start a thread takes whole. The rest
+    /// would leave threads idle: they are the remainder, or far longer than the others.
+    pub fn sort(&self, workers: usize, order: &mut [usize]) -> usize {
+        let total = (0..order.len()).map(|chain| self.pairs(chain) as f32).sum::<f32>();
+        let long = (total / (4 * workers) as f32).max(1.5 * total / order.len() as f32);
+        let (cuts, mut whole, mut cut) = (self.can_cut && workers > 1, 0, order.len());
+        for chain in 0..order.len() {
+            if cuts && self.pairs(chain) as f32 > long {
+                cut -= 1;
+                order[cut] = chain;
+            } else {
+                order[whole] = chain;
+                whole += 1;
+            }
+        }
+        if cuts { whole - whole % workers } else { whole }
+    }
+
+    /// A grid for one link of each of these chains, fine enough to fill most of its waves.
+    pub fn grid(&self, chains: &[usize], link: usize, workers: usize) -> Grid {
+        let (side, mut grid) = (16 * workers / chains.len(), Grid::WHOLE);
+        for &chain in chains {
+            let (sequence, _) = self.link(chain, link);
+            grid.bands = grid.bands.max(sequence.rows().div_ceil(chunk_rows(&sequence)).min(side));
+            grid.columns = grid.columns.max(sequence.keys().len().div_ceil(BLOCK).min(side));
+        }
+        if grid.bands.min(grid.columns) == 1 { Grid::WHOLE } else { grid }
+    }
+
+    /// The cell that a band has in a wave.
+    pub fn cell(
+        &self,
+        [chain, link]: [usize; 2],
+        grid: Grid,
+        band: usize,
+        wave: usize,
+    ) -> Cell<'a> {
+        let (sequence, head) = self.link(chain, link);
+        let column = grid.columns - 1 - (wave - band);
+        let part = |whole: Range<usize>, unit: usize, nth: usize, parts: usize| {
+            let edge = |nth| whole.len().div_ceil(unit) * nth / parts * unit;
+            whole.start + edge(nth)..whole.end.min(whole.start + edge(nth + 1))
+        };
+        Cell {
+            sequence,
+            head,
+            rows: part(0..sequence.rows(), chunk_rows(&sequence), band, grid.bands),
+            keys: part(sequence.keys(), BLOCK, column, grid.columns),
+            starts_rows: column + 1 == grid.columns,
+            ends_rows: column == 0,
+            starts_keys: band == 0,
+            ends_keys: band + 1 == grid.bands,
+        }
+    }
+}

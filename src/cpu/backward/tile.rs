@@ -1,0 +1,156 @@
+//! One panel of rows against one block of keys: its logits, P and dS, and its share of dQ.
+
+use std::ops::Range;
+
+use super::mainloop::Chunk;
+use super::runs::Strided;
+use super::vectors::Update;
+use super::{Backward, Buffers, STRIP_ROWS, Worker};
+use crate::cpu::keys::Keys;
+use crate::cpu::mask::{ABOVE_NEGLIGIBLE, Coverage};
+use crate::cpu::microkernels::matmul::Shape;
+use crate::cpu::prefill;
+use crate::cpu::sequence::Task;
+
+/// As [`prefill::mainloop::Tile`].
+pub struct Tile<'a> {
+    /// Counted from the chunk's first.
+    pub rows: Range<usize>,
+    micropanels: Range<usize>,
+    pub part: Range<usize>,
+    /// The part's keys, without its padding.
+    keys: Keys<'a>,
+    bounded: bool,
+    masked: bool,
+}
+
+impl Tile<'_> {
+    /// Of a product with a result for each row and key.
+    fn shape(&self, depth: usize) -> Shape {
+        Shape {
+            micropanels: self.micropanels.len(),
+            rows: self.part.len(),
+            depth,
+            accumulate: false,
+        }
+    }
+}
+
+impl Worker<'_, '_> {
+    /// What a panel sees of the block, unless the forward pass skips it.
+    #[inline(never)]
+    pub(super) fn tile<'k>(
+        &self,
+        chunk: &Chunk,
+        keys: &Keys<'k>,
+        panel: usize,
+    ) -> Option<Tile<'k>> {
+        let (Backward { lanes, panel_rows, .. }, task) = (self.backward, chunk.task);
+        let rows = panel * panel_rows..task.rows.len().min((panel + 1) * panel_rows);
+        let tokens =
+            task.sequence.tokens_of(&(task.rows.start + rows.start..task.rows.start + rows.end));
+        let (part, bounded) = self.logits.seen_by(tokens.clone())?;
+        let keys = keys.part(part.clone());
+        let coverage = self.logits.coverage(task, tokens, &keys);
+        let outweighed =
+            || chunk.terms[rows.clone()].iter().all(|row| row.shift >= ABOVE_NEGLIGIBLE);
+        if coverage == Coverage::Empty || coverage == Coverage::Negligible && outweighed() {
+            return None;
+        }
+        let micropanels = rows.start / lanes..rows.end.div_ceil(*lanes);
+        Some(Tile { rows, micropanels, part, keys, bounded, masked: coverage != Coverage::Full })
+    }
+
+    /// Takes the tile into its rows' online softmax.
+    pub(super) fn softmax_step(&mut self, task: &Task, tile: &Tile) {
+        self.multiply_scores(tile);
+        for (nth, micropanel) in tile.micropanels.clone().enumerate() {
+            self.modify_scores(task, tile, nth);
+            self.logits.softmax_step(micropanel, self.buffers.scores.run(nth, tile.part.len()));
+        }
+    }
+
+    /// Leaves the tile's P and dS in the strip, and adds to dQ and to the biases' gradients.
+    pub(super) fn differentiate(&mut self, chunk: &mut Chunk, tile: &Tile) {
+        let Backward { problem, vectors, channels, .. } = *self.backward;
+        let first = [tile.micropanels.start, 0];
+        self.multiply_scores(tile);
+        vectors.multiply(
+            tile.shape(problem.forward.value_size),
+            self.logits.packed_from(tile.part.start)[1],
+            self.buffers.grad_out.transposed.micropanels(first),
+            self.buffers.grad_scores.micropanels_mut([0, 0]),
+        );
+        for nth in 0..tile.micropanels.len() {
+            self.differentiate_micropanel(chunk, tile, nth);
+        }
+        vectors.multiply(
+            Shape { rows: channels, accumulate: true, ..tile.shape(tile.part.len()) },
+            self.buffers.key_gradients.finite_keys.columns([tile.part.start, 0]),
+            self.buffers.grad_scores.micropanels([0, 0]),
+            chunk.grad_q.micropanels_mut(first),
+        );
+    }
+
+    fn differentiate_micropanel(&mut self, chunk: &Chunk, tile: &Tile, nth: usize) {
+        let Backward { problem, vectors, lanes, .. } = *self.backward;
+        let (forward, task, keys) = (&problem.forward, chunk.task, tile.part.len());
+        let micropanel = tile.micropanels.start + nth;
+        let rows = micropanel * lanes..tile.rows.end.min((micropanel + 1) * lanes);
+        let scale = |by: &[f32], to: Strided<&mut [f32]>| {
+            vectors.update(Update::Multiply, [1, keys], Strided::line(by), to)
+        };
+        if let Some(cap) = forward.softcap {
+            let Buffers { scores, slopes, .. } = self.buffers;
+            vectors.softcap_slopes(cap, scores.run(nth, keys), slopes.run(0, keys));
+        }
+        self.modify_scores(task, tile, nth);
+
+        let Buffers { scores, grad_scores, strip: [weights, copies], slopes, factors, .. } =
+            self.buffers;
+        let (gradients, factors) = (grad_scores.run(nth, keys), factors.run(0, keys));
+        let place = [tile.part.start, rows.start % STRIP_ROWS / lanes];
+        if let Some(dropout) = &forward.dropout {
+            factors.fill(1.0);
+            vectors.drop_out(dropout, task, micropanel, &tile.keys, factors);
+            scale(factors, Strided::line(gradients));
+        }
+        let strip = [weights.across_mut(place), copies.across_mut(place)];
+        vectors.differentiate(&chunk.terms[rows.clone()], scores.run(nth, keys), gradients, strip);
+        if forward.dropout.is_some() {
+            scale(factors, weights.across_mut(place));
+        }
+        if problem.grad_mask.is_some() || problem.grad_key_scores.is_some() {
+            let rows = task.rows.start + rows.start..task.rows.start + rows.end;
+            self.output.add_biases(rows, &tile.keys, gradients, lanes);
+        }
+        // The biases are added after the cap, so its slope is no part of their gradients.
+        if forward.softcap.is_some() {
+            scale(slopes.at([0, 0]), Strided::line(gradients));
+            scale(slopes.at([0, 0]), copies.across_mut(place));
+        }
+    }
+
+    #[inline(never)]
+    fn multiply_scores(&mut self, tile: &Tile) {
+        self.backward.vectors.multiply(
+            tile.shape(self.backward.problem.forward.head_size),
+            self.logits.packed_from(tile.part.start)[0],
+            self.buffers.queries.transposed.micropanels([tile.micropanels.start, 0]),
+            self.buffers.scores.micropanels_mut([0, 0]),
+        );
+    }
+
+    /// Turns the products of the tile's `nth` micropanel into logits.
+    fn modify_scores(&mut self, task: &Task, tile: &Tile, nth: usize) {
+        let as_in_prefill = prefill::mainloop::Tile {
+            task,
+            micropanels: tile.micropanels.clone(),
+            part: tile.part.clone(),
+            bounded: tile.bounded,
+            masked: tile.masked.then_some(&tile.keys),
+        };
+        let scores = self.buffers.scores.run(nth, tile.part.len());
+        self.logits.modify(&as_in_prefill, tile.micropanels.start + nth, scores);
+    }
+}

@@ -1,0 +1,198 @@
+//! The backward kernel's vector loops. They alone are compiled for each vector type.
+
+use std::f32::consts::LOG2_E;
+use std::marker::PhantomData;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+
+use super::runs::Strided;
+use super::softmax::RowTerms;
+use crate::cpu::keys::Keys;
+use crate::cpu::microkernels::Instruction;
+use crate::cpu::microkernels::matmul::{Micropanels, Session, Shape, Words};
+use crate::cpu::sequence::Task;
+use crate::cpu::{dropout, modifiers};
+use crate::dtype::DType;
+use crate::problem::Dropout;
+use crate::simd::{Vector, floats_mut, math, rows, transpose, vectorized};
+use crate::view::View;
+
+/// What [`Vectors::update`] makes of each vector of its target.
+#[derive(Clone, Copy)]
+pub enum Update {
+    Copy,
+    /// A copy, with zeros for whatever is infinite or NaN.
+    CopyFinite,
+    Add,
+    Multiply,
+}
+
+/// Every slice of floats here is whole, aligned vectors.
+pub trait Vectors: Sync {
+    fn lanes(&self) -> usize;
+
+    /// The micropanels in a panel.
+    fn tile_width(&self) -> usize;
+
+    /// One product by the f32 microkernel.
+    fn multiply(&self, shape: Shape, a: Words, b: Micropanels<&[f32]>, c: Micropanels<&mut [f32]>);
+
+    /// A row of any float type, times `factor`.
+    fn widen(&self, view: &View, at: [usize; 3], factor: f32, to: &mut [f32]);
+
+    fn store(&self, dtype: DType, from: &[f32], factor: f32, row: &mut [u8]);
+
+    /// The first index counts squares, and the second the vectors of each.
+    fn transpose(&self, squares: usize, from: Strided<&[f32]>, to: Strided<&mut [f32]>);
+
+    fn update(
+        &self,
+        how: Update,
+        counts: [usize; 2],
+        from: Strided<&[f32]>,
+        to: Strided<&mut [f32]>,
+    );
+
+    /// Turns a micropanel's dP into dS, and puts P and dS into `strip`. A hidden key's are 0, whatever
+    /// its dP and its row. `terms` lacks the spare lanes'.
+    fn differentiate(
+        &self,
+        terms: &[RowTerms],
+        logits: &[f32],
+        gradients: &mut [f32],
+        strip: [Strided<&mut [f32]>; 2],
+    );
+
+    fn softcap_slopes(&self, cap: f32, products: &[f32], slopes: &mut [f32]);
+
+    fn drop_out(
+        &self,
+        dropout: &Dropout,
+        task: &Task,
+        micropanel: usize,
+        keys: &Keys,
+        to: &mut [f32],
+    );
+}
+
+pub struct Of<V>(PhantomData<V>);
+
+impl<V> Of<V> {
+    pub const VECTORS: Self = Self(PhantomData);
+}
+
+impl<V: Vector> Vectors for Of<V> {
+    fn lanes(&self) -> usize {
+        V::LANES
+    }
+
+    fn tile_width(&self) -> usize {
+        V::TILE_WIDTH
+    }
+
+    fn multiply(&self, shape: Shape, a: Words, b: Micropanels<&[f32]>, c: Micropanels<&mut [f32]>) {
+        let fma = Instruction::<V>::Fma;
+        let b = Micropanels { vectors: cast_slice(b.vectors), stride: b.stride };
+        let c = Micropanels { vectors: cast_slice_mut(c.vectors), stride: c.stride };
+        Session::begin([fma; 2]).matmul(fma).multiply(shape, a, b, c, &[]);
+    }
+
+    fn widen(&self, view: &View, at: [usize; 3], factor: f32, to: &mut [f32]) {
+        vectorized!(V, {
+            rows::widen_scaled::<V>(view.dtype, view.row(at), factor, cast_slice_mut(to))
+        })
+    }
+
+    fn store(&self, dtype: DType, from: &[f32], factor: f32, row: &mut [u8]) {
+        vectorized!(V, { rows::store_scaled::<V>(dtype, cast_slice(from), factor, row) })
+    }
+
+    fn transpose(&self, squares: usize, from: Strided<&[f32]>, to: Strided<&mut [f32]>) {
+        let (source, target): (&[V], &mut [V]) =
+            (cast_slice(from.floats), cast_slice_mut(to.floats));
+        let ([from_square, from_step], [to_square, to_step]) = (from.strides, to.strides);
+        vectorized!(V, {
+            for square in 0..squares {
+                transpose(
+                    |i| source[square * from_square + i * from_step],
+                    |i, vector| target[square * to_square + i * to_step] = vector,
+                );
+            }
+        })
+    }
+
+    fn update(
+        &self,
+        how: Update,
+        counts: [usize; 2],
+        from: Strided<&[f32]>,
+        to: Strided<&mut [f32]>,
+    ) {
+        let (source, target): (&[V], &mut [V]) =
+            (cast_slice(from.floats), cast_slice_mut(to.floats));
+        let (from, to) = (from.strides, to.strides);
+        vectorized!(V, {
+            for i in 0..counts[0] {
+                for j in 0..counts[1] {
+                    let (new, old) =
+                        (source[i * from[0] + j * from[1]], &mut target[i * to[0] + j * to[1]]);
+                    *old = match how {
+                        Update::Copy => new,
+                        Update::CopyFinite => new.if_finite(new, V::zero()),
+                        Update::Add => *old + new,
+                        Update::Multiply => *old * new,
+                    };
+                }
+            }
+        })
+    }
+
+    fn differentiate(
+        &self,
+        terms: &[RowTerms],
+        logits: &[f32],
+        gradients: &mut [f32],
+        [weights, copies]: [Strided<&mut [f32]>; 2],
+    ) {
+        let (logits, gradients): (&[V], &mut [V]) = (cast_slice(logits), cast_slice_mut(gradients));
+        let stride = weights.strides[1];
+        let [weights, copies] = [weights.floats, copies.floats].map(cast_slice_mut::<f32, V>);
+        let mut by_lane = [V::zero(); 3];
+        spread(terms, floats_mut(&mut by_lane));
+        vectorized!(V, {
+            let ([shift, log2_factor, delta], lowest) = (by_lane, V::splat(f32::MIN));
+            for (key, (&logit, gradient)) in logits.iter().zip(gradients).enumerate() {
+                let weight = math::exp2((logit - shift).mul_add(V::splat(LOG2_E), log2_factor));
+                *gradient = logit.if_below(lowest, V::zero(), weight * (*gradient - delta));
+                weights[key * stride] = logit.if_below(lowest, V::zero(), weight);
+                copies[key * stride] = *gradient;
+            }
+        })
+    }
+
+    fn softcap_slopes(&self, cap: f32, products: &[f32], slopes: &mut [f32]) {
+        modifiers::softcap_slopes::<V>(cap, cast_slice(products), cast_slice_mut(slopes));
+    }
+
+    fn drop_out(
+        &self,
+        dropout: &Dropout,
+        task: &Task,
+        micropanel: usize,
+        keys: &Keys,
+        to: &mut [f32],
+    ) {
+        dropout::apply::<V>(dropout, task, micropanel, keys, cast_slice_mut(to));
+    }
+}
+
+/// Fills three vectors with the rows' three terms.
+#[inline(never)]
+fn spread(terms: &[RowTerms], vectors: &mut [f32]) {
+    let lanes = vectors.len() / 3;
+    for lane in 0..lanes {
+        let RowTerms { shift, log2_factor, delta } = *terms.get(lane).unwrap_or(&RowTerms::BLIND);
+        (vectors[lane], vectors[lanes + lane], vectors[2 * lanes + lane]) =
+            (shift, log2_factor, delta);
+    }
+}

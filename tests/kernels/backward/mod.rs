@@ -1,0 +1,201 @@
+//! The backward pass and dropout, on every path.
+
+mod case;
+mod reference;
+mod refusals;
+
+use custom_sdpa::{Context, DType, Dropout};
+use fastrand::Rng;
+
+use crate::around;
+use crate::harness::{context, contexts};
+use case::{Case, Inputs, NAMES, PLAIN, Packing, Results, TYPES};
+
+const FULL_MASK: Option<[bool; 4]> = Some([true; 4]);
+
+fn bits(results: &Results) -> Vec<u64> {
+    results.iter().flatten().map(|value| value.to_bits()).collect()
+}
+
+/// Holds each result to its bound. An element that is not finite must be expected so.
+fn check(inputs: &Inputs, context: &mut Context, expected: &Results) -> Results {
+    let (case, path, results) = (inputs.case, context.isa().unwrap(), inputs.run(context));
+    for (nth, (got, expected)) in results.iter().zip(expected).enumerate() {
+        let bound = match case.types[usize::from(nth == 2 || nth == 3)] {
+            DType::F32 => 2e-5,
+            DType::F16 => 3e-3,
+            _ => 2e-2,
+        };
+        assert_eq!(got.len(), expected.len());
+        let (name, mut error, mut norm) = (NAMES[nth], 0.0, 0.0);
+        for (i, (got, expected)) in got.iter().zip(expected).enumerate() {
+            let is_finite = expected.is_finite();
+            assert!(got.is_finite() == is_finite, "{path}: {name}[{i}] is {got} in {case:?}");
+            if is_finite {
+                (error, norm) = (error + (got - expected).powi(2), norm + expected * expected);
+            }
+        }
+        // The terms are of size 1. Where they cancel, as for a row's only key, they set the error.
+        let relative = (error / norm.max(1.0)).sqrt();
+        assert!(relative <= bound, "{path}: {name} has error {relative:e} in {case:?}");
+    }
+    results
+}
+
+fn check_inputs(all: impl IntoIterator<Item = Inputs>) {
+    let (mut serial, mut parallel) = (contexts(1, "generic"), contexts(3, "generic"));
+    for inputs in all {
+        let expected = inputs.reference();
+        let results: Vec<_> =
+            serial.iter_mut().map(|context| check(&inputs, context, &expected)).collect();
+        let (shared, alone) = (inputs.run(parallel.last_mut().unwrap()), results.last().unwrap());
+        assert!(bits(&shared) == bits(alone), "threads changed {:?}", inputs.case);
+    }
+}
+
+fn check_all(cases: impl IntoIterator<Item = Case>) {
+    check_inputs(cases.into_iter().zip(0..).map(|(case, seed)| Inputs::random(case, seed)));
+}
+
+#[test]
+fn rows_keys_and_head_sizes_at_every_tile_edge() {
+    let rows =
+        around(&[2, 8, 16, 64, 128, 256]).map(|tokens| Case { tokens, causal: false, ..PLAIN });
+    let keys = around(&[1, 8, 128, 256]).map(|keys| Case { keys, group: 2, ..PLAIN });
+    let sizes = around(&[2, 8, 16, 64]).chain([256, 600]);
+    let sizes =
+        sizes.map(|size| Case { head_size: size, value_size: 80 - size % 80, scale: 0.1, ..PLAIN });
+    let cases = rows.chain(keys).chain(sizes).enumerate();
+    check_all(cases.map(|(nth, case)| Case { types: TYPES[nth % 2 * (nth / 2 % 4)], ..case }));
+}
+
+#[test]
+fn seeded_combinations_of_features() {
+    let mut rng = Rng::with_seed(11);
+    check_all((0..120).map(|offset| {
+        let packing =
+            [Packing::Padded, Packing::Queries, Packing::Both][rng.usize(..5).saturating_sub(2)];
+        let by_key = packing != Packing::Both;
+        // Along a mask of one column the gradient is only what the sinks and the log-sum-exp leave.
+        let mask = [rng.bool(), rng.bool(), rng.bool(), rng.u8(..6) > 0];
+        Case {
+            types: TYPES[rng.usize(..6).saturating_sub(2)],
+            batch: rng.usize(1..4),
+            packing,
+            kv_heads: rng.usize(1..3),
+            group: rng.usize(1..4),
+            tokens: if rng.u8(..4) == 0 { rng.usize(0..4) } else { rng.usize(4..40) },
+            keys: if rng.bool() { rng.usize(0..40) } else { rng.usize(40..300) },
+            head_size: rng.usize(1..20),
+            value_size: rng.usize(1..20),
+            scale: if rng.u8(..8) == 0 { -0.2 } else { 0.3 },
+            causal: rng.bool(),
+            window: (rng.u8(..4) == 0).then(|| rng.i64(0..100)),
+            softcap: (rng.u8(..4) == 0).then_some(1.5),
+            keep: (by_key && rng.u8(..3) == 0).then(|| rng.usize(1..150)),
+            mask: (by_key && rng.bool()).then_some(mask),
+            sinks: rng.u8(..3) == 0,
+            grad_lse: rng.bool() || !mask[3],
+            dropout: (rng.u8(..4) == 0).then(|| Dropout { p: 0.3, seed: rng.u64(..), offset }),
+        }
+    }));
+}
+
+/// Heads of several chunks and blocks, which threads cut into cells.
+#[test]
+fn thread_counts_and_repeats_give_the_same_bits() {
+    let large = Case { tokens: 150, group: 2, keys: 270, sinks: true, ..PLAIN };
+    let dropout = Some(Dropout { p: 0.1, seed: 1, offset: 2 });
+    let cases = [
+        Case { causal: false, softcap: Some(2.0), dropout, ..large },
+        Case { kv_heads: 3, window: Some(70), keep: Some(270), ..large },
+        Case { kv_heads: 2, mask: Some([false, false, true, true]), ..large },
+        Case { batch: 2, mask: Some([false, true, false, true]), ..large },
+        Case { batch: 2, packing: Packing::Both, types: TYPES[2], ..large },
+        Case { kv_heads: 2, keep: Some(140), ..large },
+        Case { kv_heads: 7, tokens: 300, keys: 12, causal: false, ..large },
+        Case { keep: Some(60), window: Some(200), mask: FULL_MASK, ..large },
+    ];
+    let path = contexts(1, "generic").last().unwrap().isa().unwrap();
+    for (case, seed) in cases.into_iter().zip(0..) {
+        let inputs = Inputs::random(case, seed);
+        let expected =
+            bits(&check(&inputs, &mut context(path, "generic", 1, None), &inputs.reference()));
+        for threads in [2, 5] {
+            let shared = inputs.run(&mut context(path, "generic", threads, None));
+            assert!(bits(&shared) == expected, "{threads} threads changed {case:?}");
+        }
+    }
+}
+
+#[test]
+fn what_a_row_cannot_see_leaves_its_gradients_alone() {
+    let base = Case { tokens: 45, group: 2, mask: FULL_MASK, grad_lse: true, ..PLAIN };
+    let cases =
+        [base, Case { softcap: Some(2.0), sinks: true, ..base }, Case { keep: Some(9), ..base }];
+    let garbage = [f32::NAN, f32::INFINITY, f32::MIN];
+    check_inputs(cases.into_iter().zip(0..).map(|(case, seed)| {
+        let mut inputs = Inputs::random(case, seed);
+        let (slots, is_hidden) = (inputs.k_shape[2], |key: usize| key % 7 == 3);
+        for (i, addend) in inputs.mask.iter_mut().enumerate() {
+            *addend = if is_hidden(i % slots) { f32::NEG_INFINITY } else { 0.25 };
+        }
+        for cache in [&mut inputs.k, &mut inputs.v] {
+            cache.edit(|key, _, old| if is_hidden(key) { garbage[key % 3] } else { old });
+        }
+        // These rows lie before the first key.
+        inputs.q.edit(|token, _, old| if token < 5 { garbage[token % 3] } else { old });
+        inputs
+    }));
+}
+
+#[test]
+fn a_visible_nan_reaches_only_its_rows_and_their_keys() {
+    let case = Case { tokens: 40, window: Some(3), ..PLAIN };
+    let mut inputs = Inputs::random(case, 0);
+    inputs.k.edit(|key, _, old| if key == 17 { f32::NAN } else { old });
+    let clean = Inputs::random(case, 0).reference();
+    let mut expected = clean.clone();
+    for (result, spoilt) in expected.iter_mut().zip([17..21, 17..21, 14..21, 14..21]) {
+        result[8 * spoilt.start..8 * spoilt.end].fill(f64::NAN);
+    }
+    contexts(1, "generic").iter_mut().for_each(|context| _ = check(&inputs, context, &expected));
+}
+
+/// Beside such addends f32 absorbs the scores, and the log-sum-exp absorbs the logarithm of the sum.
+#[test]
+fn rows_whose_logits_are_all_huge() {
+    check_inputs([f32::MIN, -1e20, 1e30].into_iter().zip(0..).map(|(huge, seed)| {
+        let case = Case { tokens: 30, keys: 140, mask: FULL_MASK, sinks: huge > 0.0, ..PLAIN };
+        let mut inputs = Inputs::random(case, seed);
+        let slots = inputs.k_shape[2];
+        for (token, row) in inputs.mask.chunks_mut(slots).enumerate() {
+            row.fill(if token < 19 { huge } else { 0.0 });
+        }
+        inputs
+    }));
+}
+
+#[test]
+fn dropout_keeps_its_share_and_scales_it() {
+    // With equal weights and values of 1, a row's output is its kept share over `1 - p`.
+    let uniform = Case { tokens: 64, keys: 256, causal: false, scale: 0.0, value_size: 1, ..PLAIN };
+    let context = &mut contexts(1, "generic").pop().unwrap();
+    let mut shares = |p: f64, seed, offset| -> Vec<f64> {
+        let mut inputs =
+            Inputs::random(Case { dropout: Some(Dropout { p, seed, offset }), ..uniform }, 0);
+        inputs.v.edit(|_, _, _| 1.0);
+        let [out, ..] = inputs.run(context);
+        out.into_iter().map(|value| if p < 1.0 { value * (1.0 - p) } else { value }).collect()
+    };
+    for p in [0.1, 0.5, 0.9] {
+        let (rows, variance) = (shares(p, 5, 0), p * (1.0 - p) / 256.0);
+        let mean = rows.iter().sum::<f64>() / 64.0;
+        assert!((mean - (1.0 - p)).abs() < 4.0 * (variance / 64.0).sqrt(), "kept {mean} at {p}");
+        let spread = rows.iter().map(|share| (share - mean).powi(2)).sum::<f64>() / 63.0;
+        assert!((0.5..1.8).contains(&(spread / variance)), "variance {spread} at {p}");
+        assert!(rows != shares(p, 6, 0) && rows != shares(p, 5, 1));
+    }
+    assert!(shares(1.0, 5, 0).iter().all(|&value| value == 0.0));
+    assert!(shares(0.0, 5, 0).iter().all(|&value| value == 1.0));
+}
