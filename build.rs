@@ -1,5 +1,6 @@
 //! With the `cuda` feature: instantiates the catalogue's kernels, compiles them and the `.cu` files
-//! under `cuda/`, and gives Rust their images and their parameter structs.
+//! under `cuda/`, and gives Rust their images and their parameter structs. With `blas`: links
+//! OpenBLAS.
 
 #![allow(dead_code, reason = "the crate uses more of the shared files than this script does")]
 
@@ -32,12 +33,16 @@ const SOURCES: &str = "cuda";
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
-    if env::var_os("CARGO_FEATURE_CUDA").is_some()
-        && let Err(error) = build_cuda()
-    {
+    if let Err(error) = build() {
         eprintln!("{error}");
         std::process::exit(1);
     }
+}
+
+fn build() -> Result<()> {
+    #[cfg(feature = "blas")]
+    pkg_config::probe_library("openblas")?;
+    if cfg!(feature = "cuda") { build_cuda() } else { Ok(()) }
 }
 
 fn build_cuda() -> Result<()> {
