@@ -81,11 +81,12 @@ else()
 endif()
 
 # It runs on every build, since only cargo knows what is out of date. Xcode's SDKROOT names the
-# app's SDK, which is the wrong one for the build scripts that cargo links for this machine.
+# app's SDK, which is the wrong one for the build scripts that cargo links for this machine. LTO
+# leaves out what the library does not use of Rust's own.
 add_custom_target(custom_sdpa_cargo
   COMMAND "${CMAKE_COMMAND}" -E env --unset=SDKROOT "CARGO_BUILD_TARGET=${rust_target}"
           ${CUSTOM_SDPA_CARGO} rustc --release --locked --lib --crate-type staticlib ${features}
-          --target-dir "${CUSTOM_SDPA_CARGO_TARGET_DIR}"
+          --config profile.release.lto=true --target-dir "${CUSTOM_SDPA_CARGO_TARGET_DIR}"
   WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
   BYPRODUCTS "${rust_archive}"
   USES_TERMINAL VERBATIM)

@@ -20,10 +20,7 @@ pub fn one(mask: &View, [batch, head, token]: [usize; 3], key: usize) -> f32 {
 #[inline(always)]
 pub fn span<V: Vector>(mask: &View, at: [usize; 3], keys: Range<usize>, to: &mut [V]) {
     if mask.strides[3] != 1 || keys.is_empty() {
-        for (to, key) in floats_mut(to).iter_mut().zip(keys) {
-            *to = one(mask, at, key);
-        }
-        return;
+        return strided(mask, at, keys, floats_mut(to));
     }
     let bytes = mask.run([at[0], at[1], at[2], keys.start], keys.len());
     if mask.dtype == DType::Bool {
@@ -35,8 +32,15 @@ pub fn span<V: Vector>(mask: &View, at: [usize; 3], keys: Range<usize>, to: &mut
     }
 }
 
+#[inline(never)]
+fn strided(mask: &View, at: [usize; 3], keys: Range<usize>, to: &mut [f32]) {
+    for (to, key) in to.iter_mut().zip(keys) {
+        *to = one(mask, at, key);
+    }
+}
+
 /// [`span`], for a rising list of keys.
-#[inline(always)]
+#[inline(never)]
 pub fn list(mask: &View, at: [usize; 3], keys: &[u32], to: &mut [f32]) {
     #[inline(always)]
     fn gather<T: Pod>(row: &[u8], keys: &[u32], to: &mut [f32], widen: impl Fn(T) -> f32) {

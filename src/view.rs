@@ -164,7 +164,7 @@ impl View<'_> {
         let bytes = self.run(index, 1);
         match self.dtype {
             DType::F32 => read(bytes),
-            DType::F16 => read::<f16>(bytes).to_f32(),
+            DType::F16 => read_f16(bytes),
             DType::Bf16 => read::<bf16>(bytes).to_f32(),
             _ => read::<i8>(bytes).into(),
         }
@@ -178,4 +178,10 @@ impl View<'_> {
         };
         self.device == Device::Host && (0..4).all(inside)
     }
+}
+
+/// Out of line, since `half` detects the processor at each use.
+#[inline(never)]
+fn read_f16(bytes: &[u8]) -> f32 {
+    read::<f16>(bytes).to_f32()
 }

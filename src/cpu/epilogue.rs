@@ -139,9 +139,14 @@ impl<'a, V: Vector> Epilogue<'a, V> {
     unsafe fn finish(&self, at: [usize; 3], mut state: SoftmaxState, values: &mut [V]) {
         let AttentionProblem { out, lse, sinks, .. } = self.problem;
         if let Some(sinks) = sinks {
-            state.absorb(values, SoftmaxState::of_logit(sinks.float([at[1]])), &[]);
+            absorb_sink(&mut state, values, sinks.float([at[1]]));
         }
         // SAFETY: the caller's promise.
         unsafe { state.finish(values, out, lse.as_ref(), at) }
     }
+}
+
+#[inline(never)]
+fn absorb_sink<V: Vector>(state: &mut SoftmaxState, values: &mut [V], logit: f32) {
+    vectorized!(V, { state.absorb(values, SoftmaxState::of_logit(logit), &[]) })
 }

@@ -92,11 +92,11 @@ pub fn find_directions<V: Vector>(
     samples: &mut [V],
     directions: &mut [V],
 ) {
+    if !sample(sequence, head, OUTWEIGHED, samples) {
+        sample(sequence, head, f32::MIN, samples);
+    }
     vectorized!(V, {
         let vectors = directions.len() / DIRECTIONS;
-        if !sample(sequence, head, OUTWEIGHED, samples) {
-            sample(sequence, head, f32::MIN, samples);
-        }
         // The square of each pair's cosine, with its sign. Unrelated keys give about 1 / D.
         let mut affinity = [[0.0f32; SAMPLES]; SAMPLES];
         for (sample, affinity) in samples.chunks(vectors).zip(&mut affinity) {
@@ -132,7 +132,7 @@ pub fn find_directions<V: Vector>(
 
 /// Takes a key from each of [`SAMPLES`] ranges, which are shorter towards the start, since a causal
 /// row may see only that. A key needs an addend of `least` from the mask. False if none has.
-#[inline(always)]
+#[inline(never)]
 fn sample<V: Vector>(sequence: &Sequence, head: usize, least: f32, samples: &mut [V]) -> bool {
     let (problem, keys, last_row) = (sequence.problem, sequence.keys(), sequence.rows() - 1);
     let rows = [last_row, last_row / 2, 0].map(|row| sequence.row_at(head, row));
@@ -152,8 +152,10 @@ fn sample<V: Vector>(sequence: &Sequence, head: usize, least: f32, samples: &mut
             continue;
         };
         let (page, slot) = problem.batch.locate(sequence.index, key);
-        real_values(&problem.k, [page, head, slot], 1.0, sample);
-        normalize(sample);
+        vectorized!(V, {
+            real_values(&problem.k, [page, head, slot], 1.0, sample);
+            normalize(sample);
+        });
         found = true;
     }
     found

@@ -49,7 +49,7 @@ pub trait Vector:
     const REGISTERS: usize;
     /// The width of a matrix product's register tile, in vectors.
     const TILE_WIDTH: usize = Self::REGISTERS / 8;
-    /// Whether speed on these vectors is worth a copy of a kernel for each stored type.
+    /// Whether speed on these vectors is worth a copy of a kernel for each stored type and row count.
     const SPECIALIZES: bool = true;
 
     /// The dot product of four int8 a lane, which some processors with these vectors have.

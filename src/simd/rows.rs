@@ -1,13 +1,15 @@
 //! Moves rows of any length between their stored type and whole vectors.
+//!
+//! What branches on a `DType` stays out of line: it is several KB, and has dozens of callers.
 
 use super::stored::{Stored, with_stored};
-use super::{MAX_LANES, Vector};
+use super::{MAX_LANES, Vector, vectorized};
 use crate::dtype::{DType, E4m3};
 
 /// Widens a row to f32 at the start of `to`, and pads its last vector with zeros.
-#[inline(always)]
+#[inline(never)]
 pub fn widen<V: Vector>(dtype: DType, row: &[u8], to: &mut [V]) {
-    with_stored!(dtype, T => load::<V, T>(row, to))
+    vectorized!(V, { with_stored!(dtype, T => load::<V, T>(row, to)) })
 }
 
 /// Loads a row into the start of `to`, and pads its last vector with zeros.
@@ -22,9 +24,12 @@ pub fn load<V: Vector, T: Stored>(row: &[u8], to: &mut [V]) {
 }
 
 /// [`widen`], times a finite `factor`.
-#[inline(always)]
+#[inline(never)]
 pub fn widen_scaled<V: Vector>(dtype: DType, row: &[u8], factor: f32, to: &mut [V]) {
-    with_stored!(dtype, T => load_and_map::<V, T>(row, to, #[inline(always)] |vector| vector * V::splat(factor)))
+    vectorized!(V, {
+        let factor = V::splat(factor);
+        with_stored!(dtype, T => load_and_map::<V, T>(row, to, #[inline(always)] |x| x * factor))
+    })
 }
 
 /// [`load`], with `map` applied to each vector.
@@ -47,35 +52,37 @@ pub fn load_and_map<V: Vector, T: Stored>(row: &[u8], to: &mut [V], map: impl Fn
 }
 
 /// Fills `row`, of a float type, with the start of `from` times `factor`, rounded to nearest even.
-#[inline(always)]
+#[inline(never)]
 pub fn store_scaled<V: Vector>(dtype: DType, from: &[V], factor: f32, row: &mut [u8]) {
-    let factor = V::splat(factor);
-    // SAFETY: `store_with` passes a vector's worth of bytes.
-    unsafe {
-        match dtype {
-            DType::F16 => store_with(
-                from,
-                row,
-                2,
-                #[inline(always)]
-                |vector, to| (vector * factor).store_f16(to),
-            ),
-            DType::Bf16 => store_with(
-                from,
-                row,
-                2,
-                #[inline(always)]
-                |vector, to| (vector * factor).store_bf16(to),
-            ),
-            _ => store_with(
-                from,
-                row,
-                4,
-                #[inline(always)]
-                |vector, to| to.cast::<V>().write_unaligned(vector * factor),
-            ),
+    vectorized!(V, {
+        let factor = V::splat(factor);
+        // SAFETY: `store_with` passes a vector's worth of bytes.
+        unsafe {
+            match dtype {
+                DType::F16 => store_with(
+                    from,
+                    row,
+                    2,
+                    #[inline(always)]
+                    |vector, to| (vector * factor).store_f16(to),
+                ),
+                DType::Bf16 => store_with(
+                    from,
+                    row,
+                    2,
+                    #[inline(always)]
+                    |vector, to| (vector * factor).store_bf16(to),
+                ),
+                _ => store_with(
+                    from,
+                    row,
+                    4,
+                    #[inline(always)]
+                    |vector, to| to.cast::<V>().write_unaligned(vector * factor),
+                ),
+            }
         }
-    }
+    })
 }
 
 #[inline(always)]

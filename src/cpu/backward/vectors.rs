@@ -98,13 +98,11 @@ impl<V: Vector> Vectors for Of<V> {
     }
 
     fn widen(&self, view: &View, at: [usize; 3], factor: f32, to: &mut [f32]) {
-        vectorized!(V, {
-            rows::widen_scaled::<V>(view.dtype, view.row(at), factor, cast_slice_mut(to))
-        })
+        rows::widen_scaled::<V>(view.dtype, view.row(at), factor, cast_slice_mut(to))
     }
 
     fn store(&self, dtype: DType, from: &[f32], factor: f32, row: &mut [u8]) {
-        vectorized!(V, { rows::store_scaled::<V>(dtype, cast_slice(from), factor, row) })
+        rows::store_scaled::<V>(dtype, cast_slice(from), factor, row)
     }
 
     fn transpose(&self, squares: usize, from: Strided<&[f32]>, to: Strided<&mut [f32]>) {

@@ -59,17 +59,8 @@ impl<V: Vector> Decode<'_, V> {
         for first in (0..keys.len()).step_by(BLOCK) {
             let block = &keys.part(first..first + BLOCK);
             // A task has several heads only where they share the mask.
-            let coverage = match self.problem.mask {
-                Some(_) => vectorized!(V, {
-                    mask::coverage(
-                        &task.sequence,
-                        task.heads.start,
-                        task.sequence.tokens_of(&task.rows),
-                        block,
-                    )
-                }),
-                None => Coverage::Full,
-            };
+            let tokens = task.sequence.tokens_of(&task.rows);
+            let coverage = mask::coverage_in::<V>(&task.sequence, task.heads.start, tokens, block);
             if coverage == Coverage::Empty {
                 continue;
             }

@@ -10,7 +10,7 @@ use crate::cpu::mask;
 use crate::cpu::modifiers::ScoreLayout;
 use crate::cpu::sequence::Sequence;
 use crate::dtype::DType;
-use crate::simd::{Vector, floats_mut};
+use crate::simd::{Vector, floats_mut, vectorized};
 use crate::view::View;
 
 /// What each key of a block has of its own, for one head. Only those that the problem has are
@@ -127,7 +127,7 @@ impl<V: Vector> ScoreLayout<V> for KeysInLanes<'_, '_, V> {
     }
 }
 
-/// Fills the start of `to` with each key's scale or zero point., if there are any.
+/// Fills the start of `to` with each key's scale or zero point, if there are any.
 #[inline(always)]
 fn gather<V: Vector>(
     view: Option<&View>,
@@ -136,22 +136,36 @@ fn gather<V: Vector>(
     keys: &Keys,
     to: &mut [V],
 ) {
-    let Some(view) = view else { return };
-    let (mut first, stride) = (0, view.strides[2]);
-    for run in keys.runs(sequence) {
-        let (from, to) =
-            (view.at([run.page, head, run.slot]), &mut floats_mut(to)[first..first + run.len]);
-        assert!(view.holds([run.page, head, run.slot + run.len - 1]));
-        // SAFETY: the run's last element was just checked.
-        unsafe {
-            if view.dtype == DType::F32 {
-                strided_copy(from.cast::<f32>(), stride, to);
-            } else {
-                strided_copy(from.cast::<i8>(), stride, to);
-            }
-        }
-        first += run.len;
+    if let Some(view) = view {
+        gather_runs(view, sequence, head, keys, to);
     }
+}
+
+#[inline(never)]
+fn gather_runs<V: Vector>(
+    view: &View,
+    sequence: &Sequence,
+    head: usize,
+    keys: &Keys,
+    to: &mut [V],
+) {
+    vectorized!(V, {
+        let (mut first, stride) = (0, view.strides[2]);
+        for run in keys.runs(sequence) {
+            let (from, to) =
+                (view.at([run.page, head, run.slot]), &mut floats_mut(to)[first..first + run.len]);
+            assert!(view.holds([run.page, head, run.slot + run.len - 1]));
+            // SAFETY: the run's last element was just checked.
+            unsafe {
+                if view.dtype == DType::F32 {
+                    strided_copy(from.cast::<f32>(), stride, to);
+                } else {
+                    strided_copy(from.cast::<i8>(), stride, to);
+                }
+            }
+            first += run.len;
+        }
+    })
 }
 
 /// # Safety

@@ -109,7 +109,9 @@ unsafe fn dot_steps<V: Vector, T: Stored, S: Dot<V>>(dot: S, job: Dots) {
                 let (job, mut row) = (job.of_step::<V>(head, first_key, keys), 0);
                 while row < job.rows {
                     row += match (job.rows - row, V::REGISTERS) {
-                        (1, _) => dot_tiles::<V, T, S, 1, 4>(dot, job, next, row),
+                        (left, _) if left == 1 || left < 4 && !V::SPECIALIZES => {
+                            dot_tiles::<V, T, S, 1, 4>(dot, job, next, row)
+                        }
                         (2, _) => dot_tiles::<V, T, S, 2, 4>(dot, job, next, row),
                         (3, 32) => dot_tiles::<V, T, S, 3, 4>(dot, job, next, row),
                         (3, _) => dot_tiles::<V, T, S, 3, 2>(dot, job, next, row),
