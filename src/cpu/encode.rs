@@ -6,7 +6,7 @@ use crate::cpu::microkernels::Format;
 use crate::dtype::DType;
 use crate::problem::{AttentionProblem, Input};
 use crate::simd::stored::I8Pairs;
-use crate::simd::{Vector, blocks, floats_mut, math, rows};
+use crate::simd::{Vector, blocks, floats_mut, math, rows, vectorized};
 
 /// What an encoded row stands for: `(x - zero) * scale`. For integer rows `q` and `k`,
 ///
@@ -61,18 +61,20 @@ pub fn real_values<V: Vector>(input: &Input, at: [usize; 3], factor: f32, to: &m
 }
 
 /// The second half of [`real_values`], on a row that has been widened.
-#[inline(always)]
+#[inline(never)]
 pub fn dequantize<V: Vector>(input: &Input, at: [usize; 3], factor: f32, to: &mut [V]) {
-    let values = &input.values;
-    let Affine { scale, zero, .. } = Affine::stored(input, at);
-    if (scale * factor, zero) != (1.0, 0.0) {
-        for vector in to.iter_mut() {
-            *vector = (*vector - V::splat(zero)) * V::splat(scale * factor);
+    vectorized!(V, {
+        let values = &input.values;
+        let Affine { scale, zero, .. } = Affine::stored(input, at);
+        if (scale * factor, zero) != (1.0, 0.0) {
+            for vector in to.iter_mut() {
+                *vector = (*vector - V::splat(zero)) * V::splat(scale * factor);
+            }
+            if !values.shape[3].is_multiple_of(V::LANES) {
+                floats_mut(to)[values.shape[3]..].fill(0.0);
+            }
         }
-        if !values.shape[3].is_multiple_of(V::LANES) {
-            floats_mut(to)[values.shape[3]..].fill(0.0);
-        }
-    }
+    })
 }
 
 /// Encodes a query in `format`, with `factor` in its scale or in its values. For an integer format
@@ -109,7 +111,7 @@ pub fn query<V: Vector>(
     Affine { scale, zero: 0.0, sum: 0.0 }
 }
 
-#[inline(always)]
+#[inline(never)]
 fn integer_query<V: Vector>(
     format: Format,
     input: &Input,
@@ -117,13 +119,16 @@ fn integer_query<V: Vector>(
     factor: f32,
     to: &mut [V],
 ) -> Affine {
-    let Affine { scale, zero, sum } = stored_integers(format, input, at, to);
     let offset = format.query_offset();
-    if offset != 0 {
-        for byte in cast_slice_mut::<V, u8>(to) {
-            *byte = byte.wrapping_add(offset);
+    let Affine { scale, zero, sum } = vectorized!(V, {
+        let affine = stored_integers(format, input, at, to);
+        if offset != 0 {
+            for byte in cast_slice_mut::<V, u8>(to) {
+                *byte = byte.wrapping_add(offset);
+            }
         }
-    }
+        affine
+    });
     Affine {
         scale: scale * factor,
         zero: zero + f32::from(offset),

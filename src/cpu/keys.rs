@@ -97,9 +97,15 @@ impl Keys<'_> {
     /// Fills the start of `bias` with the dynamic mask's scores, if there is such a mask.
     #[inline(always)]
     pub fn biases(&self, sequence: &Sequence, head: usize, bias: &mut [f32]) {
-        let Some(mask) = &sequence.problem.dynamic_mask else { return };
-        for (nth, bias) in bias[..self.len()].iter_mut().enumerate() {
-            *bias = mask.scores.float([sequence.index, head, self.position(nth)]);
+        if let Some(mask) = &sequence.problem.dynamic_mask {
+            self.gather(&mask.scores, [sequence.index, head], bias);
+        }
+    }
+
+    #[inline(never)]
+    fn gather(&self, scores: &View, [batch, head]: [usize; 2], to: &mut [f32]) {
+        for (nth, to) in to[..self.len()].iter_mut().enumerate() {
+            *to = scores.float([batch, head, self.position(nth)]);
         }
     }
 }

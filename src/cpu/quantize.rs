@@ -8,7 +8,7 @@ use super::microkernels::Format;
 use crate::arena::Arena;
 use crate::dtype::DType;
 use crate::problem::AttentionProblem;
-use crate::simd::{Vector, transpose, vectorized};
+use crate::simd::{Vector, keep_the_loop, transpose, vectorized};
 
 /// Arbitrary. Without them a row that is constant over its channels would become an outlier.
 const SIGNS: [f32; 128] = {
@@ -115,6 +115,7 @@ fn round_and_pack<V: Vector, const N: usize>(channels: &[V], factor: V, words: &
                 packed.zip_bits(rounded, |packed, bits| packed >> width | bits << (32 - width));
         }
         *word = packed;
+        keep_the_loop();
     }
     let mut sum = V::zero();
     for part in sums {
@@ -153,6 +154,7 @@ fn hadamard<V: Vector>(channels: &mut [V]) {
                 let at = [i, i + apart, i + 2 * apart, i + 3 * apart];
                 [run[at[0]], run[at[1]], run[at[2]], run[at[3]]] =
                     radix_4([run[at[0]], run[at[1]], run[at[2]], run[at[3]]]);
+                keep_the_loop();
             }
         }
         apart *= 4;
@@ -160,5 +162,6 @@ fn hadamard<V: Vector>(channels: &mut [V]) {
     let (low, high) = channels.split_at_mut(apart);
     for (a, b) in low.iter_mut().zip(high) {
         (*a, *b) = (*a + *b, *a - *b);
+        keep_the_loop();
     }
 }

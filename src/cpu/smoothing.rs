@@ -106,19 +106,9 @@ pub fn find_directions<V: Vector>(
                 *affinity = products(sample, others).map(|cosine| cosine * cosine.abs());
             }
         }
-        // Greedily, the sample that most raises each one's affinity to its nearest cluster.
         let mut nearest = [0.0f32; SAMPLES];
         for direction in directions.chunks_mut(vectors) {
-            let mut gains = [0.0f32; SAMPLES];
-            for (affinity, nearest) in affinity.iter().zip(nearest) {
-                gains = from_fn(|i| gains[i] + (affinity[i].abs() - nearest).max(0.0));
-            }
-            let center = (0..SAMPLES).max_by(|&a, &b| gains[a].total_cmp(&gains[b])).unwrap_or(0);
-            let mut weights = affinity[center];
-            nearest = from_fn(|i| nearest[i].max(weights[i].abs()));
-            // The centre counts as its nearest neighbour does, so that its own noise averages out.
-            weights[center] = 0.0;
-            weights[center] = weights.iter().fold(1e-3, |most, weight| weight.abs().max(most));
+            let weights = next_cluster(&affinity, &mut nearest);
             direction.fill(V::zero());
             for (sample, weight) in samples.chunks(vectors).zip(weights) {
                 for (sum, &x) in direction.iter_mut().zip(sample) {
@@ -128,6 +118,26 @@ pub fn find_directions<V: Vector>(
             normalize(direction);
         }
     })
+}
+
+/// Greedily, the sample that most raises each one's affinity to its `nearest` cluster becomes a
+/// centre. Returns each sample's weight in that cluster.
+#[inline(never)]
+fn next_cluster(
+    affinity: &[[f32; SAMPLES]; SAMPLES],
+    nearest: &mut [f32; SAMPLES],
+) -> [f32; SAMPLES] {
+    let mut gains = [0.0f32; SAMPLES];
+    for (affinity, nearest) in affinity.iter().zip(*nearest) {
+        gains = from_fn(|i| gains[i] + (affinity[i].abs() - nearest).max(0.0));
+    }
+    let center = (0..SAMPLES).max_by(|&a, &b| gains[a].total_cmp(&gains[b])).unwrap_or(0);
+    let mut weights = affinity[center];
+    *nearest = from_fn(|i| nearest[i].max(weights[i].abs()));
+    // The centre counts as its nearest neighbour does, so that its own noise averages out.
+    weights[center] = 0.0;
+    weights[center] = weights.iter().fold(1e-3, |most, weight| weight.abs().max(most));
+    weights
 }
 
 /// Takes a key from each of [`SAMPLES`] ranges, which are shorter towards the start, since a causal

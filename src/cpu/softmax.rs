@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::dtype::DType;
-use crate::simd::{Vector, floats, math, rows};
+use crate::simd::{Vector, floats, math, rows, vectorized};
 use crate::view::View;
 
 /// How far, as a power of two, a score may rise above its row's running maximum before that
@@ -76,6 +76,20 @@ impl SoftmaxState {
         }
     }
 
+    /// Replaces `values` by half their mean, for a state whose `unit` is not 1.
+    #[inline(never)]
+    fn halve_mean<V: Vector>(self, values: &mut [V], out: DType) {
+        vectorized!(V, {
+            // Rounding must not take a mean of the largest finite values to infinity.
+            let largest = if out == DType::Bf16 { half::bf16::MAX.to_f32() } else { f32::MAX };
+            let (high, low) = (V::splat(largest / 2.0), V::splat(largest / -2.0));
+            for value in values.iter_mut() {
+                let half = *value * V::splat(self.unit / 2.0 / self.sum);
+                *value = half.if_finite(high.if_below(half, high, half.max(low)), half);
+            }
+        })
+    }
+
     /// Writes the normalised `values`, and the log-sum-exp.
     ///
     /// # Safety
@@ -95,14 +109,7 @@ impl SoftmaxState {
         } else if self.unit == 1.0 {
             sum.recip()
         } else {
-            // Rounding must not take a mean of the largest finite values to infinity.
-            let largest =
-                if out.dtype == DType::Bf16 { half::bf16::MAX.to_f32() } else { f32::MAX };
-            let (high, low) = (V::splat(largest / 2.0), V::splat(largest / -2.0));
-            for value in values.iter_mut() {
-                let half = *value * V::splat(self.unit / 2.0 / sum);
-                *value = half.if_finite(high.if_below(half, high, half.max(low)), half);
-            }
+            self.halve_mean(values, out.dtype);
             2.0
         };
         // SAFETY: the caller's promise.

@@ -3,7 +3,7 @@
 use half::f16;
 
 use super::rows::largest_magnitude;
-use super::{MAX_LANES, Vector, vectorized};
+use super::{MAX_LANES, Vector, keep_the_loop, vectorized};
 use crate::dtype::{BLOCK_VALUES, DType};
 
 /// The bytes of a block's scale.
@@ -139,6 +139,7 @@ pub fn decode_row<V: Vector, F: BlockFormat>(row: &[u8], factor: f32, to: &mut [
             for (nth, vector) in to.iter_mut().enumerate() {
                 *vector = F::decode(block.as_ptr(), nth, scale);
             }
+            keep_the_loop();
         }
     }
 }

@@ -267,6 +267,14 @@ macro_rules! operators {
 use operators;
 pub(crate) use vectorized;
 
+/// Stops the compiler from turning a loop over vectors into a call to `memcpy`, or vectorising the
+/// portable ones a second time.
+#[inline(always)]
+pub fn keep_the_loop() {
+    // SAFETY: no instructions.
+    unsafe { std::arch::asm!("", options(nostack, preserves_flags)) };
+}
+
 pub fn floats<V: Vector>(vectors: &[V]) -> &[f32] {
     bytemuck::cast_slice(vectors)
 }

@@ -3,7 +3,7 @@
 //! What branches on a `DType` stays out of line: it is several KB, and has dozens of callers.
 
 use super::stored::{Stored, with_stored};
-use super::{MAX_LANES, Vector, vectorized};
+use super::{MAX_LANES, Vector, keep_the_loop, vectorized};
 use crate::dtype::{DType, E4m3};
 
 /// Widens a row to f32 at the start of `to`, and pads its last vector with zeros.
@@ -134,13 +134,6 @@ pub fn quantize(dtype: DType, row: &[f32], scale: f32, to: &mut [u8]) {
             *to = E4m3::from_f32(value / scale).0;
         }
     }
-}
-
-/// Stops the compiler from turning a loop over a few vectors into a call to `memcpy`.
-#[inline(always)]
-fn keep_the_loop() {
-    // SAFETY: no instructions.
-    unsafe { std::arch::asm!("", options(nostack, preserves_flags)) };
 }
 
 #[cfg(test)]

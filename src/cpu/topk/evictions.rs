@@ -48,6 +48,7 @@ pub fn find(sequence: &Sequence, head: usize, ranks: &mut [u64], evictions: &mut
 }
 
 /// The keys that any of the task's rows keeps: at most `keep` and one for each further token.
+#[inline(never)]
 pub fn kept_by_any<'a>(task: &Task, evictions: &[u32], kept: &'a mut [u32]) -> &'a [u32] {
     let (visible, tokens) = (&task.sequence.visible, task.sequence.tokens_of(&task.rows));
     let first_end = visible.seen_by_all(tokens.clone()).end;

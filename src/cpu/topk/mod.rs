@@ -100,7 +100,7 @@ impl<'a> Selector<'a> {
 }
 
 fn dynamic_mask<'a>(sequence: &Sequence<'a>) -> &'a DynamicMask<'a> {
-    sequence.problem.dynamic_mask.as_ref().expect("only a dynamic mask top_k")
+    sequence.problem.dynamic_mask.as_ref().expect("only a dynamic mask has top-k")
 }
 
 /// A key's rank. Greater is better: the higher score, and then the earlier key. NaN is best, so
