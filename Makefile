@@ -48,6 +48,7 @@ LIBRARY := target/release/libcustom_sdpa.so
 ARCHIVE := target/release/libcustom_sdpa.a
 # The CPU kernels alone: what `make install` gives on a machine without CUDA.
 PLAIN_LIBRARY := target/plain/lib/libcustom_sdpa.so
+PLAIN_ARCHIVE := target/plain/libcustom_sdpa.a
 
 # $(call build_package,DIRECTORY,FEATURES): the libraries as they are installed.
 build_package = cmake -S . -B $(1) --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \

@@ -18,7 +18,7 @@ GGML_PLUGIN := build/ggml/libggml-custom-sdpa.so
 
 # ggml's symbols come from the program that loads the plug-in. The library is linked in, unexported.
 link_plugin = $(CXX) $(GGML_FLAGS) -O2 $(CXXFLAGS) $(2) -fPIC -fvisibility=hidden -shared ggml/*.cpp -o $(1) \
-	$(PLAIN_DIR)libcustom_sdpa.a -Wl,--exclude-libs,ALL,--gc-sections,--strip-all -pthread -ldl
+	$(PLAIN_ARCHIVE) -Wl,--exclude-libs,ALL,--gc-sections,--strip-all -pthread -ldl
 
 .PHONY: ggml llama-source llama-build test-ggml lint-ggml bench-llama
 

@@ -9,6 +9,7 @@
 use super::BLOCK;
 use crate::cpu::catalogue::INTERLEAVED_STREAMS;
 use crate::cpu::tuning::Tuning;
+use crate::dtype::DType;
 use crate::feature::Features;
 use crate::problem::{AttentionProblem, Input};
 use crate::simd::Vector;
@@ -39,7 +40,8 @@ impl Streams {
         let token_bytes = |Input { values, .. }: &Input| {
             let heads = if values.strides[1] < values.strides[2] { values.shape[1] } else { 1 };
             let bytes = (values.shape[3] * values.dtype.size()).saturating_mul(heads);
-            let in_place = values.head_size().is_multiple_of(V::LANES);
+            let in_place = values.head_size().is_multiple_of(V::LANES)
+                && (V::SPECIALIZES || values.dtype == DType::F32);
             (in_place && bytes <= LARGEST_TOKEN_BYTES).then_some(bytes)
         };
         Some(Self { token_bytes: token_bytes(&problem.k)?.min(token_bytes(&problem.v)?) })
