@@ -43,7 +43,9 @@ void* get_proc_address(ggml_backend_reg_t, const char* name) {
   if (std::string_view(name) == "custom_sdpa_served_count")
     return reinterpret_cast<void*>(served_count);
   void* stock = stock_registry.iface.get_proc_address(&stock_registry, name);
-  return stock != nullptr && name == kUseReference ? reinterpret_cast<void*>(use_reference) : stock;
+  return stock != nullptr && std::string_view(name) == kUseReference
+             ? reinterpret_cast<void*>(use_reference)
+             : stock;
 }
 
 bool supports_op(ggml_backend_dev_t, const ggml_tensor* node) {

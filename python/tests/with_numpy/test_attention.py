@@ -136,7 +136,8 @@ def test_key_scores_broadcast_over_the_sequences():
 
 def test_the_binding_takes_every_argument_in_order():
     bound = tuple(inspect.signature(_native.attention).parameters)
-    assert bound == (*_attention._NAMES, "dispatched", "name_only")
+    keywords = "dispatched", "name_only", "dropout", "gradients"
+    assert bound == (*_attention._NAMES, *keywords)
 
 
 def test_arrays_in_the_librarys_form_need_no_conversion(monkeypatch):
