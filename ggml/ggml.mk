@@ -67,8 +67,8 @@ lint-ggml: lint-tools test-tools $(GGML_PINNED) ## clang-tidy on the plug-in
 GGUF ?= build/models/smollm2-135m.gguf
 build/models/smollm2-135m.gguf: | torch-env llama-source
 	@scripts/pip-install $(TORCH_VENV) sentencepiece
-	$(TORCH_VENV)/bin/hf download HuggingFaceTB/SmolLM2-135M-Instruct --local-dir build/models/smollm2 \
-	  config.json model.safetensors tokenizer.json tokenizer_config.json
+	printf '%s\n' config.json model.safetensors tokenizer.json tokenizer_config.json | \
+	  xargs -n 1 $(TORCH_VENV)/bin/hf download --local-dir build/models/smollm2 HuggingFaceTB/SmolLM2-135M-Instruct
 	$(TORCH_VENV)/bin/python $(LLAMA_SOURCE)/convert_hf_to_gguf.py build/models/smollm2 --outtype f16 --outfile $@
 
 bench-llama: ggml llama-build $(GGUF) ## Tokens per second with and without the plug-in; GGUF=FILE for your model
