@@ -130,13 +130,31 @@ fn check(cuda: &mut Cuda, case: &Case) -> Result<(), String> {
     Err(format!("{kernel:?}: error {error:.2e}, lse {lse_is_right}, {}, {case:?}", case.features))
 }
 
+/// Returns the failures. Making the inputs takes most of the time, so it is shared among threads.
+fn check_all(cases: Vec<Case>, limits: Limits) -> Vec<String> {
+    let (queue, failures) = (Mutex::new(cases), Mutex::new(Vec::new()));
+    let next = || queue.lock().unwrap().pop();
+    std::thread::scope(|scope| {
+        for _ in 0..std::thread::available_parallelism().unwrap().get().min(8) {
+            scope.spawn(|| {
+                let mut cuda = Cuda::with_limits(None, limits).unwrap();
+                while let Some(case) = next() {
+                    let failure = check(&mut cuda, &case).err();
+                    failures.lock().unwrap().extend(failure);
+                }
+            });
+        }
+    });
+    failures.into_inner().unwrap()
+}
+
 /// Runs each kernel, and each family with each feature and set of types, under each of `limits`.
 fn run_the_catalogue(limits: &[Limits]) {
     let (mut reached, mut failures, mut devices) = (Vec::new(), Vec::new(), Vec::new());
     let (mut covered, mut cases) = (HashSet::new(), 0);
     for &limits in limits {
-        let mut cuda = Cuda::with_limits(None, limits).unwrap();
-        let device = cuda.launcher.context().device;
+        let cuda = Cuda::with_limits(None, limits).unwrap();
+        let (device, mut chosen) = (cuda.launcher.context().device, Vec::new());
         devices.push(device);
         for (case, planned) in seeded_plans(&device) {
             let Ok(planned) = planned else { continue };
@@ -149,11 +167,12 @@ fn run_the_catalogue(limits: &[Limits]) {
                 );
             }
             if covered.len() > before {
-                failures.extend(check(&mut cuda, &case).err());
                 reached.extend(planned.kernels);
-                cases += 1;
+                chosen.push(case);
             }
         }
+        cases += chosen.len();
+        failures.extend(check_all(chosen, limits));
     }
     assert!(failures.is_empty(), "of {cases} cases:\n{}", failures.join("\n"));
     assert_all_reached(&reached, &devices[0]);
