@@ -89,7 +89,8 @@ def decode_blocks(rows: Tensor, block_format: str) -> Tensor:
         codes = packed.view(torch.int8).double()
     else:
         codes = torch.cat([packed & 15, packed >> 4], -1).double() - 8
-    return (codes * scale).flatten(-2)
+    values: Tensor = codes * scale
+    return values.flatten(-2)
 
 
 def reference(case: Case, inputs: Inputs, sequence: int, kv_head: int, rows: Tensor) -> Tensor:
