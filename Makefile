@@ -113,7 +113,7 @@ format: lint-tools ## Format all source files
 # ---- Packaging. OpenBLAS serves only the comparison algorithm, so it is left out unless asked for.
 
 PACKAGE_FEATURES := $(if $(filter file,$(origin BLAS)),$(filter-out blas,$(FEATURES)),$(FEATURES))
-VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+VERSION := $(shell grep -m 1 '^version = ' Cargo.toml | cut -d '"' -f 2)
 DIST := custom-sdpa-$(VERSION)-$(shell uname -m)-linux
 
 # Without features it is the plain library, which need not be built twice.
