@@ -32,6 +32,16 @@ impl Avx512 {
     }
 }
 
+/// Keeps the compiler from merging the shuffles on either side, which it then does in nine.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn opaque(mut vector: __m512i) -> __m512i {
+    unsafe {
+        std::arch::asm!("/* {} */", inout(zmm_reg) vector, options(pure, nomem, nostack, preserves_flags))
+    };
+    vector
+}
+
 impl Vector for Avx512 {
     const REGISTERS: usize = 32;
 
@@ -186,7 +196,7 @@ impl Vector for Avx512 {
             );
             let order = bytemuck::cast(super::TRANSPOSE_BYTES);
             let words = _mm512_permutexvar_epi32(_mm512_cvtepu8_epi32(order), quads.bits());
-            _mm512_shuffle_epi8(words, _mm512_broadcast_i32x4(order))
+            _mm512_shuffle_epi8(opaque(words), _mm512_broadcast_i32x4(order))
         })
     }
 

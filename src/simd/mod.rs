@@ -267,8 +267,8 @@ macro_rules! operators {
 use operators;
 pub(crate) use vectorized;
 
-/// Stops the compiler from turning a loop over vectors into a call to `memcpy`, or vectorising the
-/// portable ones a second time.
+/// Stops the compiler from rewriting the loop around it: into a call to `memcpy`, into wider
+/// vectors, or with a running pointer for each address.
 #[inline(always)]
 pub fn keep_the_loop() {
     // SAFETY: no instructions.

@@ -116,7 +116,6 @@ pub const INTERLEAVED_STREAMS: FastPath = FastPath {
         Feature::MaskOfOtherType,
         Feature::QuantizedQueries,
         Feature::NarrowerCache,
-        Feature::BlockCache,
         Feature::ZeroPoints,
     ]),
 };

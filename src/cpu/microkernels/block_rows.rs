@@ -2,7 +2,9 @@
 
 #![allow(clippy::needless_range_loop, reason = "the indices are the maths")]
 
-use super::cache_rows::{CacheRows, STEP};
+use std::ops::Range;
+
+use super::cache_rows::{CacheRows, Lookahead, STEP};
 use super::gemv::{Dots, SCORE_STRIDE, Tiles, WeightedSums, store_scores};
 use crate::simd::blocks::{BlockFormat, scale_of, vectors_per_block};
 use crate::simd::prefetch::{LINE, Level};
@@ -21,9 +23,6 @@ pub fn tiles<V: Vector, F: BlockFormat>() -> Tiles<V> {
     }
 }
 
-/// Where each row of the next step starts.
-pub(super) type NextRows = [*const u8; STEP];
-
 /// [`CacheRows::steps`], for a cache of blocks. `visit` gets the blocks in a row too.
 ///
 /// # Safety
@@ -31,29 +30,45 @@ pub(super) type NextRows = [*const u8; STEP];
 #[inline(always)]
 pub(super) unsafe fn steps<V: Vector, F: BlockFormat>(
     cache: CacheRows,
-    mut visit: impl FnMut(usize, usize, CacheRows, usize, &NextRows),
+    mut visit: impl FnMut(usize, usize, CacheRows, usize, Lookahead),
 ) {
     let blocks = cache.vectors / vectors_per_block::<V>();
     // SAFETY: the caller's promise.
     unsafe {
-        cache.steps::<true>(
+        cache.steps::<false>(
             blocks * F::BYTES,
             #[inline(always)]
-            |head, first_key, rows, next| {
-                visit(head, first_key, rows, blocks, &next.starts(blocks * F::BYTES))
-            },
+            |head, first_key, rows, next| visit(head, first_key, rows, blocks, next),
         )
     }
 }
 
-/// Prefetches line `block` of each of `rows`, if they have one: a block is shorter than a line.
+/// Prefetches as much of the next step as these of its keys have in one block.
+///
+/// # Safety
+/// `next` came from [`steps`].
 #[inline(always)]
-pub(super) fn prefetch_line<F: BlockFormat>(rows: &[*const u8], block: usize, blocks: usize) {
+pub(super) unsafe fn prefetch<F: BlockFormat>(
+    next: Lookahead,
+    keys: Range<usize>,
+    block: usize,
+    blocks: usize,
+) {
     let last = blocks * F::BYTES - 1;
-    if block * LINE < last + LINE {
-        for row in rows {
-            Level::L1.lines(row.wrapping_add(last.min(block * LINE)), 1);
+    match next {
+        Lookahead::Contiguous(start) => {
+            let done = (keys.start * blocks + block * keys.len()) * F::BYTES;
+            Level::L1.lines(start.wrapping_add(done), keys.len() * F::BYTES);
         }
+        // Line `block` of each row, if it has one: a block is shorter than a line.
+        Lookahead::Rows(base, offsets) if block * LINE < last + LINE => {
+            let base = base.wrapping_add(last.min(block * LINE));
+            for key in keys {
+                // SAFETY: a step's offsets follow each step.
+                Level::L1.lines(base.wrapping_add(unsafe { *offsets.add(key) }), 1);
+            }
+        }
+        _ => {}
     }
 }
 
@@ -100,7 +115,7 @@ unsafe fn dots<V: Vector, F: BlockFormat>(job: Dots) {
 unsafe fn dot_tiles<V: Vector, F: BlockFormat, const ROWS: usize, const KEYS: usize>(
     job: Dots,
     blocks: usize,
-    next: &NextRows,
+    next: Lookahead,
     first_row: usize,
 ) {
     let CacheRows { base, offsets, count, vectors, .. } = job.keys;
@@ -111,12 +126,11 @@ unsafe fn dot_tiles<V: Vector, F: BlockFormat, const ROWS: usize, const KEYS: us
             let first_key = tile * KEYS;
             let keys: [_; KEYS] =
                 std::array::from_fn(|key| base.add(*offsets.add(first_key + key)));
-            let later: [_; KEYS] = std::array::from_fn(|key| next[(first_key + key) % STEP]);
             let mut sums = [[V::zero(); KEYS]; ROWS];
             for block in 0..blocks {
+                prefetch::<F>(next, first_key..first_key + KEYS, block, blocks);
                 let mut scales = [V::zero(); KEYS];
                 for key in 0..KEYS {
-                    Level::L1.lines(later[key].wrapping_add(block * F::BYTES), F::BYTES);
                     scales[key] = scale_of(keys[key].add(block * F::BYTES));
                 }
                 for nth in 0..vectors_per_block::<V>() {
@@ -160,7 +174,7 @@ unsafe fn weighted_sums<V: Vector, F: BlockFormat>(job: WeightedSums<V>) {
 unsafe fn weighted_rows<V: Vector, F: BlockFormat, const ROWS: usize>(
     job: WeightedSums<V>,
     blocks: usize,
-    next: &NextRows,
+    next: Lookahead,
     row: usize,
 ) {
     // Four sums for each row, and the vectors that are decoded.
@@ -170,18 +184,21 @@ unsafe fn weighted_rows<V: Vector, F: BlockFormat, const ROWS: usize>(
     // SAFETY: the promise of `weighted_sums`.
     unsafe {
         while width > per_block && block + 2 <= blocks {
+            prefetch::<F>(next, 0..STEP, block, blocks);
             let first = scaled_weights::<V, F, ROWS>(job, row, block);
             let weights = [first, scaled_weights::<V, F, ROWS>(job, row, block + 1)];
-            weighted_tile::<V, F, ROWS, 4>(job, &weights, next, row, block, 0);
+            prefetch::<F>(next, 0..STEP, block + 1, blocks);
+            weighted_tile::<V, F, ROWS, 4>(job, &weights, row, block, 0);
             block += 2;
         }
         for block in block..blocks {
+            prefetch::<F>(next, 0..STEP, block, blocks);
             let weights = &[scaled_weights::<V, F, ROWS>(job, row, block)];
             let width = width.min(per_block);
             for part in 0..per_block / width {
                 match width {
-                    4 => weighted_tile::<V, F, ROWS, 4>(job, weights, next, row, block, 4 * part),
-                    _ => weighted_tile::<V, F, ROWS, 2>(job, weights, next, row, block, 2 * part),
+                    4 => weighted_tile::<V, F, ROWS, 4>(job, weights, row, block, 4 * part),
+                    _ => weighted_tile::<V, F, ROWS, 2>(job, weights, row, block, 2 * part),
                 }
             }
         }
@@ -238,7 +255,6 @@ pub(super) unsafe fn scales_of_keys<V: Vector, F: BlockFormat>(
 unsafe fn weighted_tile<V: Vector, F: BlockFormat, const ROWS: usize, const WIDTH: usize>(
     job: WeightedSums<V>,
     weights: &[[[f32; STEP]; ROWS]],
-    next: &NextRows,
     first_row: usize,
     first_block: usize,
     first: usize,
@@ -249,7 +265,6 @@ unsafe fn weighted_tile<V: Vector, F: BlockFormat, const ROWS: usize, const WIDT
     // SAFETY: the promise of `weighted_sums`.
     unsafe {
         for key in 0..count.min(STEP) {
-            Level::L1.lines(next[key].wrapping_add(skipped), weights.len() * F::BYTES);
             let mut codes = [V::zero(); WIDTH];
             for i in 0..WIDTH {
                 let block = base.add(skipped + *offsets.add(key) + i / per_block * F::BYTES);

@@ -8,13 +8,13 @@
 
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 
-use super::block_rows::{NextRows, for_row_tiles, prefetch_line, scales_of_keys, steps};
-use super::cache_rows::{CacheRows, STEP};
+use super::block_rows::{for_row_tiles, prefetch, scales_of_keys, steps};
+use super::cache_rows::{CacheRows, Lookahead, STEP};
 use super::gemv::{Dots, SCORE_STRIDE, WeightedSums};
 use crate::dtype::{BLOCK_VALUES, DType};
 use crate::simd::blocks::{BlockFormat, SCALE_BYTES, vectors_per_block, with_block_format};
 use crate::simd::dot::Dot;
-use crate::simd::{Vector, floats, rows};
+use crate::simd::{Vector, floats, keep_the_loop, rows};
 
 /// A block of a query, in the place of its floats.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -100,7 +100,7 @@ unsafe fn dot_tiles<V: Vector, F: BlockFormat, S: Dot<V>, const ROWS: usize>(
     dot: S,
     job: Dots,
     blocks: usize,
-    next: &NextRows,
+    next: Lookahead,
     first_row: usize,
 ) {
     let CacheRows { base, offsets, count, .. } = job.keys;
@@ -114,7 +114,9 @@ unsafe fn dot_tiles<V: Vector, F: BlockFormat, S: Dot<V>, const ROWS: usize>(
                 let of_key =
                     |key: usize| base.add(block * F::BYTES).add(*offsets.add(first_key + key));
                 let of_row = |row: usize| &*queries.add(row * blocks + block);
-                prefetch_line::<F>(&next[first_key % STEP..][..V::LANES], block, blocks);
+                prefetch::<F>(next, first_key..first_key + V::LANES, block, blocks);
+                // Otherwise each key gets a running pointer, and there are too few registers.
+                keep_the_loop();
 
                 let mut sums = [V::zero(); ROWS];
                 for quad in 0..F::QUADS {
@@ -160,42 +162,62 @@ unsafe fn weighted_tiles<V: Vector, F: BlockFormat, S: Dot<V>, const ROWS: usize
     dot: S,
     job: WeightedSums<V>,
     blocks: usize,
-    next: &NextRows,
+    next: Lookahead,
     first_row: usize,
 ) {
-    let CacheRows { base, offsets, count, vectors, .. } = job.values;
-    let (per_block, halves) = (vectors_per_block::<V>(), 2 / F::QUADS);
     // SAFETY: the promise of `weighted_sums`.
     unsafe {
         let weights = StepWeights::load::<ROWS>(job, first_row);
-        for block in 0..blocks {
-            prefetch_line::<F>(next, block, blocks);
-            let Quantized { words, scales, biases } = weights.quantize::<F, S>(dot, job, block);
-            let (words, scales, biases) = (floats(&words), floats(&scales), floats(&biases));
-            for part in 0..per_block / halves {
-                let codes = base.add(block * F::BYTES + SCALE_BYTES + part * V::LANES);
-                let mut sums = [[V::zero(); 2]; ROWS];
-                for word in 0..count.div_ceil(4) {
-                    let stored = V::load_byte_columns(std::array::from_fn(
-                        #[inline(always)]
-                        |key| codes.add(*offsets.add(4 * word + key)),
-                    ));
-                    for half in 0..halves {
-                        let codes = F::codes(stored, half, S::UNSIGNED_B);
-                        for row in 0..ROWS {
-                            let weights = V::splat(words[(4 * word + row) % STEP]);
-                            sums[row][half] = dot.accumulate(sums[row][half], weights, codes);
-                        }
+        let mut quantized = [Quantized::zeroed(); BLOCKS_AT_ONCE];
+        for first in (0..blocks).step_by(BLOCKS_AT_ONCE) {
+            for (to, block) in quantized.iter_mut().zip(first..blocks) {
+                *to = weights.quantize::<F, S>(dot, job, block);
+                keep_the_loop();
+            }
+            for (weights, block) in quantized.iter().zip(first..blocks) {
+                prefetch::<F>(next, 0..STEP, block, blocks);
+                weighted_block::<V, F, S, ROWS>(dot, job, weights, block, first_row);
+                keep_the_loop();
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn weighted_block<V: Vector, F: BlockFormat, S: Dot<V>, const ROWS: usize>(
+    dot: S,
+    job: WeightedSums<V>,
+    Quantized { words, scales, biases }: &Quantized,
+    block: usize,
+    first_row: usize,
+) {
+    let CacheRows { base, offsets, vectors, .. } = job.values;
+    let (per_block, halves) = (vectors_per_block::<V>(), 2 / F::QUADS);
+    // SAFETY: the promise of `weighted_sums`.
+    unsafe {
+        for part in 0..per_block / halves {
+            let codes = base.add(block * F::BYTES + SCALE_BYTES + part * V::LANES);
+            let mut sums = [[V::zero(); 2]; ROWS];
+            for word in 0..STEP / 4 {
+                let stored = V::load_byte_columns(std::array::from_fn(
+                    #[inline(always)]
+                    |key| codes.add(*offsets.add(4 * word + key)),
+                ));
+                for half in 0..halves {
+                    let codes = F::codes(stored, half, S::UNSIGNED_B);
+                    for row in 0..ROWS {
+                        let weights = V::splat(words[4 * word + row]);
+                        sums[row][half] = dot.accumulate(sums[row][half], weights, codes);
                     }
                 }
-                for row in 0..ROWS {
-                    for half in 0..halves {
-                        let column = block * per_block + half * per_block / 2 + part;
-                        let output = job.outputs.add((first_row + row) * vectors + column);
-                        let sum =
-                            dot.widen_sum(sums[row][half]).ints_to_floats() - V::splat(biases[row]);
-                        *output = sum.mul_add(V::splat(scales[row]), *output);
-                    }
+            }
+            for row in 0..ROWS {
+                for half in 0..halves {
+                    let column = block * per_block + half * per_block / 2 + part;
+                    let output = job.outputs.add((first_row + row) * vectors + column);
+                    let sum =
+                        dot.widen_sum(sums[row][half]).ints_to_floats() - V::splat(biases[row]);
+                    *output = sum.mul_add(V::splat(scales[row]), *output);
                 }
             }
         }
@@ -206,14 +228,17 @@ unsafe fn weighted_tiles<V: Vector, F: BlockFormat, S: Dot<V>, const ROWS: usize
 /// are quantised at once: `0[n][j]` has key `n * LANES + 4 * quad + j`.
 struct StepWeights<V>([[V; 4]; STEP / 4]);
 
-/// In `words`, float `4 * w + row` holds a row's int8 weights for keys `4 * w` to `4 * w + 3`. The
-/// others have a row in each lane of a quad.
-struct Quantized<V> {
-    words: [V; STEP / 4],
-    /// Not finite if a key's scale is not.
-    scales: [V; 1],
-    /// What the bias of the values' codes adds to a sum.
-    biases: [V; 1],
+/// Quantising is one long chain of latencies, so the chains of this many blocks run side by side.
+const BLOCKS_AT_ONCE: usize = 4;
+
+#[derive(Clone, Copy, Zeroable)]
+struct Quantized {
+    /// Word `4 * w + row` holds a row's int8 weights for keys `4 * w` to `4 * w + 3`.
+    words: [f32; STEP],
+    /// For each row. Not finite if a key's scale is not.
+    scales: [f32; 4],
+    /// What the bias of the values' codes adds to each row's sums.
+    biases: [f32; 4],
 }
 
 impl<V: Vector> StepWeights<V> {
@@ -250,7 +275,7 @@ impl<V: Vector> StepWeights<V> {
         dot: S,
         job: WeightedSums<V>,
         block: usize,
-    ) -> Quantized<V> {
+    ) -> Quantized {
         /// Adding this rounds to an integer, and leaves it in the low bits.
         const ROUNDER: f32 = 12_582_912.0;
         // As integers, magnitudes keep their order and a NaN is above them all. The floor keeps
@@ -280,8 +305,17 @@ impl<V: Vector> StepWeights<V> {
             biases = dot.accumulate(biases, words[nth], codes);
         }
         let biases = across_quads(dot.widen_sum(biases).ints_to_floats(), |a, b| a + b);
-        Quantized { words, scales: [largest * V::splat(1.0 / 127.0)], biases: [biases] }
+        Quantized {
+            words: first_floats(&words),
+            scales: first_floats(&[largest * V::splat(1.0 / 127.0)]),
+            biases: first_floats(&[biases]),
+        }
     }
+}
+
+#[inline(always)]
+fn first_floats<V: Vector, const N: usize>(vectors: &[V]) -> [f32; N] {
+    floats(vectors).as_chunks().0[0]
 }
 
 /// Fills every quad with the fold of them all.

@@ -68,24 +68,6 @@ impl Lookahead {
         }
     }
 
-    /// Where each of a step's rows starts.
-    ///
-    /// # Safety
-    /// `self` came from [`CacheRows::steps`].
-    #[inline(always)]
-    pub unsafe fn starts(self, row_bytes: usize) -> [*const u8; STEP] {
-        let mut starts = [std::ptr::null(); STEP];
-        for (key, start) in starts.iter_mut().enumerate() {
-            *start = match self {
-                Self::Contiguous(start) => start.wrapping_add(key * row_bytes),
-                // SAFETY: `AHEAD` offsets follow each step.
-                Self::Rows(base, offsets) => base.wrapping_add(unsafe { *offsets.add(key) }),
-                Self::Nothing => break,
-            };
-        }
-        starts
-    }
-
     /// A range for each of a step's rows.
     ///
     /// # Safety
@@ -93,8 +75,13 @@ impl Lookahead {
     #[inline(always)]
     pub unsafe fn ranges(self, row_bytes: usize) -> [PrefetchRange; STEP] {
         let mut ranges = [[0; 2]; STEP];
-        // SAFETY: the caller's promise.
-        for (range, start) in ranges.iter_mut().zip(unsafe { self.starts(row_bytes) }) {
+        for (key, range) in ranges.iter_mut().enumerate() {
+            let start = match self {
+                Self::Contiguous(start) => start.wrapping_add(key * row_bytes),
+                // SAFETY: `AHEAD` offsets follow each step.
+                Self::Rows(base, offsets) => base.wrapping_add(unsafe { *offsets.add(key) }),
+                Self::Nothing => break,
+            };
             *range = [start.addr(), start.addr().wrapping_add(row_bytes)];
         }
         ranges
