@@ -18,6 +18,8 @@ macro_rules! lanewise {
     ($($name:ident $operator:tt),+) => {$(
         #[inline(always)]
         fn $name(a: Lanes, b: Lanes) -> Lanes {
+            // SAFETY: no instructions. It keeps loops over these from being vectorised a second time.
+            unsafe { std::arch::asm!("", options(nomem, nostack, preserves_flags)) };
             from_fn(|i| a[i] $operator b[i])
         }
     )+};
