@@ -139,14 +139,25 @@ impl<'a, V: Vector> Epilogue<'a, V> {
     unsafe fn finish(&self, at: [usize; 3], mut state: SoftmaxState, values: &mut [V]) {
         let AttentionProblem { out, lse, sinks, .. } = self.problem;
         if let Some(sinks) = sinks {
-            absorb_sink(&mut state, values, sinks.float([at[1]]));
+            state = with_sink(state.row_max, state.sum, state.unit, values, sinks.float([at[1]]));
         }
         // SAFETY: the caller's promise.
         unsafe { state.finish(values, out, lse.as_ref(), at) }
     }
 }
 
+/// It takes the state's fields one by one, so that callers keep them in registers.
 #[inline(never)]
-fn absorb_sink<V: Vector>(state: &mut SoftmaxState, values: &mut [V], logit: f32) {
-    vectorized!(V, { state.absorb(values, SoftmaxState::of_logit(logit), &[]) })
+fn with_sink<V: Vector>(
+    row_max: f32,
+    sum: f32,
+    unit: f32,
+    values: &mut [V],
+    logit: f32,
+) -> SoftmaxState {
+    vectorized!(V, {
+        let mut state = SoftmaxState { row_max, sum, unit };
+        state.absorb(values, SoftmaxState::of_logit(logit), &[]);
+        state
+    })
 }

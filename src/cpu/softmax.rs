@@ -76,20 +76,6 @@ impl SoftmaxState {
         }
     }
 
-    /// Replaces `values` by half their mean, for a state whose `unit` is not 1.
-    #[inline(never)]
-    fn halve_mean<V: Vector>(self, values: &mut [V], out: DType) {
-        vectorized!(V, {
-            // Rounding must not take a mean of the largest finite values to infinity.
-            let largest = if out == DType::Bf16 { half::bf16::MAX.to_f32() } else { f32::MAX };
-            let (high, low) = (V::splat(largest / 2.0), V::splat(largest / -2.0));
-            for value in values.iter_mut() {
-                let half = *value * V::splat(self.unit / 2.0 / self.sum);
-                *value = half.if_finite(high.if_below(half, high, half.max(low)), half);
-            }
-        })
-    }
-
     /// Writes the normalised `values`, and the log-sum-exp.
     ///
     /// # Safety
@@ -109,7 +95,7 @@ impl SoftmaxState {
         } else if self.unit == 1.0 {
             sum.recip()
         } else {
-            self.halve_mean(values, out.dtype);
+            halve_mean(values, self.unit / 2.0 / sum, out.dtype);
             2.0
         };
         // SAFETY: the caller's promise.
@@ -122,6 +108,20 @@ impl SoftmaxState {
             }
         }
     }
+}
+
+/// Multiplies sums by the `factor` that makes each half a mean. Rounding must not take a mean of the
+/// largest finite values to infinity.
+#[inline(never)]
+fn halve_mean<V: Vector>(values: &mut [V], factor: f32, out: DType) {
+    vectorized!(V, {
+        let largest = if out == DType::Bf16 { half::bf16::MAX.to_f32() } else { f32::MAX };
+        let (high, low) = (V::splat(largest / 2.0), V::splat(largest / -2.0));
+        for value in values {
+            let half = *value * V::splat(factor);
+            *value = half.if_finite(high.if_below(half, high, half.max(low)), half);
+        }
+    })
 }
 
 /// Two-level accumulation: `totals = totals * shrink + recent`, with the rounding error left in

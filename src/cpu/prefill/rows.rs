@@ -219,10 +219,8 @@ impl<'a, V: Vector> Rows<'a, V> {
                     end_carry(&self.totals[start..][..size], shrink, outputs);
                     end_carry(&[state.total_sum], shrink, from_mut(&mut state.sum));
                 }
-                let mut spoilt = 0;
+                let spoilt = non_finite_lanes(&outputs[..size]);
                 for (column, square) in outputs.chunks_exact(V::LANES).take(vectors).enumerate() {
-                    spoilt |= non_finite_lanes(&square[..V::LANES.min(size - column * V::LANES)]);
-
                     transpose(
                         |i| square[i],
                         |lane, vector| staging.rows[lane * vectors + column] = vector,
