@@ -169,7 +169,8 @@ testing::AssertionResult OnDevice::Done(const custom_sdpa::Status& status,
 std::vector<Precision> OnDevice::EightBitModes() {
   const char* const kernels = std::getenv("CUSTOM_SDPA_CUDA_KERNELS");
   const bool portable = kernels != nullptr && strcasestr(kernels, "portable") != nullptr;
-  if (OnCuda() && gpu::IsHopper() && !portable)
+  const bool capped = std::getenv("CUSTOM_SDPA_CUDA_SHARED_BYTES") != nullptr;
+  if (OnCuda() && gpu::IsHopper() && !portable && !capped)
     return {Precision::kInt8, Precision::kInt8Fp8, Precision::kFp8};
   return {Precision::kInt8};
 }
