@@ -58,7 +58,9 @@ impl<V: Vector> Prefill<'_, V> {
                 prefetches.rows(task, &self.problem.out);
             }
             if let Some(following) = later.next() {
-                prefetches.keys_and_values(task, &keys.part(following));
+                let following = &keys.part(following);
+                prefetches.keys_and_values(task, following);
+                prefetches.mask(task, following);
             } else if let Some(next) = next {
                 prefetches.rows(next, &self.problem.q.values);
                 let keys = Keys::Span(next.keys.clone());

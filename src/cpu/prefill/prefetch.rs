@@ -25,7 +25,7 @@ pub struct PrefetchQueue<'a> {
 
 impl<'a> PrefetchQueue<'a> {
     pub fn new(rows: usize, interleave_streams: bool, arena: &mut Arena<'a>) -> Self {
-        Self { list: arena.take(2 * BLOCK + 2 * rows), waiting: 0..0, interleave_streams }
+        Self { list: arena.take(2 * BLOCK + 3 * rows), waiting: 0..0, interleave_streams }
     }
 
     pub fn clear(&mut self) {
@@ -61,6 +61,27 @@ impl<'a> PrefetchQueue<'a> {
             let start = view.at(at).addr();
             *range = [start, start + view.shape[3] * view.dtype.size()];
             self.waiting.end += 1;
+        }
+    }
+
+    /// Queues each distinct row of the mask at `keys`.
+    #[inline(never)]
+    pub fn mask(&mut self, task: &Task, keys: &Keys) {
+        let (Some(mask), Keys::Span(keys)) = (&task.sequence.problem.mask, keys) else { return };
+        // One row for all tokens stays in the cache.
+        if mask.strides[3] != 1 || mask.strides[2] == 0 {
+            return;
+        }
+        let mut last = 0;
+        for (_, [batch, head, token]) in task.sequence.rows_at(task.heads.start, task.rows.clone())
+        {
+            let start = mask.at([batch, head, token, keys.start]).addr();
+            if std::mem::replace(&mut last, start) != start
+                && let Some(range) = self.list.get_mut(self.waiting.end)
+            {
+                *range = [start, start + keys.len() * mask.dtype.size()];
+                self.waiting.end += 1;
+            }
         }
     }
 
