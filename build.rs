@@ -4,7 +4,7 @@
 
 #![allow(dead_code, reason = "the crate uses more of the shared files than this script does")]
 
-#[path = "src/cuda/catalogue.rs"]
+#[path = "src/cuda/catalogue/mod.rs"]
 mod catalogue;
 #[path = "src/cuda/declaration.rs"]
 mod declaration;

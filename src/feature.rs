@@ -65,6 +65,7 @@ features! {
     ---
 
     Dropout => "dropout",
+    KeyLists => "key_indices",
 
     ---
 

@@ -31,6 +31,18 @@ struct View {
   int32_t vectorizable;  // every row is a whole number of aligned 16-byte pieces
 };
 
+// Queries i * rows to i * rows + rows - 1 see only the blocks that list i names. Index x stands for
+// keys x * keys to x * keys + keys - 1, and one that is negative or past the cache for none.
+struct KeyLists {
+  // [batch, query head / heads_per_list, list, place], int32 or int64. In a packed batch it is
+  // indexed as q is. Absent: the call has no lists.
+  View indices;
+  int32_t places;
+  int32_t rows;
+  int32_t keys;
+  int32_t heads_per_list;
+};
+
 struct Params {
   View q;  // [batch, query head, query, key_dim]; packed: [1, query head, token, key_dim]
   View k;  // [batch, KV head, key, key_dim]; paged: [page, KV head, slot, key_dim]
@@ -74,6 +86,7 @@ struct Params {
   View k_zero;
   View v_scale;
   View v_zero;
+  KeyLists key_lists;
 };
 
 // The mask summary has a byte for each block of kMaskBlock queries and keys. A block is empty (all

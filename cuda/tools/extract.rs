@@ -3,7 +3,7 @@
 
 #![allow(dead_code, reason = "the build script uses more of the shared files")]
 
-#[path = "../../src/cuda/catalogue.rs"]
+#[path = "../../src/cuda/catalogue/mod.rs"]
 mod catalogue;
 #[path = "../../src/cuda/declaration.rs"]
 mod declaration;

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::catalogue::FAMILIES;
+use crate::catalogue::families;
 use crate::instantiate::kernel_name;
 use crate::toolkit::{Toolkit, Unit};
 
@@ -30,7 +30,7 @@ pub fn write(units: &[Unit], images: &[PathBuf], toolkit: &Toolkit) -> String {
     }
     rust += &format!("pub const FUNCTION_COUNT: usize = {count};\n");
 
-    let by_family = FAMILIES.iter().map(|family| {
+    let by_family = families().map(|family| {
         let by_types = family.types.iter().map(|&types| {
             let names = family.tiles.iter().map(|tile| kernel_name(family, types, tile));
             format!("&{}", array(names.map(|name| name.to_uppercase())))

@@ -3,8 +3,10 @@
 use std::path::Path;
 use std::{fs, io};
 
-use crate::catalogue::FAMILIES;
-use crate::declaration::{Architecture, Family, MAX_DECODE_WARPS, Template, Tile, Type, Types};
+use crate::catalogue::families;
+use crate::declaration::{
+    Architecture, Class, Family, MAX_DECODE_WARPS, Template, Tile, Type, Types,
+};
 use crate::toolkit::{Chips, Unit};
 
 /// The name of a kernel's `__global__` function.
@@ -22,7 +24,7 @@ pub fn kernel_name(family: &Family, types: Types, tile: &Tile) -> String {
 /// `wanted`. An edit then recompiles only its own families, and a program loads only its own type.
 pub fn units(folder: &Path, wanted: impl Fn(&str) -> bool) -> io::Result<Vec<Unit>> {
     let mut units: Vec<(Unit, String)> = Vec::new();
-    for family in FAMILIES {
+    for family in families() {
         for (&types, tile) in
             family.types.iter().flat_map(|types| family.tiles.iter().map(move |tile| (types, tile)))
         {
@@ -67,6 +69,7 @@ fn header(template: Template, types: Types) -> &'static str {
         (Template::Sm80BaseDecode { .. }, _) => "sm80/decode_base.cuh",
         (Template::Sm80BlockDecode, _) => "sm80/decode_blocks.cuh",
         (Template::Sm80Decode, _) => "sm80/decode.cuh",
+        (Template::Class(class), _) => class.header,
     }
 }
 
@@ -113,7 +116,32 @@ fn definition(name: &str, template: Template, types: Types, tile: &Tile) -> Stri
             decode(&format!("{}, 1", 32 * tile.block_decode_warps(types)), "block_decode<S>")
         }
         (Template::Sm80Decode, _) => decode(&(32 * MAX_DECODE_WARPS).to_string(), "decode<S>"),
+        (Template::Class(class), _) => class_definition(name, class, types, tile),
     }
+}
+
+fn class_definition(name: &str, class: &Class, types: Types, tile: &Tile) -> String {
+    let elements = match types {
+        Types::Float(float) | Types::Blocks(float) => vec![float],
+        Types::ByteCache { out: first, cache: second }
+        | Types::Quantized { qk: first, pv: second } => vec![first, second],
+    };
+    let sizes = [tile.key_dim, tile.value_dim, tile.rows, tile.keys, tile.stages];
+    let arguments: Vec<_> = (elements.into_iter().map(|each| cpp_type(each).to_owned()))
+        .chain(sizes.map(|size| size.to_string()))
+        .chain(class.options.iter().map(|&option| option.to_owned()))
+        .collect();
+    let (kernel, block) = (format!("{name}_class"), (class.block)(types, tile));
+    format!(
+        "\nnamespace sdpa {{\nusing {kernel} = {}<{}>;\n{}{}\
+         extern \"C\" __global__ void __launch_bounds__({kernel}::kThreads, {kernel}::kBlocksPerSm) \
+         {name}(const __grid_constant__ {kernel}::Argument argument) {{\n\
+         {kernel}::run(argument);\n}}\n}}\n",
+        class.name,
+        arguments.join(", "),
+        assertion(&format!("{kernel}::kThreads"), block.threads),
+        assertion(&format!("{kernel}::kSharedBytes"), block.shared_bytes),
+    )
 }
 
 /// Defines `C`, and asserts what the host assumes of it.

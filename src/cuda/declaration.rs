@@ -21,7 +21,7 @@ pub struct Family {
 }
 
 /// Decides the C++ function that the build instantiates, and the planner that launches it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug)]
 pub enum Template {
     /// With the name of a `Family` of cuda/sm90/config.cuh.
     Sm90Prefill(&'static str),
@@ -33,6 +33,32 @@ pub enum Template {
     },
     Sm80BlockDecode,
     Sm80Decode,
+    Class(&'static Class),
+}
+
+/// A C++ class template that is a whole kernel. Its parameters are the C++ types of [`Types`], in
+/// order; the tile's `key_dim`, `value_dim`, `rows`, `keys` and `stages`; and then `options`. It has
+/// `kThreads`, `kBlocksPerSm`, `kSharedBytes`, a type `Argument` and `static run(const Argument&)`.
+#[derive(Debug)]
+#[allow(dead_code, reason = "the build script reads the names")]
+pub struct Class {
+    /// Under cuda/.
+    pub header: &'static str,
+    /// Within the namespace `sdpa`.
+    pub name: &'static str,
+    pub options: &'static [&'static str],
+    pub architecture: Architecture,
+    pub phase: Phase,
+    /// The build asserts that the class agrees.
+    pub block: fn(Types, &Tile) -> Block,
+}
+
+/// What a thread block is launched with.
+#[derive(Clone, Copy, Debug)]
+#[allow(dead_code, reason = "the build script reads it")]
+pub struct Block {
+    pub threads: usize,
+    pub shared_bytes: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +75,9 @@ pub enum Phase {
     Prefill,
     /// The keys of a few rows are split among blocks.
     Decode,
+    /// One family takes all of a call's sequences, however many rows they have.
+    Whole,
+    Backward,
 }
 
 impl Template {
@@ -59,6 +88,7 @@ impl Template {
             Self::Sm80BaseDecode { .. } | Self::Sm80BlockDecode | Self::Sm80Decode => {
                 Architecture::Sm80
             }
+            Self::Class(class) => class.architecture,
         }
     }
 
@@ -66,6 +96,7 @@ impl Template {
         match self {
             Self::Sm90Prefill(_) | Self::Sm80BasePrefill | Self::Sm80Prefill => Phase::Prefill,
             Self::Sm80BaseDecode { .. } | Self::Sm80BlockDecode | Self::Sm80Decode => Phase::Decode,
+            Self::Class(class) => class.phase,
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Joins the catalogue's declarations to the functions that the build compiled from them.
 
-use super::catalogue::FAMILIES;
+use super::catalogue::families;
 use super::declaration::{Family, Tile, Types};
 use super::params::Params;
 use super::runtime::compiled::{CATALOGUE, Function};
@@ -25,8 +25,8 @@ pub struct Variant {
 impl Variant {
     /// Those of the families that `wanted` accepts, cheapest first.
     pub fn of_families(wanted: impl Fn(&Family) -> bool) -> impl Iterator<Item = Self> {
-        let families = FAMILIES.iter().zip(CATALOGUE).filter(move |(family, _)| wanted(family));
-        families.flat_map(|(family, functions)| {
+        let wanted = families().zip(CATALOGUE).filter(move |(family, _)| wanted(family));
+        wanted.flat_map(|(family, functions)| {
             let each = family.types.iter().zip(*functions);
             each.map(move |(&types, &functions)| Self { family, types, functions })
         })

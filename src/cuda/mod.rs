@@ -17,6 +17,9 @@ mod quantize;
 mod sm80;
 mod sm90;
 
+mod latent;
+mod special;
+
 mod selection;
 
 mod plan;

@@ -1,7 +1,7 @@
 //! The launches of one attention call: its pre-passes, then prefill, decode or both.
 
 use super::convert::{CacheCopy, OperandCopies};
-use super::declaration::{Architecture, Phase};
+use super::declaration::{Architecture, Phase, Template};
 use super::params::{Call, F32, Params};
 use super::prepass::Prepass;
 use super::runtime::compiled::Function;
@@ -10,7 +10,7 @@ use super::runtime::launch::Queue;
 use super::runtime::scratch::{Needs, Scratch};
 use super::selection::{Demand, needed_features};
 use super::sm80::{Decode, MAX_DECODE_ROWS};
-use super::{sm80, sm90};
+use super::{latent, sm80, sm90, special};
 use crate::error::{Result, error};
 use crate::feature::Features;
 use crate::problem::AttentionProblem;
@@ -19,6 +19,9 @@ use crate::request::Precision;
 enum Prefill {
     Sm90(sm90::Prefill),
     Sm80(sm80::Prefill),
+    Special(special::Plan),
+    /// It takes the short sequences too.
+    Latent(latent::Plan),
 }
 
 /// Sequences with many rows go to a prefill kernel, and those with few to a decode kernel. Only a
@@ -105,6 +108,11 @@ impl Plan {
         let keys = self.prepass.most_keys(params);
         let (precision, invariant) = (problem.precision, problem.batch_invariant);
         let (packed, exact) = (params.q_offsets.is_present(), precision == Precision::Exact);
+        let demand = Demand { phase: Phase::Whole, precision, features, params, device };
+        if self.choose_prefill(&demand, invariant)? {
+            self.decode_queries = -1;
+            return self.prepass.summarize(params, &mut self.needs);
+        }
         self.decode_queries = if packed || invariant || !exact {
             (MAX_DECODE_ROWS as i32 / params.group).max(1)
         } else if split_kv_pays(params, keys, device) {
@@ -179,7 +187,16 @@ impl Plan {
         let Demand { params, device, .. } = *demand;
         let Self { prepass, needs, prefill, .. } = self;
         demand.try_cheapest(|variant| {
-            *prefill = match variant.family.template.architecture() {
+            let template = variant.family.template;
+            *prefill = match template.architecture() {
+                _ if template.phase() == Phase::Whole => {
+                    latent::Plan::new(variant, params, invariant, device, needs)
+                        .map(Prefill::Latent)
+                }
+                _ if matches!(template, Template::Class(_)) => {
+                    special::Plan::new(variant, params, invariant, device, needs)
+                        .map(Prefill::Special)
+                }
                 Architecture::Sm90 => {
                     sm90::Prefill::plan(variant, params, prepass, invariant, device, needs)
                         .map(Prefill::Sm90)
@@ -197,6 +214,8 @@ impl Plan {
         let (prefill, quantizer) = match &self.prefill {
             Some(Prefill::Sm90(plan)) => (Some(plan.function), plan.quantizer.as_ref()),
             Some(Prefill::Sm80(plan)) => (Some(plan.function), plan.quantizer.as_ref()),
+            Some(Prefill::Special(plan)) => (Some(plan.function), None),
+            Some(Prefill::Latent(plan)) => (Some(plan.function), None),
             None => (None, None),
         };
         let attention = prefill.into_iter().chain(self.decode.as_ref().map(|plan| plan.function));
@@ -246,6 +265,8 @@ impl Plan {
                         plan.launch(sm90_call, params, prepass, queue, scratch)?
                     }
                     Prefill::Sm80(plan) => plan.launch(params, prepass, queue, scratch)?,
+                    Prefill::Special(plan) => plan.launch(params, prepass, queue, scratch)?,
+                    Prefill::Latent(plan) => plan.launch(params, prepass, queue, scratch)?,
                 }
             }
             if let Some(plan) = &self.decode {

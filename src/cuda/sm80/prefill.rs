@@ -73,7 +73,7 @@ impl Prefill {
 fn block(kernel: &Kernel, device: &Device) -> Option<(usize, usize)> {
     let (rows, keys) = (WARPS * kernel.tile.rows, kernel.tile.keys);
     let fits = |&(_, bytes): &(usize, usize)| bytes <= device.shared_bytes;
-    if kernel.family.template == Template::Sm80BasePrefill {
+    if matches!(kernel.family.template, Template::Sm80BasePrefill) {
         // One tile each of K and V, and Q with each row's visible keys.
         let [q, k, v] = kernel.tile.sm80_row_bytes(kernel.types);
         return Some((rows, keys * (k + v) + rows * (q + KEY_METADATA_BYTES as usize)))

@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use super::case::Case;
 use crate::cuda::convert;
-use crate::cuda::declaration::Architecture;
+use crate::cuda::declaration::{Architecture, Phase};
 use crate::cuda::kernel::{Kernel, Variant};
 use crate::cuda::params::Params;
 use crate::cuda::plan::Planner;
@@ -26,7 +26,7 @@ pub struct Planned {
 impl Planned {
     /// What the call needs of one of its kernels.
     pub fn asks_of(&self, kernel: &Kernel) -> Features {
-        self.features[kernel.family.template.phase() as usize]
+        self.features[usize::from(kernel.family.template.phase() == Phase::Decode)]
     }
 
     /// That, and what a copy has taken away for the kernel.
@@ -36,7 +36,8 @@ impl Planned {
 }
 
 pub fn every_kernel() -> impl Iterator<Item = Kernel> {
-    Variant::of_families(|_| true).flat_map(Variant::kernels)
+    Variant::of_families(|family| family.template.phase() != Phase::Backward)
+        .flat_map(Variant::kernels)
 }
 
 pub fn plan(case: &Case, device: &Device) -> Result<Planned> {

@@ -1,6 +1,6 @@
 //! The table of kernels in docs/cuda.md is the catalogue's.
 
-use crate::cuda::catalogue::FAMILIES;
+use crate::cuda::catalogue::families;
 use crate::cuda::convert::CONVERTIBLE;
 use crate::cuda::declaration::{Family, Tile, Types};
 use crate::feature::{Feature, Features};
@@ -46,9 +46,9 @@ fn list(features: Features) -> String {
 }
 
 fn table() -> String {
-    let common = FAMILIES.iter().map(|family| family.supports);
+    let common = families().map(|family| family.supports);
     let common = common.reduce(|a, b| a.outside(a.outside(b))).unwrap();
-    let rows: String = FAMILIES.iter().map(|family| row(family, common)).collect();
+    let rows: String = families().map(|family| row(family, common)).collect();
     format!(
         "\nEvery family supports {}.\n\n\
          | Family | Types | Head sizes (rows × keys) | Also supports |\n|---|---|---|---|\n{rows}\n",

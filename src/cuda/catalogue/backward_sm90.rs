@@ -1,0 +1,5 @@
+//! The Hopper kernels of the backward pass.
+
+use super::super::declaration::Family;
+
+pub const FAMILIES: &[Family] = &[];

@@ -1,0 +1,114 @@
+//! The Hopper kernels of cuda/sm90.
+
+use super::super::declaration::Template::*;
+use super::super::declaration::Type::*;
+use super::super::declaration::Types::Quantized;
+use super::super::declaration::{Family, Tile};
+use super::{ANY_SCALE, COMMON, HALVES, ON_COPIES};
+use crate::feature::Feature::*;
+use crate::feature::Features;
+
+/// A mask that all rows and heads share, in any layout.
+const KEY_MASK: Features = Features::NONE.with(&[Mask, UnalignedMask]);
+
+pub const FAMILIES: &[Family] = &[
+    Family {
+        name: "sm90_base",
+        template: Sm90Prefill("kBaseFamily"),
+        types: HALVES,
+        supports: COMMON.with(&[BatchInvariant]),
+        requires: Features::NONE,
+        pads_heads: true,
+        tiles: &[
+            sm90([64, 64], [64, 128], 4, 1500),
+            sm90([64, 64], [128, 128], 4, 1890),
+            sm90([64, 64], [192, 128], 4, 2420),
+            sm90([96, 96], [128, 128], 2, 2100),
+            sm90([128, 128], [64, 128], 2, 1800),
+            sm90([128, 128], [128, 128], 2, 2300),
+            sm90([192, 128], [128, 128], 2, 2700),
+            sm90([256, 256], [64, 64], 2, 1600),
+            sm90([256, 256], [128, 64], 2, 2070),
+        ],
+    },
+    // Whether top-k drops keys depends on the whole batch, and so would the choice between these
+    // two families. Neither can therefore be batch-invariant.
+    Family {
+        name: "sm90_key_bias",
+        template: Sm90Prefill("kKeyBiasFamily"),
+        types: HALVES,
+        supports: COMMON.union(KEY_MASK).with(&[KeyScores]),
+        requires: Features::NONE.with(&[KeyScores]),
+        pads_heads: true,
+        tiles: &[
+            sm90([64, 64], [64, 128], 4, 1650),
+            sm90([64, 64], [128, 128], 4, 2100),
+            sm90([64, 64], [192, 128], 4, 2700),
+            sm90([128, 128], [64, 128], 2, 1950),
+            sm90([128, 128], [128, 128], 2, 2500),
+            sm90([256, 256], [64, 64], 2, 1700),
+            sm90([256, 256], [128, 64], 2, 2200),
+        ],
+    },
+    Family {
+        name: "sm90_gather",
+        template: Sm90Prefill("kGatherFamily"),
+        types: HALVES,
+        supports: COMMON.union(KEY_MASK).with(&[KeyScores, TopK]),
+        requires: Features::NONE.with(&[KeyScores, TopK]),
+        pads_heads: true,
+        tiles: &[
+            sm90([64, 64], [128, 128], 4, 2100),
+            sm90([128, 128], [128, 128], 2, 2500),
+            sm90([256, 256], [128, 64], 2, 2200),
+        ],
+    },
+    Family {
+        name: "sm90_general",
+        template: Sm90Prefill("kGeneralFamily"),
+        types: HALVES,
+        supports: COMMON.union(ANY_SCALE).with(&[
+            Pages,
+            PagesNotBy16,
+            Mask,
+            PerRowMask,
+            Softcap,
+            BatchInvariant,
+        ]),
+        requires: Features::NONE,
+        pads_heads: true,
+        tiles: &[
+            sm90([64, 64], [128, 128], 4, 2300),
+            sm90([128, 128], [128, 128], 2, 2700),
+            sm90([192, 128], [128, 96], 2, 2400),
+            sm90([256, 256], [128, 64], 2, 2300),
+        ],
+    },
+    Family {
+        name: "sm90_quantized",
+        template: Sm90Prefill("kBaseFamily"),
+        types: &[Quantized { qk: Int8, pv: Bf16 }],
+        supports: ON_COPIES,
+        requires: Features::NONE,
+        pads_heads: true,
+        tiles: &[sm90([128, 128], [192, 128], 4, 2600)],
+    },
+    Family {
+        name: "sm90_quantized",
+        template: Sm90Prefill("kBaseFamily"),
+        types: &[Quantized { qk: Int8, pv: Fp8 }, Quantized { qk: Fp8, pv: Fp8 }],
+        supports: ON_COPIES,
+        requires: Features::NONE,
+        pads_heads: true,
+        tiles: &[sm90([128, 128], [192, 128], 3, 2600)],
+    },
+];
+
+const fn sm90(
+    [key_dim, value_dim]: [usize; 2],
+    [rows, keys]: [usize; 2],
+    stages: usize,
+    cycles: usize,
+) -> Tile {
+    Tile { key_dim, value_dim, rows, keys, stages, cycles }
+}
