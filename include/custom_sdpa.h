@@ -309,6 +309,23 @@ typedef struct custom_sdpa_attention_args {
   double dropout_p;
   uint64_t dropout_seed;
   uint64_t dropout_offset;
+  /**
+   * [B, 1 or Hkv or Hq, ceil(Sq/r), n]: rows i*r to i*r+r-1 see only the blocks that list i
+   * names. Index x stands for the sequence's keys x*c to x*c+c-1, and -1 for none. The order is
+   * free, and a block that is listed twice counts twice. An index past the cache is refused on
+   * the host and hidden on CUDA. With q_offsets it is indexed as q is, and r is 1.
+   */
+  const custom_sdpa_tensor *key_indices;
+  /**
+   * r and c; 0 stands for 1.
+   */
+  int64_t index_block_rows;
+  int64_t index_block_keys;
+  /**
+   * A promise that every sequence's first keys and values, this many, are sequence 0's, so
+   * that they can be read once for the whole batch.
+   */
+  int64_t shared_prefix;
 } custom_sdpa_attention_args;
 
 /**
@@ -342,7 +359,8 @@ typedef struct custom_sdpa_append_args {
    */
   const custom_sdpa_tensor *key_token_scales;
   /**
-   * The same four for a second cache, or all NULL.
+   * The same four for a second cache, or all NULL, as for a latent cache. value_cache may be a
+   * view of key_cache's first channels, which then receive value.
    */
   const custom_sdpa_tensor *value;
   const custom_sdpa_tensor *value_cache;

@@ -118,6 +118,9 @@ struct Attention {
   OptionalTensor q_scales, k_scales, v_scales, q_zero_points, k_zero_points, v_zero_points;
   OptionalTensor key_scores;
   int64_t keep = 0;
+  OptionalTensor key_indices;
+  int64_t index_block_rows = 0, index_block_keys = 0;
+  int64_t shared_prefix = 0;
   bool is_causal = false;
   bool batch_invariant = false;
   std::optional<double> scale;
@@ -172,6 +175,10 @@ struct Attention {
     args.dropout_p = dropout_p;
     args.dropout_seed = dropout_seed;
     args.dropout_offset = dropout_offset;
+    args.key_indices = address(key_indices);
+    args.index_block_rows = index_block_rows;
+    args.index_block_keys = index_block_keys;
+    args.shared_prefix = shared_prefix;
     return args;
   }
   void args() const&& = delete;

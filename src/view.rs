@@ -67,6 +67,18 @@ impl Layout {
         self.data.wrapping_add(offset * self.dtype.size())
     }
 
+    /// Each row is the first elements of `other`'s row of the same index.
+    pub fn is_start_of(&self, other: &Self) -> bool {
+        self.data == other.data && self.has_rows_like(other) && self.shape[3] <= other.shape[3]
+    }
+
+    /// The two differ only in their address and in the length of a row.
+    pub fn has_rows_like(&self, other: &Self) -> bool {
+        let same =
+            |dim| (self.shape[dim], self.strides[dim]) == (other.shape[dim], other.strides[dim]);
+        self.dtype == other.dtype && (0..3).all(same)
+    }
+
     /// The distance between neighbours along a dimension.
     #[inline(always)]
     pub fn byte_stride(&self, dim: usize) -> usize {
@@ -88,6 +100,14 @@ impl View<'_> {
         let (shape, strides) =
             (order.map(|dim| self.shape[dim]), order.map(|dim| self.strides[dim]));
         Self(Layout { shape, strides, ..self.0 }, PhantomData)
+    }
+
+    /// Each row without its first `count` elements, which are not all.
+    pub fn skip_columns(self, count: usize) -> Self {
+        let [batch, heads, rows, columns] = self.shape;
+        assert!(count < columns);
+        let (data, shape) = (self.at([0, 0, 0, count]), [batch, heads, rows, columns - count]);
+        Self(Layout { data, shape, ..self.0 }, PhantomData)
     }
 
     /// A matrix as `[1, rows, parts, size]`, with each row cut into parts of `size`.

@@ -95,10 +95,10 @@ TEST_P(Refusals, BadTensors) {
 }
 
 TEST_P(Refusals, HeadSizePastTheLimit) {
-  const Call call = Build(With(Small(), &Case::dim, OnCuda() ? 513 : 4097));
+  const Call call = Build(With(Small(), &Case::dim, OnCuda() ? 577 : 4097));
   for (const Entry entry : Entries(Dtype::kF32)) {
     ExpectRefusal(runner().Invoke(call, entry), CUSTOM_SDPA_INVALID_ARGUMENT,
-                  {"head size", OnCuda() ? "512" : "4096"});
+                  {"head size", OnCuda() ? "576" : "4096"});
   }
 }
 

@@ -48,6 +48,9 @@ def scaled_dot_product_attention(
     out: Array | None = None,
     k_format: Format | None = None,
     v_format: Format | None = None,
+    shared_prefix: int | None = None,
+    key_indices: Array | None = None,
+    index_block: tuple[int, int] = (1, 1),
 ) -> Any:
     """PyTorch's function of this name, on NumPy arrays and torch tensors.
 
@@ -77,6 +80,10 @@ def scaled_dot_product_attention(
         batch_invariant: On CUDA, make a sequence's bits independent of its neighbours.
         out: Receives the result.
         k_format, v_format: The cache is uint8, and each row is blocks of this format of ggml's.
+        shared_prefix: A promise that every sequence's first keys and values, this many, are
+            sequence 0's, so that they can be read once for the whole batch.
+        key_indices, index_block: [B, 1 or Hkv or Hq, ceil(Sq/r), n] and (r, c): rows i*r to
+            i*r+r-1 see only the blocks of c keys that list i names. -1 is no block.
 
     Returns:
         [...,Hq,Sq,Dv], of the query's kind and device; with `return_lse`, that and the log-sum-exp.
@@ -87,7 +94,7 @@ def scaled_dot_product_attention(
         query, key, value, attn_mask, is_causal, scale, enable_gqa, start_pos, kv_lens, window,
         softcap, sinks, key_scores, keep, precision, return_lse, q_offsets, k_offsets, page_table,
         q_scales, k_scales, v_scales, q_zero_points, k_zero_points, v_zero_points, batch_invariant,
-        out, k_format, v_format,
+        out, k_format, v_format, shared_prefix, key_indices, index_block,
     )  # fmt: skip
     if dropout_p == 0 and not is_compiling():
         try:
@@ -152,7 +159,10 @@ def _convert(given: dict[str, Any]) -> tuple[dict[str, Any], tuple[int, ...]]:
     sequences = (batch or (1,)) if offsets is None else (max(offsets.shape[0] - 1, 0),)
     given["kv_lens"] = per_sequence("kv_lens", given["kv_lens"], query, sequences)
     given["start_pos"] = positions(given["start_pos"], query, sequences)
-    given["window"] = _window(given["window"])
+    window = (None, None) if given["window"] is None else given["window"]
+    given["window"] = _pair("window", window, "(left, right)")
+    given["index_block"] = _pair("index_block", given["index_block"], "(rows, keys)")
+    given["key_indices"] = _key_lists(numbers("key_indices", given["key_indices"], query), batch)
     given["sinks"] = numbers("sinks", given["sinks"], query, floating=True)
     for name in (*_SCALES, *_ZERO_POINTS):
         if given[name] is not None and len(batch) != 1:
@@ -171,11 +181,19 @@ def _convert(given: dict[str, Any]) -> tuple[dict[str, Any], tuple[int, ...]]:
     return given, leading
 
 
-def _window(window: Any) -> tuple[Any, Any]:
-    if window is None:
-        return None, None
+def _key_lists(indices: Array | None, batch: tuple[int, ...]) -> Array | None:
+    if indices is None:
+        return None
+    if len(batch) != 1:
+        return flatten_batch("key_indices", indices, batch or (1,))
+    if indices.ndim != 4:
+        raise ValueError(f"key_indices has shape {tuple(indices.shape)}; expected [B,H,lists,n]")
+    return indices
+
+
+def _pair(name: str, pair: Any, expected: str) -> tuple[Any, Any]:
     try:
-        left, right = window
+        first, second = pair
     except (TypeError, ValueError):
-        raise ValueError(f"window is {window!r}; expected (left, right)") from None
-    return left, right
+        raise ValueError(f"{name} is {pair!r}; expected {expected}") from None
+    return first, second

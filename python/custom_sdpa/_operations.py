@@ -14,9 +14,9 @@ _MAX_MERGE_PARTS = 32
 
 def append(
     key: Array,
-    value: Array,
+    value: Array | None,
     key_cache: Array,
-    value_cache: Array,
+    value_cache: Array | None = None,
     *,
     start_pos: int | Array | None = None,
     indices: Array | None = None,
@@ -33,6 +33,8 @@ def append(
     Args:
         key, value: [B,H,S,D] and [B,H,S,Dv], or [1,H,T,D] and [1,H,T,Dv] with `q_offsets`.
         key_cache, value_cache: [B,H,slots,D], or [pool,H,page size,D] with `page_table`.
+            A latent cache is `key_cache` alone, with None as `value`; `value_cache` may also be a
+            view of its first channels.
         start_pos: The position of token 0, for all sequences or for each; 0 by default.
         indices: [B,S]: a position for each token, in place of `start_pos`. -1 skips the token.
         q_offsets, page_table: As in `scaled_dot_product_attention`.
@@ -46,9 +48,9 @@ def append(
     sequences = key.shape[:1] if q_offsets is None else (max(q_offsets.shape[0] - 1, 0),)
     arguments = {
         "key": key,
-        "value": as_array("value", value),
+        "value": optional_array("value", value),
         "key_cache": as_array("key_cache", key_cache),
-        "value_cache": as_array("value_cache", value_cache),
+        "value_cache": optional_array("value_cache", value_cache),
         "start_pos": positions(start_pos, key, sequences),
         "indices": numbers("indices", indices, key),
         "q_offsets": q_offsets,

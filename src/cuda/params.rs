@@ -147,6 +147,19 @@ impl Params {
         if let Some(mask) = &problem.dynamic_mask {
             params.key_scores = View::new(&mask.scores);
         }
+        if let Some(lists) = &problem.key_lists {
+            params.key_lists = KeyLists {
+                // Lists without places may have no address, which would read as no lists.
+                indices: match lists.places() {
+                    0 => View { data: params.out.data, dtype: INT32, ..View::default() },
+                    _ => View::new(&lists.indices),
+                },
+                places: lists.places() as i32,
+                rows: lists.rows as i32,
+                keys: lists.keys as i32,
+                heads_per_list: lists.heads_per_list as i32,
+            };
+        }
         if let Some(offsets) = &batch.k_offsets {
             params.pack_keys(offsets);
         }

@@ -96,6 +96,17 @@ pub struct custom_sdpa_attention_args {
     pub dropout_p: f64,
     pub dropout_seed: u64,
     pub dropout_offset: u64,
+    /// [B, 1 or Hkv or Hq, ceil(Sq/r), n]: rows i*r to i*r+r-1 see only the blocks that list i
+    /// names. Index x stands for the sequence's keys x*c to x*c+c-1, and -1 for none. The order is
+    /// free, and a block that is listed twice counts twice. An index past the cache is refused on
+    /// the host and hidden on CUDA. With q_offsets it is indexed as q is, and r is 1.
+    pub key_indices: Descriptor,
+    /// r and c; 0 stands for 1.
+    pub index_block_rows: i64,
+    pub index_block_keys: i64,
+    /// A promise that every sequence's first keys and values, this many, are sequence 0's, so
+    /// that they can be read once for the whole batch.
+    pub shared_prefix: i64,
 }
 
 /// An append to one cache, or to a K and a V cache at once. Zero it, and set struct_size.
@@ -115,7 +126,8 @@ pub struct custom_sdpa_append_args {
     /// To quantise each token by its largest magnitude: f32, shaped as the cache's first three
     /// dimensions. Receives the scales.
     pub key_token_scales: Descriptor,
-    /// The same four for a second cache, or all NULL.
+    /// The same four for a second cache, or all NULL, as for a latent cache. value_cache may be a
+    /// view of key_cache's first channels, which then receive value.
     pub value: Descriptor,
     pub value_cache: Descriptor,
     pub value_fixed_scales: Descriptor,
@@ -271,6 +283,15 @@ unsafe fn set_options(
     args.page_table.set_if_given("page_table", &mut request.page_table)?;
     args.sinks.set_if_given("sinks", &mut request.sinks)?;
     args.key_scores.set_if_given("key_scores", &mut request.key_scores)?;
+    args.key_indices.set_if_given("key_indices", &mut request.key_indices)?;
+    let (rows, keys, prefix) = (args.index_block_rows, args.index_block_keys, args.shared_prefix);
+    require!(
+        rows >= 0 && keys >= 0,
+        "index_block is ({rows}, {keys}); expected sizes of 1 or more"
+    );
+    require!(prefix >= 0, "shared_prefix is {prefix}; expected 0 or more");
+    request.index_block = (rows.max(1) as usize, keys.max(1) as usize);
+    request.shared_prefix = prefix as usize;
     let &custom_sdpa_attention_args { flags, keep, workspace, workspace_size, .. } = args;
     require!(keep >= 0, "keep is {keep}; expected 1 or more beside key_scores");
     request.lse = args.lse.optional_output("lse")?;

@@ -101,7 +101,7 @@ impl<'a> AppendProblem<'a> {
             let count = if batch.q_offsets.is_some() { 0 } else { batch.tokens };
             require_room("start_pos", start_pos, count, batch.slots)?;
         }
-        let problem = Self {
+        let mut problem = Self {
             batch,
             key,
             value: value.map(|(value, ..)| value),
@@ -113,6 +113,7 @@ impl<'a> AppendProblem<'a> {
             })?,
             _validated: (),
         };
+        problem.write_latent_cache_once();
         problem.check_overlap(key_names)?;
         if device == Device::Host && !problem.is_empty() {
             problem.check_positions(allow_padding)?;
@@ -146,6 +147,30 @@ impl<'a> AppendProblem<'a> {
             }
             (None, Some(starts)) => starts.integer([sequence]) + nth as i64,
             (None, None) => (self.start_pos + nth) as i64,
+        }
+    }
+
+    /// Where the value cache is a view of the key cache's first channels, leaves each channel one
+    /// writer. Whatever this cannot separate is then refused as an overlap.
+    fn write_latent_cache_once(&mut self) {
+        let key = &mut self.key;
+        let Some(value) = self.value.filter(|value| value.cache.is_start_of(&key.cache)) else {
+            return;
+        };
+        let same_encoding = match (&key.quantize, &value.quantize) {
+            (Some(Quantize::PerToken(a)), Some(Quantize::PerToken(b))) => a.is_start_of(b),
+            (Some(Quantize::Fixed(a)), Some(Quantize::Fixed(b))) => a.is_start_of(b),
+            (None, None) | (Some(Quantize::Blocks), Some(Quantize::Blocks)) => true,
+            _ => false,
+        };
+        if same_encoding && value.tokens.is_start_of(&key.tokens) {
+            self.value = None;
+        } else if value.cache.shape[3] < key.cache.shape[3]
+            && value.tokens.dtype == key.tokens.dtype
+            && !matches!(key.quantize, Some(Quantize::PerToken(_)))
+        {
+            key.tokens = key.tokens.skip_columns(value.tokens.shape[3]);
+            key.cache = key.cache.skip_columns(value.cache.shape[3]);
         }
     }
 

@@ -3,6 +3,7 @@
 use super::Validated;
 use super::batch::{Batch, Placement};
 use super::check::{Arg, optional_view};
+use super::key_lists::KeyLists;
 use super::overlap::{Named, require_apart};
 use crate::dtype::DType;
 use crate::error::{Result, error, require};
@@ -78,6 +79,11 @@ pub struct AttentionProblem<'a> {
     /// `[Hq]`: f32, or the output's type.
     pub sinks: Option<View<'a>>,
     pub dynamic_mask: Option<DynamicMask<'a>>,
+    /// Never beside a dynamic mask.
+    pub key_lists: Option<KeyLists<'a>>,
+    /// Every sequence's first keys and values, this many, are sequence 0's. A back end may ignore
+    /// that. It is at most `batch.slots`, but may exceed a sequence's length, which still hides.
+    pub shared_prefix: usize,
     pub precision: Precision,
     pub batch_invariant: bool,
     /// The caller's scratch, as `shape[0]` bytes of any alignment.
@@ -106,6 +112,12 @@ impl<'a> AttentionProblem<'a> {
             request.start_pos.is_none() || request.start_positions.is_none(),
             "start_pos and start_positions are both given; expected at most one"
         );
+        require!(
+            request.shared_prefix <= batch.slots,
+            "shared_prefix is {}; expected 0 to {}, the length of the cache",
+            request.shared_prefix,
+            batch.slots
+        );
         let placed = request.start_positions.is_some()
             || request.kv_lens.is_some()
             || request.k_offsets.is_some();
@@ -130,6 +142,8 @@ impl<'a> AttentionProblem<'a> {
             softcap: request.softcap.map(softcap).transpose()?.flatten(),
             sinks: None,
             dynamic_mask: None,
+            key_lists: None,
+            shared_prefix: request.shared_prefix,
             precision: request.precision,
             batch_invariant: request.batch_invariant,
             workspace: None,
@@ -158,6 +172,11 @@ impl<'a> AttentionProblem<'a> {
             || [&self.k, &self.v]
                 .iter()
                 .any(|cache| cache.values.strides[1] < cache.values.strides[2])
+    }
+
+    /// V is a view of K's first channels, as in latent attention. Their scales may still differ.
+    pub fn value_is_in_key(&self) -> bool {
+        self.v.values.is_start_of(&self.k.values)
     }
 
     /// There is nothing to write.
@@ -215,6 +234,9 @@ impl<'a> AttentionProblem<'a> {
         if request.key_scores.is_some() || request.keep.is_some() {
             self.dynamic_mask = dynamic_mask(request, batch, self.kv_heads, dtype)?;
         }
+        if request.key_indices.is_some() || request.index_block != (1, 1) {
+            self.key_lists = Some(KeyLists::new(request, &self.out, self.kv_heads)?);
+        }
         if let Some(lent) = &request.workspace {
             self.workspace = Some(workspace(lent, device)?);
         }
@@ -231,7 +253,7 @@ impl<'a> AttentionProblem<'a> {
     }
 
     #[inline(always)]
-    pub(super) fn inputs(&self) -> [Named<'_>; 17] {
+    pub(super) fn inputs(&self) -> [Named<'_>; 18] {
         [
             ("q", Some(&self.q.values)),
             ("k", Some(&self.k.values)),
@@ -250,12 +272,13 @@ impl<'a> AttentionProblem<'a> {
             ("page_table", self.batch.page_table.as_ref()),
             ("sinks", self.sinks.as_ref()),
             ("key_scores", self.dynamic_mask.as_ref().map(|mask| &mask.scores)),
+            ("key_indices", self.key_lists.as_ref().map(|lists| &lists.indices)),
         ]
     }
 
     fn check_indices(&self) -> Result<()> {
         let batch = &self.batch;
-        if self.kv_lens.is_none() && batch.page_table.is_none() {
+        if self.kv_lens.is_none() && batch.page_table.is_none() && self.key_lists.is_none() {
             return Ok(());
         }
         for sequence in 0..batch.size {
@@ -266,13 +289,13 @@ impl<'a> AttentionProblem<'a> {
                     "kv_lens[{sequence}] is {kv_len}; expected 0 to {slots}, the length of its cache"
                 );
             }
-            // Pages that a window has left behind may have been given back.
-            let tokens = batch.tokens_of(sequence).1.len();
-            batch.check_pages(
-                sequence,
-                self.visible_keys(sequence).seen_by_any(0..tokens),
-                false,
-            )?;
+            // Pages that a window has left behind, or that no list names, may have been given back.
+            let (visible, tokens) =
+                (self.visible_keys(sequence), batch.tokens_of(sequence).1.len());
+            match &self.key_lists {
+                Some(lists) => lists.check(batch, sequence, visible)?,
+                None => batch.check_pages(sequence, visible.seen_by_any(0..tokens), false)?,
+            }
         }
         Ok(())
     }
@@ -309,7 +332,7 @@ fn check_shapes(q: &Arg, k: &Arg, v: &Arg, out: &Arg, device: Device) -> Result<
     let [q_batch, q_heads, tokens, head_size] = q.view.shape;
     let [pages, kv_heads, page_size, _] = k.view.shape;
     let value_size = v.view.head_size();
-    let limit = if device == Device::Host { 4096 } else { 512 };
+    let limit = if device == Device::Host { 4096 } else { 576 };
     for (name, size) in [("q", head_size), ("v", value_size)] {
         require!(
             (1..=limit).contains(&size),

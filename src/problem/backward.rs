@@ -14,6 +14,7 @@ use crate::view::View;
 /// What has no gradient on any device.
 const NOT_DIFFERENTIABLE: Features = Features::NONE.with(&[
     Feature::Pages,
+    Feature::KeyLists,
     Feature::QuantizedQueries,
     Feature::QuantizedCache,
     Feature::BlockCache,

@@ -31,6 +31,9 @@ impl AttentionProblem<'_> {
             softcap,
             sinks,
             dynamic_mask,
+            key_lists,
+            // A promise, which a kernel may ignore.
+            shared_prefix: _,
             // A catalogue declares each kernel's precision beside its types.
             precision: _,
             batch_invariant,
@@ -72,6 +75,7 @@ impl AttentionProblem<'_> {
             .with_if(Feature::LogSumExp, lse.is_some())
             .with_if(Feature::KeyScores, dynamic_mask.is_some())
             .with_if(Feature::TopK, dynamic_mask.as_ref().is_some_and(drops_keys))
+            .with_if(Feature::KeyLists, key_lists.is_some())
             .with_if(Feature::QuantizedQueries, q_scaled)
             .with_if(Feature::QuantizedCache, k_scaled || v_scaled)
             .with_if(Feature::NarrowerCache, caches.into_iter().any(other_half))

@@ -9,6 +9,7 @@ mod backward;
 mod batch;
 mod check;
 mod features;
+mod key_lists;
 mod key_scores;
 mod merge;
 mod overlap;
@@ -20,6 +21,7 @@ pub use attention::{AttentionProblem, Dropout, DynamicMask, Input};
 pub use backward::BackwardProblem;
 #[cfg(feature = "cuda")]
 pub use batch::Batch;
+pub use key_lists::KeyLists;
 pub use key_scores::KeyScoresProblem;
 #[cfg(feature = "cuda")]
 pub use merge::MAX_MERGE_PARTS;

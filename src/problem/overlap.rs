@@ -20,7 +20,9 @@ pub fn require_apart(outputs: &[Named], inputs: &[Named]) -> Result<()> {
         );
         for (other_name, other) in given(outputs).take(i) {
             require!(
-                !ranges_meet(&output.bytes(), &other.bytes()) || interleaved(output, other),
+                !ranges_meet(&output.bytes(), &other.bytes())
+                    || interleaved(output, other)
+                    || side_by_side(output, other),
                 "{name} overlaps {other_name}; expected the outputs in separate memory"
             );
         }
@@ -49,6 +51,18 @@ fn ranges_meet(a: &Range<usize>, b: &Range<usize>) -> bool {
 fn interleaved(a: &Layout, b: &Layout) -> bool {
     let distance = a.data.addr().abs_diff(b.data.addr()) / a.dtype.size();
     (a.dtype, a.shape, a.strides) == (b.dtype, b.shape, b.strides) && !collides(a, distance, true)
+}
+
+/// Two separate runs of the columns of one tensor, as the two parts of a latent cache are.
+fn side_by_side(a: &Layout, b: &Layout) -> bool {
+    let (left, right) = if a.data < b.data { (a, b) } else { (b, a) };
+    let distance = (right.data.addr() - left.data.addr()) / a.dtype.size();
+    let mut both = *left;
+    (both.shape[3], both.strides[3]) = (distance + right.shape[3], 1);
+    a.has_rows_like(b)
+        && (a.strides[3] | b.strides[3]) <= 1
+        && distance >= left.shape[3]
+        && !collides(&both, 0, false)
 }
 
 /// A quick proof that no two elements collide, for [B,H,S,D] and [B,S,H,D].

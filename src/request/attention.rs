@@ -105,6 +105,14 @@ pub struct Attention<'a> {
     pub key_scores: Option<Tensor<'a>>,
     /// How many of the best-scoring keys each row keeps.
     pub keep: Option<usize>,
+    /// `[B, 1 or Hkv or Hq, ceil(Sq/r), n]`, or indexed as `q` is with `q_offsets`: rows `i*r..i*r+r`
+    /// see only the blocks that list `i` names. Index `x` stands for keys `x*c..x*c+c`, and -1 for
+    /// none. A block that is listed twice counts twice.
+    pub key_indices: Option<Tensor<'a>>,
+    /// `(r, c)`: the rows that share a list, and the keys of a block.
+    pub index_block: (usize, usize),
+    /// A promise that every sequence's first keys and values, this many, are sequence 0's.
+    pub shared_prefix: usize,
     /// Whether the products may be quantised.
     pub precision: Precision,
     /// A sequence's result must not depend on the rest of the batch. Always so on the CPU.
@@ -146,6 +154,9 @@ impl<'a> Attention<'a> {
             sinks: None,
             key_scores: None,
             keep: None,
+            key_indices: None,
+            index_block: (1, 1),
+            shared_prefix: 0,
             precision: Precision::Exact,
             batch_invariant: false,
             workspace: None,
@@ -171,6 +182,9 @@ impl<'a> Attention<'a> {
         sinks: Tensor<'a>,
         key_scores: Tensor<'a>,
         keep: usize,
+        key_indices: Tensor<'a>,
+        index_block: (usize, usize),
+        shared_prefix: usize,
         precision: Precision,
         batch_invariant: bool,
         workspace: Workspace<'a>,

@@ -82,6 +82,10 @@ pub struct AttentionArgs {
     pub dropout_p: f64,
     pub dropout_seed: u64,
     pub dropout_offset: u64,
+    pub key_indices: Descriptor,
+    pub index_block_rows: i64,
+    pub index_block_keys: i64,
+    pub shared_prefix: i64,
 }
 
 #[repr(C)]

@@ -30,7 +30,7 @@ const MAX_OWN_SCRATCH: usize = 4 << 20;
     query, key, value, attn_mask, is_causal, scale, enable_gqa, start_pos, kv_lens, window, softcap,
     sinks, key_scores, keep, precision, return_lse, q_offsets, k_offsets, page_table, q_scales,
     k_scales, v_scales, q_zero_points, k_zero_points, v_zero_points, batch_invariant, out,
-    k_format, v_format,
+    k_format, v_format, shared_prefix, key_indices, index_block,
     *, dispatched = false, name_only = false, dropout = None, gradients = None,
 ))]
 #[allow(clippy::too_many_arguments, reason = "they are the Python function's")]
@@ -64,6 +64,9 @@ pub fn attention<'py>(
     out: Option<Object<'_, 'py>>,
     k_format: Option<&str>,
     v_format: Option<&str>,
+    shared_prefix: Option<Object>,
+    key_indices: Option<Object>,
+    index_block: Object,
     dispatched: bool,
     name_only: bool,
     dropout: Option<(f64, u64, u64)>,
@@ -79,6 +82,7 @@ pub fn attention<'py>(
     let (start_pos, start_positions) = call.start_pos(start_pos)?;
     let [window_left, window_right] = window.map_or(Ok([None; 2]), window_bounds)?;
     let keep = keep.map(|keep| integer("keep", keep)).transpose()?;
+    let [index_block_rows, index_block_keys] = block_sizes(index_block)?;
     let flags = [
         (abi::CAUSAL, is_causal.is_truthy()?),
         (abi::HAS_SCALE, scale.is_some()),
@@ -109,6 +113,10 @@ pub fn attention<'py>(
         q_zero_points: call.numbers("q_zero_points", q_zero_points)?,
         k_zero_points: call.numbers("k_zero_points", k_zero_points)?,
         v_zero_points: call.numbers("v_zero_points", v_zero_points)?,
+        shared_prefix: shared_prefix.map_or(Ok(0), |keys| integer("shared_prefix", keys))?,
+        key_indices: call.numbers("key_indices", key_indices)?,
+        index_block_rows,
+        index_block_keys,
         key_scores: call.input("key_scores", key_scores)?,
         attn_mask: call.input("attn_mask", attn_mask)?,
         q: call.rows("query", &q)?,
@@ -124,6 +132,10 @@ pub fn attention<'py>(
         let offsets = q_offsets.map(|offsets| offsets.len()).transpose()?;
         let sequences = offsets.map_or(q.shape[0], |count| count.saturating_sub(1) as i64);
         require_scores_per_sequence(&call.read("key_scores", scores)?, sequences)?;
+    }
+
+    if let Some(indices) = key_indices {
+        require_four_dimensions("key_indices", &call.read("key_indices", indices)?)?;
     }
 
     if let Some(gradients) = gradients {
@@ -188,6 +200,19 @@ fn window_bounds(window: Object) -> PyResult<[Option<i64>; 2]> {
     };
     let bound = |name, bound: Object| (!bound.is_none()).then(|| integer(name, bound)).transpose();
     Ok([bound("window's left bound", &left)?, bound("window's right bound", &right)?])
+}
+
+fn block_sizes(block: Object) -> PyResult<[i64; 2]> {
+    let Ok((rows, keys)) = block.extract::<(Bound<PyAny>, Bound<PyAny>)>() else {
+        return Err(NeedsConversion::new_err("index_block is no pair"));
+    };
+    match [integer("index_block's rows", &rows)?, integer("index_block's keys", &keys)?] {
+        [1, 1] => Ok([0, 0]),
+        sizes @ [1..=i64::MAX, 1..=i64::MAX] => Ok(sizes),
+        _ => Err(PyValueError::new_err(format!(
+            "index_block is {block}; expected sizes of 1 or more"
+        ))),
+    }
 }
 
 /// The library takes 0 for "absent", so a 0 that was given must not reach it.

@@ -16,9 +16,9 @@ use crate::call::{Call, Object, allocate, require_four_dimensions};
 #[allow(clippy::too_many_arguments, reason = "they are the Python function's")]
 pub fn append(
     key: Object,
-    value: Object,
+    value: Option<Object>,
     key_cache: Object,
-    value_cache: Object,
+    value_cache: Option<Object>,
     start_pos: Option<Object>,
     indices: Option<Object>,
     q_offsets: Option<Object>,
@@ -33,11 +33,17 @@ pub fn append(
 ) -> PyResult<()> {
     let py = key.py();
     let (mut call, key) = Call::new("key", key, 12, dispatched)?;
-    let value = call.read("value", value)?;
+    let value = value.map(|value| call.read("value", value)).transpose()?;
     let key_cache = call.output("key_cache", Some(key_cache))?;
     call.set_format("k_format", k_format)?;
-    let value_cache = call.output("value_cache", Some(value_cache))?;
-    call.set_format("v_format", v_format)?;
+    let value_cache_is_given = value_cache.is_some();
+    let value_cache = call.output("value_cache", value_cache)?;
+    if value_cache_is_given {
+        call.set_format("v_format", v_format)?;
+    } else if let Some(format) = v_format {
+        let message = format!("v_format is '{format}' but there is no value_cache; expected None");
+        return Err(PyValueError::new_err(message));
+    }
     let key = abi::CacheWrite {
         tokens: call.rows("key", &key)?,
         cache: key_cache,
@@ -45,7 +51,7 @@ pub fn append(
         token_scales: call.output("k_scales", k_token_scales)?,
     };
     let value = abi::CacheWrite {
-        tokens: call.rows("value", &value)?,
+        tokens: value.map_or(Ok(Descriptor::default()), |value| call.rows("value", &value))?,
         cache: value_cache,
         fixed_scales: call.numbers("v_scales", v_fixed_scales)?,
         token_scales: call.output("v_scales", v_token_scales)?,

@@ -15,6 +15,7 @@ def attention(**arguments: Any) -> Any:
     given = _as_tensors(arguments, "query")
     out = given.pop("out")
     given["window_left"], given["window_right"] = given.pop("window")
+    given["index_block_rows"], given["index_block_keys"] = given.pop("index_block")
     del given["enable_gqa"]
     for flag in ("is_causal", "return_lse", "batch_invariant"):
         given[flag] = bool(given[flag])

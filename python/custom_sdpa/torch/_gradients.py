@@ -12,7 +12,9 @@ from torch import Tensor
 
 BIASES = ("attn_mask", "sinks", "key_scores")
 DIFFERENTIABLE = ("query", "key", "value", *BIASES)
-_WITHOUT_GRADIENT = ("page_table", "q_scales", "k_scales", "v_scales", "k_format", "v_format")
+_WITHOUT_GRADIENT = (
+    "page_table", "key_indices", "q_scales", "k_scales", "v_scales", "k_format", "v_format",
+)  # fmt: skip
 
 
 def obstacle(given: dict[str, Any]) -> str | None:

@@ -24,7 +24,9 @@ _ATTENTION = (
     "Tensor? q_scales=None, Tensor? k_scales=None, Tensor? v_scales=None, "
     "Tensor? q_zero_points=None, Tensor? k_zero_points=None, Tensor? v_zero_points=None, "
     "bool batch_invariant=False, ScalarType? out_dtype=None, "
-    "str? k_format=None, str? v_format=None, float dropout_p=0.0, Tensor? dropout_state=None"
+    "str? k_format=None, str? v_format=None, float dropout_p=0.0, Tensor? dropout_state=None, "
+    "SymInt? shared_prefix=None, Tensor? key_indices=None, int index_block_rows=1, "
+    "int index_block_keys=1"
 )
 _SCHEMAS = {
     # On [B,H,S,D], with grouped heads and no other broadcast. Without `return_lse` the second
@@ -37,8 +39,8 @@ _SCHEMAS = {
         " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
     ),
     "append": (
-        f"(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, {_POSITIONS}, "
-        "Tensor? indices=None, Tensor? q_offsets=None, Tensor? page_table=None, "
+        "(Tensor key, Tensor? value, Tensor(a!) key_cache, Tensor(b!)? value_cache, "
+        f"{_POSITIONS}, Tensor? indices=None, Tensor? q_offsets=None, Tensor? page_table=None, "
         "Tensor? k_fixed_scales=None, Tensor? v_fixed_scales=None, "
         "Tensor(c!)? k_token_scales=None, Tensor(d!)? v_token_scales=None, "
         "str? k_format=None, str? v_format=None) -> ()"
@@ -101,6 +103,7 @@ def _for_binding(given: Given) -> Given:
     """Attention's arguments as the binding takes them, but for `out`."""
     del given["out_dtype"]
     given["window"] = given.pop("window_left"), given.pop("window_right")
+    given["index_block"] = given.pop("index_block_rows"), given.pop("index_block_keys")
     dropout_p, state = given.pop("dropout_p"), given.pop("dropout_state")
     if dropout_p != 0:
         if state is None or state.shape != (2,) or state.dtype != torch.int64:
@@ -160,7 +163,7 @@ def _check_operands(given: Given, names: tuple[str, ...]) -> Tensor:
     for name, argument in given.items():
         if isinstance(argument, Tensor) and argument.device != first.device:
             raise ValueError(f"{name} is on device {argument.device}; expected {first.device}")
-        if name in names and argument.ndim != 4:
+        if name in names and argument is not None and argument.ndim != 4:
             raise ValueError(f"{name} has shape {tuple(argument.shape)}; expected [B,H,S,D]")
     return first
 
