@@ -9,6 +9,7 @@ mod params;
 mod runtime;
 
 mod convert;
+mod dropout;
 mod kernel;
 mod ops;
 mod prepass;
@@ -22,6 +23,7 @@ mod special;
 
 mod selection;
 
+mod backward;
 mod plan;
 
 #[cfg(test)]
@@ -32,7 +34,7 @@ use std::ffi::{CStr, c_void};
 pub use runtime::driver::device_count;
 
 use crate::backend::Backend;
-use crate::error::{Error, Result, error};
+use crate::error::Result;
 use crate::problem::{
     AppendProblem, AttentionProblem, BackwardProblem, KeyScoresProblem, MergeProblem,
 };
@@ -105,10 +107,6 @@ fn queue_for<'a>(launcher: &'a Launcher, tensor: &crate::view::View) -> Result<Q
     unsafe { launcher.queue() }
 }
 
-fn no_backward_kernel() -> Error {
-    error!(Unsupported, "no CUDA kernel supports the backward pass; it runs on the CPU")
-}
-
 impl Backend for Cuda {
     fn kernel_name(&mut self, problem: &AttentionProblem) -> Result<&'static CStr> {
         Ok(self.plan(problem)?.kernels().next().map_or(c"none", |kernel| kernel.name))
@@ -126,12 +124,26 @@ impl Backend for Cuda {
         self.run(problem, true)
     }
 
-    fn backward_workspace_size(&mut self, _: &BackwardProblem) -> Result<usize> {
-        Err(no_backward_kernel())
+    fn backward_workspace_size(&mut self, problem: &BackwardProblem) -> Result<usize> {
+        Ok(backward::Plan::new(problem, &self.launcher.context().device)?.needs.workspace_size())
     }
 
-    fn attention_backward(&mut self, _: &BackwardProblem) -> Result<()> {
-        Err(no_backward_kernel())
+    fn attention_backward(&mut self, problem: &BackwardProblem) -> Result<()> {
+        let queue = &queue_for(&self.launcher, &problem.grad_q)?;
+        let plan = backward::Plan::new(problem, &self.launcher.context().device)?;
+        plan.kernels().try_for_each(|kernel| queue.prepare(kernel))?;
+        let workspace = &problem.forward.workspace;
+        let scratch = match workspace {
+            Some(workspace) => Scratch::lent(workspace, plan.needs)?,
+            None => self.pool.get(queue, plan.needs)?,
+        };
+        // SAFETY: the scratch is for this plan, and the problem's tensors outlive the queued work.
+        unsafe {
+            if workspace.is_some() {
+                scratch.clear(plan.needs, queue)?;
+            }
+            plan.launch(queue, scratch)
+        }
     }
 
     fn append(&mut self, problem: &AppendProblem) -> Result<()> {

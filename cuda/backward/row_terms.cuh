@@ -1,0 +1,37 @@
+// Where a sequence's row terms are, and which of them have to be worked out again.
+#pragma once
+
+#include "common/sequence.cuh"
+#include "params.h"
+
+namespace sdpa {
+
+// The tile of the row terms that has the sequence's query 0.
+SDPA_INLINE int first_term_tile(const Params& p, const Sequence& sequence) {
+  return p.q_offsets.data ? first_packed_tile(sequence.first_row, kTermRows, sequence.batch) : 0;
+}
+
+SDPA_INLINE int first_term(const Params& p, const Sequence& sequence) {
+  return first_term_tile(p, sequence) * kTermRows;
+}
+
+// One of the RowTerms for a head of the sequence, from its query 0 on.
+SDPA_INLINE float* terms_of(const View& terms, const Params& p, const Sequence& sequence,
+                            int head) {
+  return reinterpret_cast<float*>(at(terms, sequence.q_batch, head)) + first_term(p, sequence);
+}
+
+// The same for the marks, of which there is one for each kTermRows queries.
+SDPA_INLINE int* marks_of(const RowTerms& terms, const Params& p, const Sequence& sequence,
+                          int head) {
+  return reinterpret_cast<int*>(at(terms.marks, sequence.q_batch, head)) +
+         first_term_tile(p, sequence);
+}
+
+// Whether the rounding of a log-sum-exp would change the row's weights by much of the error that
+// the type allows. Beside a mask's lowest value it loses the sum altogether.
+SDPA_INLINE bool is_coarse(float lse, int32_t dtype) {
+  return fabsf(lse) >= (dtype == kF32 ? 64.0f : 1024.0f) && fabsf(lse) < INFINITY;
+}
+
+}  // namespace sdpa

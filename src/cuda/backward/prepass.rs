@@ -1,0 +1,104 @@
+//! What comes before the backward kernels: the row terms, and zeros for what no kernel writes.
+
+use crate::cuda::params::{
+    Backward, CLEAR_THREADS, Clear, EVERY_ROW, Params, RowTerms, TERM_ROWS, TERM_THREADS,
+    UNOWNED_KEYS, UNOWNED_QUERIES, View,
+};
+use crate::cuda::runtime::compiled::{CLEAR_GRADIENT, FIND_ROW_TERMS};
+use crate::cuda::runtime::launch::{Queue, Shape, arg};
+use crate::cuda::runtime::scratch::{Needs, Scratch};
+use crate::error::Result;
+use crate::problem::BackwardProblem;
+use crate::view::View as Checked;
+
+/// Enough thread blocks to fill any chip.
+const FULL_GRID: usize = 2048;
+
+/// Its views hold offsets into the scratch in place of addresses.
+pub struct Terms {
+    terms: RowTerms,
+    shape: Shape,
+}
+
+impl Terms {
+    pub fn plan(params: &Params, needs: &mut Needs) -> Result<Self> {
+        let tiles = params.tiles(1, TERM_ROWS as usize);
+        let heads = [params.query_batches(), (params.kv_heads * params.group) as usize, 1];
+        let mut reserve = |words: usize| needs.reserve_rows(heads, 4 * words);
+        let [log_sums, deltas, shifts] = [(); 3].map(|()| reserve(tiles * TERM_ROWS as usize));
+        let terms =
+            RowTerms { log_sums, deltas, shifts, marks: reserve(tiles), tiles: tiles as i32 };
+        let shape = Shape::new(heads[0] * heads[1] * tiles, TERM_THREADS as usize, 0)?;
+        Ok(Self { terms, shape })
+    }
+
+    pub fn placed(&self, scratch: Scratch) -> RowTerms {
+        let RowTerms { log_sums, deltas, shifts, marks, tiles } = self.terms;
+        let [log_sums, deltas, shifts, marks] =
+            [log_sums, deltas, shifts, marks].map(|view| scratch.place(view));
+        RowTerms { log_sums, deltas, shifts, marks, tiles }
+    }
+
+    /// # Safety
+    /// This plan was made for `params`, and `backward` has its terms.
+    pub unsafe fn launch(&self, params: &Params, backward: &Backward, queue: &Queue) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { queue.launch(FIND_ROW_TERMS, self.shape, &[arg(params), arg(backward)]) }
+    }
+}
+
+/// Zeroes the rows of dQ, dK and dV that belong to no sequence, or all the gradients of a call in
+/// which no row has a key.
+///
+/// # Safety
+/// `params` are those of the problem.
+pub unsafe fn clear_unwritten(
+    problem: &BackwardProblem,
+    params: &Params,
+    has_work: bool,
+    queue: &Queue,
+) -> Result<()> {
+    let has_spare_slots = params.kv_lens.is_present()
+        || params.k_offsets.is_present()
+        || (params.keys as usize) < problem.forward.batch.slots;
+    let unless_idle = |which: Option<i32>| if has_work { which } else { Some(EVERY_ROW) };
+    let queries = unless_idle(params.q_offsets.is_present().then_some(UNOWNED_QUERIES));
+    let keys = unless_idle(has_spare_slots.then_some(UNOWNED_KEYS));
+    for (gradient, which) in [
+        (Some(&problem.grad_q), queries),
+        (Some(&problem.grad_k), keys),
+        (Some(&problem.grad_v), keys),
+        (problem.grad_mask.as_ref(), Some(EVERY_ROW)),
+        (problem.grad_sinks.as_ref(), unless_idle(None)),
+        (problem.grad_key_scores.as_ref(), Some(EVERY_ROW)),
+    ] {
+        if let (Some(gradient), Some(which)) = (gradient.filter(|view| !view.is_empty()), which) {
+            // SAFETY: the problem is validated.
+            unsafe { clear(gradient, which, params, queue) }?;
+        }
+    }
+    Ok(())
+}
+
+/// # Safety
+/// `gradient` may be written, and is indexed as `which` says.
+unsafe fn clear(gradient: &Checked, which: i32, params: &Params, queue: &Queue) -> Result<()> {
+    let [batches, heads, rows, columns] = gradient.shape;
+    let is_packed =
+        which == UNOWNED_QUERIES || (which == UNOWNED_KEYS && params.k_offsets.is_present());
+    let runs = if is_packed { params.batch as usize + 1 } else { batches };
+    let (view, row_bytes) = (View::new(gradient), columns * gradient.dtype.size());
+    let pieces = heads * rows * row_bytes.div_ceil(16);
+    let parts = pieces.div_ceil(CLEAR_THREADS as usize).min((FULL_GRID / runs).max(16));
+    let pass = Clear {
+        gradient: View { batch: if is_packed { 0 } else { view.batch }, ..view },
+        row_bytes: row_bytes as i64,
+        heads: heads as i32,
+        rows: rows as i32,
+        which,
+        parts: parts as i32,
+    };
+    let shape = Shape::new(runs * parts, CLEAR_THREADS as usize, 0)?;
+    // SAFETY: the caller's promise.
+    unsafe { queue.launch(CLEAR_GRADIENT, shape, &[arg(params), arg(&pass)]) }
+}
