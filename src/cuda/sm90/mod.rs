@@ -6,7 +6,7 @@ mod tma;
 mod schedule;
 
 pub use schedule::can_fold;
-pub use tma::{can_map_inputs, can_map_mask};
+pub use tma::{can_map_inputs, can_map_mask, input_layouts};
 
 use super::declaration::{Types, WARPGROUP_ROWS};
 use super::kernel::Variant;
