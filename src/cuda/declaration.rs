@@ -77,6 +77,8 @@ pub enum Phase {
     Decode,
     /// One family takes all of a call's sequences, however many rows they have.
     Whole,
+    /// The same, where they all have few keys.
+    Short,
     Backward,
 }
 

@@ -19,7 +19,6 @@ mod sm80;
 mod sm90;
 
 mod latent;
-mod special;
 
 mod selection;
 

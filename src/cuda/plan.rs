@@ -10,7 +10,7 @@ use super::runtime::launch::Queue;
 use super::runtime::scratch::{Needs, Scratch};
 use super::selection::{Demand, needed_features};
 use super::sm80::{Decode, MAX_DECODE_ROWS};
-use super::{latent, sm80, sm90, special};
+use super::{latent, sm80, sm90};
 use crate::error::{Result, error};
 use crate::feature::Features;
 use crate::problem::AttentionProblem;
@@ -19,7 +19,7 @@ use crate::request::Precision;
 enum Prefill {
     Sm90(sm90::Prefill),
     Sm80(sm80::Prefill),
-    Special(special::Plan),
+    Class(sm80::ClassPrefill),
     /// It takes the short sequences too.
     Latent(latent::Plan),
 }
@@ -113,6 +113,10 @@ impl Plan {
             self.decode_queries = -1;
             return self.prepass.summarize(params, &mut self.needs);
         }
+        if self.choose_prefill(&Demand { phase: Phase::Short, ..demand }, invariant)? {
+            self.decode_queries = -1;
+            return Ok(());
+        }
         self.decode_queries = if packed || invariant || !exact {
             (MAX_DECODE_ROWS as i32 / params.group).max(1)
         } else if split_kv_pays(params, keys, device) {
@@ -194,8 +198,7 @@ impl Plan {
                         .map(Prefill::Latent)
                 }
                 _ if matches!(template, Template::Class(_)) => {
-                    special::Plan::new(variant, params, invariant, device, needs)
-                        .map(Prefill::Special)
+                    sm80::ClassPrefill::plan(variant, params, device).map(Prefill::Class)
                 }
                 Architecture::Sm90 => {
                     sm90::Prefill::plan(variant, params, prepass, invariant, device, needs)
@@ -214,7 +217,7 @@ impl Plan {
         let (prefill, quantizer) = match &self.prefill {
             Some(Prefill::Sm90(plan)) => (Some(plan.function), plan.quantizer.as_ref()),
             Some(Prefill::Sm80(plan)) => (Some(plan.function), plan.quantizer.as_ref()),
-            Some(Prefill::Special(plan)) => (Some(plan.function), None),
+            Some(Prefill::Class(plan)) => (Some(plan.function), None),
             Some(Prefill::Latent(plan)) => (Some(plan.function), None),
             None => (None, None),
         };
@@ -265,7 +268,7 @@ impl Plan {
                         plan.launch(sm90_call, params, prepass, queue, scratch)?
                     }
                     Prefill::Sm80(plan) => plan.launch(params, prepass, queue, scratch)?,
-                    Prefill::Special(plan) => plan.launch(params, prepass, queue, scratch)?,
+                    Prefill::Class(plan) => plan.launch(params, prepass, queue, scratch)?,
                     Prefill::Latent(plan) => plan.launch(params, prepass, queue, scratch)?,
                 }
             }

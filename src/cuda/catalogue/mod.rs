@@ -6,9 +6,10 @@
 mod backward_sm80;
 mod backward_sm90;
 mod latent;
+mod short;
 mod sm80;
 mod sm90;
-mod special;
+mod split_f32;
 
 use super::declaration::Type::*;
 use super::declaration::Types::Float;
@@ -18,9 +19,10 @@ use crate::feature::Features;
 
 /// Cheapest first: a call gets the first family of its phase that can take it.
 pub fn families() -> impl Iterator<Item = &'static Family> + Clone {
-    const GROUPS: [&[Family]; 6] = [
+    const GROUPS: [&[Family]; 7] = [
         latent::FAMILIES,
-        special::FAMILIES,
+        short::FAMILIES,
+        split_f32::FAMILIES,
         sm90::FAMILIES,
         sm80::FAMILIES,
         backward_sm90::FAMILIES,

@@ -2,8 +2,10 @@
 
 mod tiling;
 
+mod class_prefill;
 mod decode;
 mod prefill;
 
+pub use class_prefill::ClassPrefill;
 pub use decode::{Decode, MAX_DECODE_ROWS};
 pub use prefill::Prefill;

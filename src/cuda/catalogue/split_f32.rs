@@ -1,4 +1,4 @@
-//! The prefill kernels for f32 and for small heads.
+//! f32 prefill on the tensor cores.
 
 use super::super::declaration::Family;
 
