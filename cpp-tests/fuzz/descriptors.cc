@@ -92,10 +92,11 @@ class Exercise {
  public:
   explicit Exercise(const Base& base) : call_(runner_.Translate(base.call)) {
     tensors_ = {&call_.q, &call_.k, &call_.v, &call_.out};
-    for (auto* optional : {&call_.lse, &call_.attn_mask, &call_.sinks, &call_.start_positions,
-                           &call_.kv_lens, &call_.q_offsets, &call_.k_offsets, &call_.page_table,
-                           &call_.q_scales, &call_.k_scales, &call_.v_scales, &call_.q_zero_points,
-                           &call_.k_zero_points, &call_.v_zero_points, &call_.key_scores}) {
+    for (auto* optional :
+         {&call_.lse, &call_.attn_mask, &call_.sinks, &call_.start_positions, &call_.kv_lens,
+          &call_.q_offsets, &call_.k_offsets, &call_.page_table, &call_.q_scales, &call_.k_scales,
+          &call_.v_scales, &call_.q_zero_points, &call_.k_zero_points, &call_.v_zero_points,
+          &call_.key_scores, &call_.key_indices}) {
       if (optional->has_value()) tensors_.push_back(&**optional);
     }
     for (size_t i = 0; i < extras_.size(); ++i)
@@ -149,7 +150,8 @@ class Exercise {
             choices.Near(10);
         break;
       case 9:
-        *choices.Pick({&call_.keep, &call_.precision}) = choices.Near(2);
+        *choices.Pick({&call_.keep, &call_.precision, &call_.index_block_rows,
+                       &call_.index_block_keys, &call_.shared_prefix}) = choices.Near(2);
         break;
       case 10:
         call_.scale = call_.softcap =
@@ -168,9 +170,9 @@ class Exercise {
     // Strides of 0 can describe hours of work, of which only the plan is asked for.
     const bool is_heavy = std::any_of(tensors_.begin(), tensors_.end(),
                                       [](const Descriptor* tensor) { return IsLarge(*tensor); });
-    // Even that reads each length and each element of a page table.
+    // Even that reads each length and each element of a page table or a key list.
     for (const auto& indices :
-         {call_.page_table, call_.kv_lens, call_.q_offsets, call_.k_offsets}) {
+         {call_.page_table, call_.kv_lens, call_.q_offsets, call_.k_offsets, call_.key_indices}) {
       if (indices && IsLarge(*indices) && Span(*indices).end != 0) return {};
     }
     const int32_t status =

@@ -1,6 +1,7 @@
 #include "support/call.h"
 
 #include <algorithm>
+#include <numeric>
 #include <sstream>
 
 namespace sdpa_test {
@@ -44,6 +45,26 @@ std::pair<int64_t, int64_t> Call::KeyRange(const Sequence& sequence, int64_t row
   return {first, std::clamp<Int128>(end, first, sequence.keys)};
 }
 
+std::vector<int64_t> Call::ListedKeys(const Sequence& sequence, int64_t head, int64_t row) const {
+  const auto [first, end] = KeyRange(sequence, row);
+  std::vector<int64_t> keys;
+  if (!key_indices) {
+    keys.resize(end - first);
+    std::iota(keys.begin(), keys.end(), first);
+    return keys;
+  }
+  Index at(sequence.q_batch, head * key_indices.size(1) / q.size(1),
+           (sequence.first_row + row) / index_rows, 0);
+  for (; at.d < key_indices.size(3); ++at.d) {
+    const double block = key_indices.At(at);
+    if (block < 0 || block >= static_cast<double>(end)) continue;
+    const int64_t start = static_cast<int64_t>(block) * index_keys;
+    for (int64_t key = std::max(start, first); key < std::min(start + index_keys, end); ++key)
+      keys.push_back(key);
+  }
+  return keys;
+}
+
 std::vector<std::pair<const char*, const Tensor*>> Call::Tensors() const {
   std::vector<std::pair<const char*, const Tensor*>> all{
       {"q", &q},
@@ -54,6 +75,7 @@ std::vector<std::pair<const char*, const Tensor*>> Call::Tensors() const {
       {"mask", &mask},
       {"sinks", &sinks},
       {"key_scores", &key_scores},
+      {"key_indices", &key_indices},
       {"kv_lens", &kv_lens},
       {"start_positions", &start_positions},
       {"q_offsets", &q_offsets},
@@ -81,6 +103,8 @@ std::string Call::Describe() const {
   if (window_right) text << "window_right=" << *window_right << ' ';
   if (softcap != 0) text << "softcap=" << softcap << ' ';
   if (keep != 0) text << "keep=" << keep << ' ';
+  if (key_indices) text << "index_block=(" << index_rows << ',' << index_keys << ") ";
+  if (shared_prefix != 0) text << "shared_prefix=" << shared_prefix << ' ';
   if (batch_invariant) text << "batch_invariant ";
   text << "precision=" << Name(precision);
   return text.str();

@@ -23,6 +23,10 @@ struct Options {
   std::optional<int64_t> window_right;
   double softcap = 0;
   int64_t keep = 0;
+  // The rows that share a key list, and the keys of a block.
+  int64_t index_rows = 1;
+  int64_t index_keys = 1;
+  int64_t shared_prefix = 0;
   Precision precision = Precision::kExact;
   bool batch_invariant = false;
 };
@@ -47,7 +51,7 @@ struct Sequence {
 // Tensors are indexed [B,H,S,D], whatever their layout in memory.
 struct Call : Options {
   Tensor q, k, v, out, lse;
-  Tensor mask, sinks, key_scores;
+  Tensor mask, sinks, key_scores, key_indices;
   Tensor kv_lens, start_positions, q_offsets, k_offsets, page_table;
   Quantization q_quant, k_quant, v_quant;
 
@@ -60,6 +64,8 @@ struct Call : Options {
   std::optional<Index> Slot(int64_t b, int64_t kv_head, int64_t key) const;
   // The half-open range of keys that length, causality and the window leave to a row.
   std::pair<int64_t, int64_t> KeyRange(const Sequence& sequence, int64_t row) const;
+  // The keys of that range that a row's list names, as often as it does; without lists, all.
+  std::vector<int64_t> ListedKeys(const Sequence& sequence, int64_t head, int64_t row) const;
 
   // Every tensor that is present, with its name.
   std::vector<std::pair<const char*, const Tensor*>> Tensors() const;

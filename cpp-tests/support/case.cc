@@ -22,6 +22,8 @@ class Builder {
     }
     AddQueries();
     AddCache();
+    if (spec_.shared_prefix > 0) SharePrefix();
+    if (spec_.lists) AddLists(*spec_.lists);
     if (spec_.mask) AddMask(*spec_.mask);
     if (spec_.keep > 0) AddKeyScores();
     if (spec_.sinks) {
@@ -136,8 +138,13 @@ class Builder {
     const auto pool = static_cast<int64_t>(used.size());
     call_.k = Input(dtype, {pool, spec_.kv_heads, page_size, spec_.dim}, spec_.layout.k_transposed,
                     call_.k_quant);
-    call_.v = Input(dtype, {pool, spec_.kv_heads, page_size, ValueDim()}, spec_.layout.v_transposed,
-                    call_.v_quant);
+    if (spec_.latent) {
+      call_.v = call_.k.Narrowed(3, 0, ValueDim());
+      call_.v_quant = call_.k_quant;
+    } else {
+      call_.v = Input(dtype, {pool, spec_.kv_heads, page_size, ValueDim()},
+                      spec_.layout.v_transposed, call_.v_quant);
+    }
     std::vector<Tensor> per_token{call_.k, call_.v};
     if (Is8Bit(dtype) && spec_.scales == Scales::kPerToken) {
       per_token.insert(per_token.end(), {call_.k_quant.scale, call_.v_quant.scale});
@@ -146,6 +153,70 @@ class Builder {
       if (call_.k_offsets) PoisonBetweenRuns(tensor);
       for (int64_t page = 0; page < pool; ++page) {
         tensor.Narrowed(0, page, 1).Narrowed(2, used[page], page_size - used[page]).Poison();
+      }
+    }
+  }
+
+  void SharePrefix() {
+    call_.shared_prefix = std::min(spec_.shared_prefix, call_.SequenceAt(0).keys);
+    for (int64_t b = 1; b < spec_.batch; ++b) {
+      const int64_t keys = std::min(call_.shared_prefix, call_.SequenceAt(b).keys);
+      const int64_t pages = call_.page_table ? keys / spec_.page_size : 0;
+      for (int64_t page = 0; page < pages; ++page)
+        call_.page_table.Set({b, page}, call_.page_table.At({0, page}));
+      for (const Tensor& tensor : {call_.k, call_.v, call_.k_quant.scale, call_.v_quant.scale,
+                                   call_.k_quant.zero_point, call_.v_quant.zero_point}) {
+        for (int64_t key = pages * spec_.page_size; tensor && key < keys; ++key)
+          AllHeads(tensor, b, key).CopyFrom(AllHeads(tensor, 0, key));
+      }
+    }
+  }
+
+  // One key's rows of a cache, or of its scales, which may broadcast.
+  Tensor AllHeads(const Tensor& tensor, int64_t b, int64_t key) const {
+    const Index slot = call_.Slot(b, 0, key).value_or(0);
+    return tensor.Narrowed(0, std::min(slot.b, tensor.size(0) - 1), 1)
+        .Narrowed(2, std::min(slot.s, tensor.size(2) - 1), 1);
+  }
+
+  int64_t Blocks(int64_t keys) const { return (keys + spec_.index_keys - 1) / spec_.index_keys; }
+
+  std::vector<int64_t> DrawList(const Lists& lists, int64_t keys) {
+    std::vector<int64_t> list(Blocks(keys));
+    std::iota(list.begin(), list.end(), 0);
+    const int64_t last = Blocks(keys) - 1;
+    for (int64_t i = 0; i < std::min(lists.places, last); ++i)
+      std::swap(list[i], list[random_.Between(i, last)]);
+    list.resize(lists.places, -1);
+    if (!lists.irregular) return list;
+    const double holes = random_.Pick({0.0, 0.0, 0.1, 0.1, 0.5, 1.0});
+    for (int64_t& block : list) {
+      if (random_.Chance(0.1)) {
+        block = random_.Pick({list[random_.Bits() % list.size()], last,
+                              random_.Between(-1, Blocks(call_.Capacity()) - 1)});
+      }
+      if (random_.Chance(holes)) block = -1;
+    }
+    return list;
+  }
+
+  void AddLists(const Lists& lists) {
+    const int64_t heads = std::array<int64_t, 3>{1, spec_.kv_heads, spec_.heads}.at(lists.heads);
+    const int64_t rows = spec_.index_rows;
+    call_.key_indices =
+        Heads(spec_.index_dtype,
+              {call_.q.size(0), heads, (call_.q.size(2) + rows - 1) / rows, lists.places},
+              spec_.layout.q_transposed, spec_.margins);
+    for (int64_t b = 0; b < spec_.batch; ++b) {
+      const Sequence sequence = call_.SequenceAt(b);
+      for (int64_t head = 0; head < heads; ++head) {
+        for (int64_t row = 0; row < sequence.rows; row += rows) {
+          Index at(sequence.q_batch, head, (sequence.first_row + row) / rows, 0);
+          for (const int64_t block : DrawList(lists, sequence.keys)) {
+            call_.key_indices.Set(at, static_cast<double>(block));
+            ++at.d;
+          }
+        }
       }
     }
   }
@@ -231,6 +302,11 @@ Case Case::Shaped(int64_t batch, int64_t heads, int64_t kv_heads, int64_t rows, 
 
 Case Case::Causal() const {
   return With(With(*this, &Case::causal, true), &Case::start_pos, slots - rows);
+}
+
+Case Case::Listed(int64_t list_rows, int64_t keys, const Lists& of) const {
+  return With(With(With(*this, &Case::index_rows, list_rows), &Case::index_keys, keys),
+              &Case::lists, of);
 }
 
 Tensor Heads(Dtype dtype, std::vector<int64_t> shape, bool transposed, Margins margins) {

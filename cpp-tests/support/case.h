@@ -55,6 +55,17 @@ struct Mask {
   }
 };
 
+// Key lists, whose blocks are `Options::index_rows` by `Options::index_keys`.
+struct Lists {
+  enum Heads { kOne, kPerKvHead, kPerQueryHead };
+
+  int64_t places = 1;
+  Heads heads = kPerKvHead;
+  // With -1 anywhere, duplicates, empty lists and blocks past the sequence's length. Otherwise a
+  // list names distinct blocks of the sequence, and then -1 if there are too few.
+  bool irregular = true;
+};
+
 enum class Scales { kPerToken, kPerHead };
 
 struct Case : Options {
@@ -62,6 +73,8 @@ struct Case : Options {
                      int64_t dim, Dtype dtype);
   // A causal copy, with its last row at the last slot.
   Case Causal() const;
+  // A copy in which each list names blocks of `keys` keys for `list_rows` rows.
+  Case Listed(int64_t list_rows, int64_t keys, const Lists& of) const;
 
   int64_t batch = 1;
   int64_t heads = 1;
@@ -70,6 +83,8 @@ struct Case : Options {
   int64_t slots = 1;
   int64_t dim = 64;
   std::optional<int64_t> value_dim;
+  // V is a view of K's first channels, with K's scales.
+  bool latent = false;
 
   // The type of `out`, and of Q, K and V unless they are 8-bit.
   Dtype dtype = Dtype::kF32;
@@ -92,6 +107,7 @@ struct Case : Options {
   int64_t page_size = 0;
 
   std::optional<Mask> mask;
+  std::optional<Lists> lists;
   bool sinks = false;
   bool lse = false;
   // Draws the dynamic mask's scores from a few values.
@@ -114,7 +130,8 @@ Tensor Heads(Dtype dtype, std::vector<int64_t> shape, bool transposed, Margins m
 // Returns a copy of some tokens of a cache, in the standard layout, and leaves NaN in their place.
 Tensor TakeOut(const Tensor& tokens);
 
-// Gaussian inputs, with NaN in the outputs and in every slot past a sequence's length.
+// Gaussian inputs, with NaN in the outputs and in every slot past a sequence's length. A
+// shared prefix is cut to sequence 0's length, and its whole pages are that sequence's.
 Call Build(const Case& spec);
 
 }  // namespace sdpa_test

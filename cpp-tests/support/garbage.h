@@ -15,7 +15,8 @@ const char* Name(Garbage garbage);
 enum class Operands { kKey, kValue, kBoth };
 
 // Overwrites one token of sequence `b`. In an 8-bit cache the garbage goes into the token's scale,
-// if it has its own, and a NaN also into e4m3 elements.
+// if it has its own, and a NaN also into e4m3 elements. A token of a shared prefix is
+// overwritten in every sequence.
 void PutGarbage(const Call& call, int64_t b, int64_t kv_head, int64_t key, Garbage garbage,
                 Operands operands = Operands::kBoth);
 

@@ -92,9 +92,10 @@ class Head {
         known = std::max(known, use);
       }
     };
-    // The heads of a group see the same keys, unless each has its own mask.
+    // The heads of a group see the same keys, unless each has its own mask or lists.
     const bool alike =
-        !call_.mask || call_.mask.rank() < 3 || call_.mask.size(call_.mask.rank() - 3) == 1;
+        (!call_.mask || call_.mask.rank() < 3 || call_.mask.size(call_.mask.rank() - 3) == 1) &&
+        (!call_.key_indices || call_.key_indices.size(1) <= call_.k.size(1));
     for (int64_t i = 0; i < (alike ? 1 : call_.Group()); ++i) {
       for (int64_t row = 0; row < sequence_.rows; ++row) {
         const std::vector<Logit> visible = VisibleKeys(kv_head * call_.Group() + i, row);
@@ -123,10 +124,10 @@ class Head {
 
   // The keys that a row may see, each with what the mask and its score add to its logit.
   std::vector<Logit> VisibleKeys(int64_t head, int64_t row) const {
-    const auto [first, end] = call_.KeyRange(sequence_, row);
+    const std::vector<int64_t> keys = call_.ListedKeys(sequence_, head, row);
     std::vector<Logit> visible;
-    visible.reserve(end - first);
-    for (int64_t j = first; j < end; ++j) {
+    visible.reserve(keys.size());
+    for (const int64_t j : keys) {
       const double bias = MaskBias({sequence_.q_batch, head, sequence_.first_row + row, j});
       const Token& token = tokens_[j];
       if (bias != -INFINITY && !token.key.empty()) visible.emplace_back(&token, bias + token.score);

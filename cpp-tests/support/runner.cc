@@ -96,6 +96,12 @@ custom_sdpa::Attention Runner::Translate(const Call& call) const {
   attention.v_zero_points = OnIfPresent(call.v_quant.zero_point);
   attention.key_scores = OnIfPresent(call.key_scores);
   attention.keep = call.keep;
+  if (call.key_indices) {
+    attention.key_indices = On(call.key_indices);
+    attention.index_block_rows = call.index_rows;
+    attention.index_block_keys = call.index_keys;
+  }
+  attention.shared_prefix = call.shared_prefix;
   attention.is_causal = call.causal;
   attention.batch_invariant = call.batch_invariant;
   attention.scale = call.scale;

@@ -105,7 +105,7 @@ class CacheFormats : public OnDevice {
     spec.dim = kBlock * random_.Pick({1, 2, 2, 3, 4, 4, 5, 8, 10});
     spec.value_dim = random_.Chance(0.3) ? kBlock * random_.Between(1, 5) : spec.dim;
     spec.query_dtype = spec.cache_dtype = std::nullopt;
-    spec.zero_points = false;
+    spec.zero_points = spec.latent = false;
     return spec;
   }
 

@@ -215,7 +215,9 @@ TEST_P(EightBit, EachFeatureIsServedWhereTheManualSays) {
       // The GPU need not write rows that are not aligned multiples of 16 bytes.
       const bool aligned =
           call.out.size(3) % 8 == 0 && spec.margins.before % 8 == 0 && spec.margins.after % 8 == 0;
-      if (OnCuda() && !aligned && runner().Invoke(call) != CUSTOM_SDPA_OK) {
+      // Nor need it take key lists of small blocks.
+      const bool small_blocks = spec.lists && (spec.index_rows | spec.index_keys) % 64 != 0;
+      if (OnCuda() && (!aligned || small_blocks) && runner().Invoke(call) != CUSTOM_SDPA_OK) {
         ExpectRefusal(runner().Invoke(call), CUSTOM_SDPA_UNSUPPORTED, {"precision"});
         continue;
       }

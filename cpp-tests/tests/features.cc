@@ -84,6 +84,25 @@ void AddPackedKeys(Case& spec, Random& random) {
   if (random.Chance(0.8)) spec.start_pos.reset();
 }
 
+void AddLatentCache(Case& spec, Random& random) {
+  spec.latent = true;
+  spec.value_dim = std::min(spec.dim, spec.value_dim.value_or(random.Pick({32, 64, 256})));
+}
+
+// Does nothing beside key scores, where the library refuses key lists.
+void AddKeyLists(Case& spec, Random& random) {
+  if (spec.keep > 0) return;
+  const int64_t rows = spec.query_lens.empty() ? random.Pick({1, 1, 3, 64, 128}) : 1;
+  const int64_t keys = random.Pick({1, 1, 5, 16, 64, 128});
+  const int64_t places = random.Between(1, 1 + std::min<int64_t>(spec.slots, 300) / keys);
+  spec = spec.Listed(rows, keys,
+                     {places, random.Pick({Lists::kOne, Lists::kPerKvHead, Lists::kPerQueryHead})});
+}
+
+void AddSharedPrefix(Case& spec, Random& random) {
+  spec.shared_prefix = random.Between(1, spec.slots);
+}
+
 void AddMargins(Case& spec, Random& random) {
   spec.margins = {random.Pick({0, 0, 1, 16}), random.Pick({0, 3, 16}), random.Between(0, 2)};
 }
@@ -117,6 +136,9 @@ const std::vector<Feature>& Features() {
       {"BatchInvariant", [](Case& spec, Random&) { spec.batch_invariant = true; }},
       {"Margins", AddMargins},
       {"PackedKeys", AddPackedKeys},
+      {"LatentCache", AddLatentCache},
+      {"KeyLists", AddKeyLists},
+      {"SharedPrefix", AddSharedPrefix},
   };
   return features;
 }

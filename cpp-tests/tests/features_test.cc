@@ -57,6 +57,9 @@ TEST_FEATURE(E4m3Inputs)
 TEST_FEATURE(DynamicMask)
 TEST_FEATURE(BatchInvariant)
 TEST_FEATURE(Margins)
+TEST_FEATURE(LatentCache)
+TEST_FEATURE(KeyLists)
+TEST_FEATURE(SharedPrefix)
 
 INSTANTIATE_ON_EACH_DEVICE(OneFeature);
 

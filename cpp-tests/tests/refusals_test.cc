@@ -180,6 +180,33 @@ TEST_P(Refusals, BadPackedKeys) {
   ExpectUntouched(packed.out);
 }
 
+TEST_P(Refusals, BadKeyListsAndPrefixes) {
+  const Case spec = Small().Listed(2, 4, {3});
+  CheckFaults(
+      spec, {Entry::kGeneral},
+      {
+          {{"key_indices", "dtype"}, [](Attention& a) { a.key_indices->dtype = CUSTOM_SDPA_F32; }},
+          {{"key_indices", "ndim"}, [](Attention& a) { a.key_indices->ndim = 3; }},
+          {{"key_indices", "batch size"}, [](Attention& a) { a.key_indices->shape[0] = 1; }},
+          {{"key_indices", "head count", "3"}, [](Attention& a) { a.key_indices->shape[1] = 3; }},
+          {{"key_indices", "list count", "3"}, [](Attention& a) { a.index_block_rows = 1; }},
+          {{"out", "overlaps", "key_indices"},
+           [](Attention& a) { a.key_indices->data = a.out.data; }},
+          {{"index_block", "key_indices"}, [](Attention& a) { a.key_indices.reset(); }},
+          {{"index_block", "-4"}, [](Attention& a) { a.index_block_keys = -4; }},
+          {{"index_block", "2^31"}, [](Attention& a) { a.index_block_keys = INT64_MAX; }},
+          {{"shared_prefix", "-1"}, [](Attention& a) { a.shared_prefix = -1; }},
+          {{"shared_prefix", "11", "10"}, [](Attention& a) { a.shared_prefix = 11; }},
+      });
+
+  const Call scored = Build(With(spec, &Case::keep, 4));
+  ExpectRefusal(runner().Invoke(scored), CUSTOM_SDPA_UNSUPPORTED, {"key_indices", "key_scores"});
+  const Call packed = Build(With(spec, &Case::query_lens, std::vector<int64_t>{2, 2}));
+  ExpectRefusal(runner().Invoke(packed), CUSTOM_SDPA_UNSUPPORTED, {"index_block", "q_offsets"});
+  ExpectUntouched(scored.out);
+  ExpectUntouched(packed.out);
+}
+
 TEST_P(Refusals, BadArgumentStructs) {
   const Call call = Build(Small());
   const Attention attention = runner().Translate(call);
@@ -289,6 +316,24 @@ TEST_P(HostRefusals, IndicesOutsideTheCache) {
   check("k_offsets[2]", &Call::k_offsets, 2, 9);
   check("k_offsets[2]", &Call::k_offsets, 2, 19);
   check("kv_lens[1]", &Call::kv_lens, 1, 9);
+}
+
+TEST_P(HostRefusals, KeyListsOutsideTheCache) {
+  for (const Dtype dtype : {Dtype::kInt32, Dtype::kInt64}) {
+    const Call call = Build(With(Small().Listed(2, 4, {3}), &Case::index_dtype, dtype));
+    for (const int index : {-2, 3, INT32_MAX, INT32_MIN}) {
+      call.key_indices.Set({1, 1, 1, 2}, index);
+      ExpectRefusal(runner().Invoke(call), CUSTOM_SDPA_INVALID_ARGUMENT,
+                    {"key_indices[1, 1, 1, 2]", Text(index).c_str()});
+    }
+    ExpectUntouched(call.out);
+  }
+
+  const Call paged = Build(With(Small().Listed(1, 1, {1}), &Case::page_size, 5));
+  paged.key_indices.Fill(5);
+  paged.page_table.Set({1, 1}, -1);
+  ExpectRefusal(runner().Invoke(paged), CUSTOM_SDPA_INVALID_ARGUMENT, {"page_table[1, 1]", "-1"});
+  ExpectUntouched(paged.out);
 }
 
 TEST_P(HostRefusals, TheLastIndexOfAnUpdateIsBad) {

@@ -332,8 +332,8 @@ fn check_shapes(q: &Arg, k: &Arg, v: &Arg, out: &Arg, device: Device) -> Result<
     let [q_batch, q_heads, tokens, head_size] = q.view.shape;
     let [pages, kv_heads, page_size, _] = k.view.shape;
     let value_size = v.view.head_size();
-    let limit = if device == Device::Host { 4096 } else { 576 };
-    for (name, size) in [("q", head_size), ("v", value_size)] {
+    for (name, size, limit_on_cuda) in [("q", head_size, 576), ("v", value_size, 512)] {
+        let limit = if device == Device::Host { 4096 } else { limit_on_cuda };
         require!(
             (1..=limit).contains(&size),
             "{name} has head size {size}; expected 1 to {limit} on {device}"
