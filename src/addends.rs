@@ -39,7 +39,7 @@ fn strided(mask: &View, at: [usize; 3], keys: Range<usize>, to: &mut [f32]) {
     }
 }
 
-/// [`span`], for a rising list of keys.
+/// [`span`], for a list of keys.
 #[inline(never)]
 pub fn list(mask: &View, at: [usize; 3], keys: &[u32], to: &mut [f32]) {
     #[inline(always)]

@@ -44,6 +44,11 @@ impl<'a> Arena<'a> {
         unsafe { slice::from_raw_parts_mut(self.start.add(offset).cast(), count) }
     }
 
+    /// What has not been handed out, for buffers that go back when it ends.
+    pub fn rest(&mut self) -> Arena<'_> {
+        Arena { memory: PhantomData, ..*self }
+    }
+
     pub fn share<T: Pod>(&mut self, count: usize) -> Shared<'a, T> {
         let buffer = self.take::<T>(count);
         Shared { start: buffer.as_mut_ptr(), len: buffer.len(), memory: PhantomData }

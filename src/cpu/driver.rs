@@ -1,6 +1,8 @@
-//! Runs an attention problem: scratch, the pre-pass over each head, the tasks, and their merge.
+//! Runs an attention problem: scratch, the passes over a shared prefix and over each head, the tasks,
+//! and their merge.
 
 use std::ffi::CStr;
+use std::ops::Range;
 
 use super::decode::Decode;
 use super::epilogue::Epilogue;
@@ -8,8 +10,9 @@ use super::keys::Keys;
 use super::prefill::{HeadSummary, Prefill};
 use super::schedule::{Capacity, Planner, Schedule, SequencePlan};
 use super::sequence::{Sequence, Task};
+use super::shared_prefix::{self, SharedPrefix};
 use super::topk::{Selection, Selector};
-use super::{Cpu, catalogue, mask, smoothing, workers_for};
+use super::{Cpu, catalogue, key_lists, mask, smoothing, workers_for};
 use crate::arena::{Arena, Shared};
 use crate::error::Result;
 use crate::feature::Feature;
@@ -25,6 +28,7 @@ pub struct Driver<'a, V: Vector> {
     capacity: Capacity,
     prefill: Prefill<'a, V>,
     decode: Decode<'a, V>,
+    prefix: Option<SharedPrefix<'a, V>>,
     worker_bytes: usize,
 }
 
@@ -34,6 +38,7 @@ struct Buffers<'a, V> {
     /// What the pre-pass finds, for each KV head of each sequence.
     directions: Shared<'a, V>,
     top_k_words: Shared<'a, u32>,
+    prefix_tables: Option<shared_prefix::Tables<'a>>,
     epilogue: Epilogue<'a, V>,
     workers: Shared<'a, u8>,
 }
@@ -50,12 +55,17 @@ impl<'a, V: Vector> Driver<'a, V> {
         let decode = Decode::new(problem, features.without(Feature::Dropout), target)?;
         let planner = Planner { problem, limits: prefill.limits() };
         let capacity = planner.capacity(host.threads.count());
-        let mut driver = Self { problem, planner, capacity, prefill, decode, worker_bytes: 0 };
-        driver.worker_bytes = Arena::measure(|arena| driver.selector(arena))
-            + prefill
-                .scratch_bytes(capacity.prefill_rows)
-                .max(decode.scratch_bytes(capacity.decode_rows))
-                .max(Arena::measure(|arena| driver.samples(arena)));
+        let prefix = SharedPrefix::of(problem, features, target)?;
+        let mut driver =
+            Self { problem, planner, capacity, prefill, decode, prefix, worker_bytes: 0 };
+        let kernel_bytes = prefill
+            .scratch_bytes(capacity.prefill_rows)
+            .max(decode.scratch_bytes(capacity.decode_rows))
+            .max(driver.prefix.as_ref().map_or(0, SharedPrefix::worker_bytes))
+            .max(Arena::measure(|arena| driver.samples(arena)));
+        driver.worker_bytes =
+            Arena::measure(|arena| (driver.selector(arena), driver.entries(arena)))
+                .saturating_add(kernel_bytes);
         Ok(driver)
     }
 
@@ -63,6 +73,11 @@ impl<'a, V: Vector> Driver<'a, V> {
     pub fn kernel_name(&self) -> &'static CStr {
         let mut sequences =
             (0..self.problem.batch.size).map(|index| Sequence::new(self.problem, index));
+        if let Some(prefix) = &self.prefix
+            && sequences.clone().any(|sequence| shared_prefix::keys_taken(&sequence) > 0)
+        {
+            return prefix.prefill().name();
+        }
         let prefill = sequences
             .any(|sequence| self.planner.method(sequence.rows(), sequence.keys().len()).prefill);
         if prefill { self.prefill.name() } else { self.decode.name(self.capacity.decode_rows) }
@@ -78,9 +93,15 @@ impl<'a, V: Vector> Driver<'a, V> {
 
     pub fn run(&self, Host { scratch, threads, .. }: &mut Host) -> Result<()> {
         let problem = self.problem;
-        let Buffers { plans, directions, top_k_words, epilogue, workers } =
+        let Buffers { plans, directions, top_k_words, prefix_tables, mut epilogue, workers } =
             self.buffers(&mut Arena::new(self.prepare(scratch)?));
-        let schedule = self.planner.schedule(plans, self.capacity.workers, mask::visible_keys::<V>);
+        if let (Some(prefix), Some(tables)) = (&self.prefix, prefix_tables) {
+            let memory = (&workers, self.worker_bytes, self.capacity.workers);
+            prefix.run(tables, (&mut epilogue, self.capacity.partial_rows), memory, threads)?;
+        }
+        let schedule = self
+            .planner
+            .schedule(plans, self.capacity.workers, &|sequence| self.keys_left(sequence));
         // SAFETY: no two tasks that run at once have the same worker.
         let memory_of = |worker: usize| unsafe { workers.chunk(worker, self.worker_bytes) };
 
@@ -121,17 +142,34 @@ impl<'a, V: Vector> Driver<'a, V> {
         self.merge_splits(&schedule, &epilogue, threads)
     }
 
+    /// What the tasks of a sequence share out: see [`Task::keys`].
+    fn keys_left(&self, sequence: &Sequence) -> Range<usize> {
+        if let Some(entries) = key_lists::entries(self.problem) {
+            return 0..entries;
+        }
+        let keys = mask::visible_keys::<V>(sequence);
+        match self.prefix {
+            Some(_) => keys.start + shared_prefix::keys_taken(sequence)..keys.end,
+            None => keys,
+        }
+    }
+
     fn buffers<'s>(&self, arena: &mut Arena<'s>) -> Buffers<'s, V>
     where
         'a: 's,
     {
         let heads = self.problem.batch.size * self.problem.kv_heads;
-
+        let prefix_rows = self.prefix.as_ref().map_or(0, SharedPrefix::partial_rows);
         Buffers {
             plans: arena.take(self.problem.batch.size),
             directions: arena.share(heads.saturating_mul(self.directions_len())),
             top_k_words: arena.share(self.capacity.top_k_words),
-            epilogue: Epilogue::new(self.problem, self.capacity.partial_rows, arena),
+            prefix_tables: self.prefix.as_ref().map(|prefix| prefix.tables(arena)),
+            epilogue: Epilogue::new(
+                self.problem,
+                self.capacity.partial_rows.saturating_add(prefix_rows),
+                arena,
+            ),
             workers: arena.share(self.capacity.workers.saturating_mul(self.worker_bytes)),
         }
     }
@@ -150,6 +188,11 @@ impl<'a, V: Vector> Driver<'a, V> {
         let Capacity { top_k_keys, top_k_words, .. } = self.capacity;
         let rows = if top_k_words > 0 { self.planner.limits.prefill_rows } else { 0 };
         (top_k_keys > 0).then(|| Selector::new(self.problem, top_k_keys, rows, arena))
+    }
+
+    /// Room for the positions of one key list.
+    fn entries<'s>(&self, arena: &mut Arena<'s>) -> &'s mut [u32] {
+        arena.take(key_lists::entries(self.problem).unwrap_or(0))
     }
 
     /// Finds what prefill needs to know of a whole head: K's smoothing, and the order of top-k.
@@ -182,6 +225,18 @@ impl<'a, V: Vector> Driver<'a, V> {
         memory: &mut [u8],
     ) {
         let mut arena = Arena::new(memory);
+        if let Some(lists) = &self.problem.key_lists {
+            let (room, part_rows) = (self.entries(&mut arena), self.planner.limits.prefill_rows);
+            let summary = HeadSummary { directions, selection: Selection::All };
+            return key_lists::for_each_part(task, lists, part_rows, room, &mut |part, keys| {
+                // SAFETY: a part starts in the rows of one task alone, for each split.
+                let output = &mut unsafe { epilogue.output_of(part) };
+                match part.method.prefill {
+                    true => self.prefill.run(part, None, keys, summary, output, &mut arena.rest()),
+                    false => self.decode.run(part, keys, output, &mut arena.rest()),
+                }
+            });
+        }
         let selector = self.selector(&mut arena).filter(|_| task.method.top_k);
         // SAFETY: the caller's promise.
         let (sequence, output) = (&task.sequence, &mut unsafe { epilogue.output_of(task) });

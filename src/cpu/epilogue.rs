@@ -31,13 +31,15 @@ impl<V: Vector> TaskOutput<'_, V> {
         let (sequence, values) = (&task.sequence, &mut values[..epilogue.vectors]);
         assert!(task.heads.contains(&head) && task.rows.contains(&row));
         assert!(split == task.split || task.takes_all_splits && split < task.splits);
+        let (q_head, token) =
+            (sequence.q_heads(head).start + row % sequence.group, row / sequence.group);
         // SAFETY: the row and the split are the task's, as just checked.
         unsafe {
-            if task.splits == 1 {
-                epilogue.finish(sequence.row_at(head, row), state, values);
+            if task.splits == 1 && !sequence.is_prefix() {
+                epilogue.finish(sequence, q_head, token, state, values);
             } else {
                 let (kept_state, kept_values) =
-                    epilogue.partial(sequence, task.first_partial, head, row, split);
+                    epilogue.partial(task.first_partial, sequence.tokens, q_head, token, split);
                 *kept_state = state;
                 kept_values.copy_from_slice(values);
             }
@@ -45,17 +47,39 @@ impl<V: Vector> TaskOutput<'_, V> {
     }
 }
 
+/// Where the pass over a shared prefix has left its results.
+#[derive(Clone, Copy, Default)]
+pub struct PrefixPartials<'a> {
+    /// The first partial row, and the splits and the tokens of the pass.
+    pub first: usize,
+    pub splits: usize,
+    pub tokens: usize,
+    /// Which of those tokens is each sequence's first. Empty if there was no pass.
+    pub first_tokens: &'a [u32],
+}
+
+impl PrefixPartials<'_> {
+    /// In `first_tokens`, a sequence that took no part.
+    pub const NONE: u32 = u32::MAX;
+}
+
 pub struct Epilogue<'a, V> {
     problem: &'a AttentionProblem<'a>,
     /// Rows whose keys were split, each `vectors` long and then its [`SoftmaxState`] in one more.
     partials: Shared<'a, V>,
     vectors: usize,
+    pub prefix: PrefixPartials<'a>,
 }
 
 impl<'a, V: Vector> Epilogue<'a, V> {
     pub fn new(problem: &'a AttentionProblem, partial_rows: usize, arena: &mut Arena<'a>) -> Self {
         let vectors = problem.value_size.div_ceil(V::LANES);
-        Self { problem, partials: arena.share(partial_rows.saturating_mul(vectors + 1)), vectors }
+        Self {
+            problem,
+            partials: arena.share(partial_rows.saturating_mul(vectors + 1)),
+            vectors,
+            prefix: PrefixPartials::default(),
+        }
     }
 
     /// # Safety
@@ -76,18 +100,13 @@ impl<'a, V: Vector> Epilogue<'a, V> {
         splits: usize,
     ) {
         vectorized!(V, {
-            let head = q_head / sequence.group;
-            for row in (q_head % sequence.group..sequence.rows()).step_by(sequence.group) {
+            for token in 0..sequence.tokens {
                 // SAFETY: the caller's promise.
                 unsafe {
-                    let part = |split| self.partial(sequence, first_partial, head, row, split);
-                    let (mut row_max, mut unit) = (SoftmaxState::NONE.row_max, 1.0f32);
-                    for state in
-                        (0..splits).map(|split| *part(split).0).filter(|part| part.sum != 0.0)
-                    {
-                        (row_max, unit) = (row_max.max(state.row_max), unit.max(state.unit));
-                    }
-                    let unit = SoftmaxState::unit_for(splits, unit);
+                    let part =
+                        |split| self.partial(first_partial, sequence.tokens, q_head, token, split);
+                    let (row_max, unit) =
+                        SoftmaxState::common((0..splits).map(|split| *part(split).0), splits);
                     let (&mut mut state, values) = part(0);
                     state.rescale(values, row_max, unit);
                     // Split 1's memory is free once it has been added, and takes the second level.
@@ -108,7 +127,7 @@ impl<'a, V: Vector> Epilogue<'a, V> {
                         end_carry(part(1).1, V::splat(1.0), values);
                         state.sum = (total_sum + f64::from(state.sum)) as f32;
                     }
-                    self.finish(sequence.row_at(head, row), state, values);
+                    self.finish(sequence, q_head, token, state, values);
                 }
             }
         })
@@ -119,13 +138,13 @@ impl<'a, V: Vector> Epilogue<'a, V> {
     #[inline(always)]
     unsafe fn partial(
         &self,
-        sequence: &Sequence,
         first: usize,
-        head: usize,
-        row: usize,
+        tokens: usize,
+        q_head: usize,
+        token: usize,
         split: usize,
     ) -> (&'a mut SoftmaxState, &'a mut [V]) {
-        let index = first + (split * self.problem.kv_heads + head) * sequence.rows() + row;
+        let index = first + (split * self.problem.q_heads + q_head) * tokens + token;
         // SAFETY: the caller's promise.
         let (values, state) =
             unsafe { self.partials.chunk(index, self.vectors + 1) }.split_at_mut(self.vectors);
@@ -133,11 +152,60 @@ impl<'a, V: Vector> Epilogue<'a, V> {
         (bytemuck::from_bytes_mut(state), values)
     }
 
+    /// Adds the results of the prefix's `token` to a row. The state goes as in [`with_sink`].
+    ///
+    /// # Safety
+    /// No other thread uses this row.
+    #[inline(never)]
+    unsafe fn with_prefix(
+        &self,
+        q_head: usize,
+        token: usize,
+        row_max: f32,
+        sum: f32,
+        unit: f32,
+        values: &mut [V],
+    ) -> SoftmaxState {
+        let PrefixPartials { first, splits, tokens, .. } = self.prefix;
+        // SAFETY: the caller's promise.
+        let part = |split| unsafe { self.partial(first, tokens, q_head, token, split) };
+        let mut state = SoftmaxState { row_max, sum, unit };
+        let (row_max, unit) = SoftmaxState::common(
+            (0..splits).map(|split| *part(split).0).chain([state]),
+            splits + 1,
+        );
+        vectorized!(V, {
+            state.rescale(values, row_max, unit);
+            for split in 0..splits {
+                let (other, other_values) = part(split);
+                state.add(values, *other, other_values);
+            }
+            state
+        })
+    }
+
     /// # Safety
     /// No other thread uses this row.
     #[inline(always)]
-    unsafe fn finish(&self, at: [usize; 3], mut state: SoftmaxState, values: &mut [V]) {
-        let AttentionProblem { out, lse, sinks, .. } = self.problem;
+    unsafe fn finish(
+        &self,
+        sequence: &Sequence,
+        q_head: usize,
+        token: usize,
+        mut state: SoftmaxState,
+        values: &mut [V],
+    ) {
+        let (AttentionProblem { out, lse, sinks, .. }, at) =
+            (self.problem, sequence.at(q_head, token));
+        if let Some(&first) = self.prefix.first_tokens.get(sequence.index)
+            && first != PrefixPartials::NONE
+        {
+            let SoftmaxState { row_max, sum, unit } = state;
+            // SAFETY: the caller's promise.
+            state = unsafe {
+                self.with_prefix(q_head, first as usize + token, row_max, sum, unit, values)
+            };
+        }
         if let Some(sinks) = sinks {
             state = with_sink(state.row_max, state.sum, state.unit, values, sinks.float([at[1]]));
         }

@@ -6,7 +6,7 @@ use super::sequence::Sequence;
 use crate::view::View;
 use crate::visibility::intersect;
 
-/// Positions in a sequence's cache, rising. A key's *number* is its place among them, from 0.
+/// Positions in a sequence's cache, in the order of reading. A key's *number* is its place among them, from 0.
 #[derive(Clone)]
 pub enum Keys<'a> {
     Span(Range<usize>),
@@ -47,6 +47,21 @@ impl Keys<'_> {
         if common.is_empty() { 0..0 } else { common.start - span.start..common.end - span.start }
     }
 
+    /// From the lowest position to the highest.
+    #[inline(always)]
+    pub fn extent(&self) -> Range<usize> {
+        match self {
+            Self::Span(span) => span.clone(),
+            Self::List(list) => extent(list),
+        }
+    }
+
+    #[inline(always)]
+    pub fn lie_in(&self, positions: &Range<usize>) -> bool {
+        let extent = self.extent();
+        positions.start <= extent.start && extent.end <= positions.end
+    }
+
     /// The keys that have these numbers, or as many of them as there are.
     #[inline(always)]
     pub fn part(&self, numbers: Range<usize>) -> Self {
@@ -59,21 +74,31 @@ impl Keys<'_> {
 
     #[inline(always)]
     pub fn runs(&self, sequence: &Sequence) -> impl Iterator<Item = Run> {
-        let (batch, mut done) = (&sequence.problem.batch, 0);
+        let mut done = 0;
         std::iter::from_fn(
             #[inline(always)]
             move || {
-                let left = Some(self.len() - done).filter(|&left| left > 0)?;
-                let (page, slot) = batch.locate(sequence.index, self.position(done));
-                let len = if matches!(self, Self::Span(_)) {
-                    left.min(batch.page_size - slot)
-                } else {
-                    1
-                };
-                done += len;
-                Some(Run { page, slot, len })
+                let run = (done < self.len()).then(|| self.run_from(sequence, done))?;
+                done += run.len;
+                Some(run)
             },
         )
+    }
+
+    /// The longest run that starts at the `first` key. Out of line, since every reader of a cache
+    /// would have a copy.
+    #[inline(never)]
+    fn run_from(&self, sequence: &Sequence, first: usize) -> Run {
+        let (batch, position) = (&sequence.problem.batch, self.position(first));
+        let (page, slot) = batch.locate(sequence.index, position);
+        let room = (self.len() - first).min(batch.page_size - slot);
+        let len = match self {
+            Self::Span(_) => room,
+            Self::List(list) => {
+                (1..room).find(|&nth| list[first + nth] as usize != position + nth).unwrap_or(room)
+            }
+        };
+        Run { page, slot, len }
     }
 
     /// Calls `visit` with each key's number, its index into `cache`, and its row there.
@@ -108,4 +133,11 @@ impl Keys<'_> {
             *to = scores.float([batch, head, self.position(nth)]);
         }
     }
+}
+
+#[inline(never)]
+fn extent(list: &[u32]) -> Range<usize> {
+    let (low, end) =
+        list.iter().fold((u32::MAX, 0), |(low, end), &key| (low.min(key), end.max(key + 1)));
+    low.min(end) as usize..end as usize
 }

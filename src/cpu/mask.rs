@@ -32,17 +32,14 @@ pub enum Coverage {
 #[inline(always)]
 pub fn coverage(sequence: &Sequence, head: usize, tokens: Range<usize>, keys: &Keys) -> Coverage {
     let Some(mask) = &sequence.problem.mask else { return Coverage::Full };
-    // What is true of all the keys between a list's ends is true of the list.
-    let keys = match keys {
-        Keys::Span(span) => span.clone(),
-        &Keys::List(&[first, .., last]) if (last - first) as usize <= 16 * keys.len() => {
-            first as usize..last as usize + 1
-        }
-        Keys::List(_) => return Coverage::Partial,
-    };
+    // What is true of all the keys in a list's extent is true of the list.
+    let (count, keys) = (keys.len(), keys.extent());
+    if keys.len() > 16 * count {
+        return Coverage::Partial;
+    }
     let mut tile = None;
     for token in distinct(mask, 2, tokens) {
-        for q_head in distinct(mask, 1, head * sequence.group..(head + 1) * sequence.group) {
+        for q_head in distinct(mask, 1, sequence.q_heads(head)) {
             let row = row_coverage(mask, sequence.at(q_head, token), keys.clone());
             if row == Coverage::Partial || *tile.get_or_insert(row) != row {
                 return Coverage::Partial;

@@ -10,7 +10,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::sequence::{Method, Sequence, Task, split_of};
 use super::topk::keys_without_top_k;
-use super::{WORK_PER_THREAD, decode, topk, workers_for};
+use super::{WORK_PER_THREAD, decode, key_lists, topk, workers_for};
 use crate::problem::AttentionProblem;
 
 /// What the planner knows of the kernels.
@@ -79,7 +79,7 @@ impl<'a> Planner<'a> {
         let problem = self.problem;
         let top_k = keys > keys_without_top_k(problem);
         let prefill = match top_k {
-            false => rows >= self.limits.prefill_from,
+            false => key_lists::rows_per_list(problem, rows) >= self.limits.prefill_from,
             // A selection that rows share costs about what three tokens' own do.
             true => {
                 rows >= self.limits.prefill_from.min(4 * problem.group())
@@ -119,13 +119,13 @@ impl<'a> Planner<'a> {
         let (mut capacity, mut work) = (Capacity::default(), 0);
         for sequence in 0..distinct {
             let rows = problem.batch.tokens_of(sequence).1.len() * problem.group();
-            let most_keys = keys_of(sequence);
+            let most_keys = key_lists::entries(problem).unwrap_or_else(|| keys_of(sequence));
             // The method changes at these counts of keys alone.
             for keys in [keys_without_top_k(problem), topk::MAX_PREFILL_KEYS, usize::MAX] {
                 let prefill = self.method(rows, keys.min(most_keys)).prefill;
                 let most =
                     if prefill { &mut capacity.prefill_rows } else { &mut capacity.decode_rows };
-                *most = rows.max(*most);
+                *most = key_lists::rows_per_list(problem, rows).max(*most);
             }
             let dense = most_keys.min(keys_without_top_k(problem));
             let splits = self.splits(self.method(rows, dense), rows, dense);
@@ -141,12 +141,12 @@ impl<'a> Planner<'a> {
         Capacity { workers: workers_for(work, threads), ..capacity }
     }
 
-    /// `visible` gives the keys of a sequence that its mask leaves.
+    /// `visible` gives the keys of a sequence that are left to its tasks, as [`Task::keys`] does.
     pub fn schedule(
         &self,
         sequences: &'a mut [SequencePlan],
         threads: usize,
-        visible: impl Fn(&Sequence) -> Range<usize>,
+        visible: &dyn Fn(&Sequence) -> Range<usize>,
     ) -> Schedule<'a> {
         let problem = self.problem;
         let mut work = 0usize;
@@ -165,7 +165,9 @@ impl<'a> Planner<'a> {
             // The tasks that this sequence's share of the work deserves, at one a worker.
             let fair_tasks = (workers as f32 * self.work(rows, keys) as f32 / work.max(1) as f32)
                 .ceil() as usize;
+            let listed = key_lists::rows_per_task(problem, rows, self.limits.prefill_rows);
             (plan.heads_per_task, plan.rows_per_task) = match method {
+                _ if listed.is_some() => (1, listed.unwrap_or(rows)),
                 // A task's rows decide which keys are gathered together, and with that the bits.
                 Method { prefill: true, top_k: true } => (1, self.limits.prefill_rows),
                 Method { prefill: false, top_k: true } => (1, self.rows_that_select_alike()),
@@ -183,8 +185,9 @@ impl<'a> Planner<'a> {
                 ),
             };
             let head_chunks = problem.kv_heads.div_ceil(plan.heads_per_task);
-            let together =
-                !method.prefill && self.heads_suffice(head_chunks, fair_tasks, rows, keys);
+            let together = !method.prefill
+                && listed.is_none()
+                && self.heads_suffice(head_chunks, fair_tasks, rows, keys);
             plan.tasks_per_row = if together { 1 } else { plan.splits };
             (plan.first_task, plan.first_partial) = (tasks, partial_rows);
             plan.first_top_k_word = top_k_words;
@@ -211,7 +214,7 @@ impl<'a> Planner<'a> {
         let problem = self.problem;
         let per_key = problem.kv_heads * (problem.head_size + problem.value_size);
         let rows = if rows == 0 { 0 } else { rows.max(4) };
-        per_key.saturating_mul(rows).saturating_mul(keys + 1)
+        per_key.saturating_mul(rows).saturating_mul(keys.saturating_add(1))
     }
 
     /// Into how many parts a sequence's keys are split: enough to fill a large machine, while a
@@ -221,11 +224,13 @@ impl<'a> Planner<'a> {
             return 1;
         }
         let heads = self.problem.kv_heads;
-        let tasks =
-            if method.prefill { heads * rows.div_ceil(self.limits.panel_rows) } else { heads };
+        let listed = key_lists::rows_per_task(self.problem, rows, self.limits.prefill_rows);
+        let task_rows =
+            listed.unwrap_or(if method.prefill { self.limits.panel_rows } else { rows });
+        let tasks = heads * rows.div_ceil(task_rows);
         // The first 16 tasks are worth a merge of up to a tenth of the work; further ones less.
         let to_fill = (16 / tasks).min(keys / if rows > 16 { 512 } else { 256 });
-        if method.prefill {
+        if method.prefill || listed.is_some() {
             return to_fill.max((32 / tasks).min(keys / 1024)).max(1);
         }
         // Where heads are not to be parted, only splits can even out the work.

@@ -3,24 +3,63 @@
 use std::ops::Range;
 
 use crate::problem::AttentionProblem;
-use crate::visibility::VisibleKeys;
+use crate::visibility::{VisibleKeys, Window};
 
 #[derive(Clone, Copy)]
 pub struct Sequence<'a> {
     pub problem: &'a AttentionProblem<'a>,
     pub index: usize,
     pub tokens: usize,
+    /// The query heads that a token has rows for, in each KV head.
     pub group: usize,
     pub visible: VisibleKeys,
     /// Where token 0 is in `q`: its first and third indices.
     origin: (usize, usize),
+    /// Those indices for each token, in place of `origin`. Empty but in [`Self::prefix_for`].
+    gathered: &'a [[u32; 2]],
+    /// KV head `h` has the rows of the query heads from `h * head_step + first_head` on.
+    head_step: usize,
+    first_head: usize,
 }
 
 impl<'a> Sequence<'a> {
     pub fn new(problem: &'a AttentionProblem, index: usize) -> Self {
         let (batch, tokens) = problem.batch.tokens_of(index);
         let (group, visible) = (problem.group(), problem.visible_keys(index));
-        Self { problem, index, tokens: tokens.len(), group, visible, origin: (batch, tokens.start) }
+        Self {
+            problem,
+            index,
+            tokens: tokens.len(),
+            group,
+            visible,
+            origin: (batch, tokens.start),
+            gathered: &[],
+            head_step: group,
+            first_head: 0,
+        }
+    }
+
+    /// The rows of one query head of each group alone.
+    pub fn of_member(self, member: usize) -> Self {
+        Self { group: 1, first_head: member, ..self }
+    }
+
+    /// This sequence's copy of the shared prefix, seen whole by these tokens of any sequences.
+    pub fn prefix_for(self, tokens: &'a [[u32; 2]]) -> Self {
+        let visible = VisibleKeys::new(Window::default(), 0, self.problem.shared_prefix);
+        Self { tokens: tokens.len(), visible, gathered: tokens, ..self }
+    }
+
+    #[inline(always)]
+    pub fn is_prefix(&self) -> bool {
+        !self.gathered.is_empty()
+    }
+
+    /// The query heads of a KV head's rows.
+    #[inline(always)]
+    pub fn q_heads(&self, kv_head: usize) -> Range<usize> {
+        let first = kv_head * self.head_step + self.first_head;
+        first..first + self.group
     }
 
     /// The rows of each KV head.
@@ -41,7 +80,10 @@ impl<'a> Sequence<'a> {
     /// A token's index into `q`, `out`, `lse` and the mask.
     #[inline(always)]
     pub fn at(&self, q_head: usize, token: usize) -> [usize; 3] {
-        [self.origin.0, q_head, self.origin.1 + token]
+        match self.gathered.get(token) {
+            Some(&[batch, token]) => [batch as usize, q_head, token as usize],
+            None => [self.origin.0, q_head, self.origin.1 + token],
+        }
     }
 
     /// Each row's token, and its [`Self::at`], without a division for each.
@@ -52,8 +94,9 @@ impl<'a> Sequence<'a> {
         rows: Range<usize>,
     ) -> impl Iterator<Item = (usize, [usize; 3])> {
         let (mut token, mut member) = (rows.start / self.group, rows.start % self.group);
+        let first_head = self.q_heads(kv_head).start;
         rows.map(move |_| {
-            let row = (token, self.at(kv_head * self.group + member, token));
+            let row = (token, self.at(first_head + member, token));
             (token, member) =
                 if member + 1 == self.group { (token + 1, 0) } else { (token, member + 1) };
             row
@@ -63,7 +106,7 @@ impl<'a> Sequence<'a> {
     /// [`Self::at`] for a row of a KV head.
     #[inline(always)]
     pub fn row_at(&self, kv_head: usize, row: usize) -> [usize; 3] {
-        self.at(kv_head * self.group + row % self.group, row / self.group)
+        self.at(self.q_heads(kv_head).start + row % self.group, row / self.group)
     }
 }
 
@@ -82,6 +125,7 @@ pub struct Task<'a> {
     /// One head for the prefill kernel.
     pub heads: Range<usize>,
     pub rows: Range<usize>,
+    /// Positions or, with key lists, each list's entries.
     pub keys: Range<usize>,
     /// Which of how many splits of these rows' keys this is.
     pub split: usize,

@@ -8,6 +8,7 @@
 use std::array::from_fn;
 
 use super::encode::real_values;
+use super::key_lists;
 use super::sequence::Sequence;
 use crate::addends;
 use crate::arena::Arena;
@@ -157,7 +158,11 @@ fn sample<V: Vector>(sequence: &Sequence, head: usize, least: f32, samples: &mut
     };
     let mut found = false;
     for (nth, sample) in samples.chunks_mut(samples.len() / SAMPLES).enumerate() {
-        let Some(key) = (start(nth)..start(nth + 1)).find(shown) else {
+        let mut range = match &problem.key_lists {
+            Some(lists) => key_lists::sample(sequence, lists, head, nth, SAMPLES),
+            None => start(nth)..start(nth + 1),
+        };
+        let Some(key) = range.find(shown) else {
             sample.fill(V::zero());
             continue;
         };

@@ -42,6 +42,16 @@ impl SoftmaxState {
         largest * (2 * parts.next_power_of_two()) as f32
     }
 
+    /// The `row_max` and the `unit` in which these `count` parts of a row add up.
+    #[inline(always)]
+    pub fn common(parts: impl Iterator<Item = Self>, count: usize) -> (f32, f32) {
+        let (mut row_max, mut unit) = (Self::NONE.row_max, 1.0f32);
+        for part in parts.filter(|part| part.sum != 0.0) {
+            (row_max, unit) = (row_max.max(part.row_max), unit.max(part.unit));
+        }
+        (row_max, Self::unit_for(count, unit))
+    }
+
     /// Takes in another part of the row. `other_values` is empty for a sink.
     #[inline(always)]
     pub fn absorb<V: Vector>(&mut self, values: &mut [V], other: Self, other_values: &[V]) {

@@ -8,7 +8,7 @@ use crate::dtype::DType;
 use crate::error::{Result, error, require};
 use crate::request::Attention;
 use crate::view::View;
-use crate::visibility::VisibleKeys;
+use crate::visibility::{VisibleKeys, intersect};
 
 /// The index that stands for no block.
 const NO_BLOCK: i64 = -1;
@@ -72,16 +72,10 @@ impl<'a> KeyLists<'a> {
         self.indices.shape[3]
     }
 
-    /// The keys `within` a range that a place of a list names. Only for checked lists in host
-    /// memory.
-    #[inline]
-    pub fn keys_at(&self, index: [usize; 4], within: &Range<usize>) -> Range<usize> {
-        match usize::try_from(self.indices.integer(index)) {
-            Ok(block) => {
-                (block * self.keys).max(within.start)..((block + 1) * self.keys).min(within.end)
-            }
-            Err(_) => 0..0,
-        }
+    /// The keys that a place of a list names. Only for a checked list in host memory.
+    pub fn block(&self, index: [usize; 4]) -> Range<usize> {
+        usize::try_from(self.indices.integer(index))
+            .map_or(0..0, |block| block * self.keys..(block + 1) * self.keys)
     }
 
     /// Checks a sequence's indices, and the pages of the visible keys that they name.
@@ -104,7 +98,7 @@ impl<'a> KeyLists<'a> {
                         (NO_BLOCK..blocks).contains(&block),
                         "key_indices{index:?} is {block}; expected -1, or an index below the cache's {blocks} blocks"
                     );
-                    batch.check_pages(sequence, self.keys_at(index, &seen), false)?;
+                    batch.check_pages(sequence, intersect(&self.block(index), &seen), false)?;
                 }
             }
         }

@@ -90,6 +90,7 @@ const LAYOUT: Features = Features::NONE.with(&[
 ]);
 
 const GENERAL: Features = LAYOUT.with(modifiers::FEATURES).with(&[
+    Feature::KeyLists,
     Feature::TopK,
     Feature::QuantizedQueries,
     Feature::QuantizedCache,
@@ -102,7 +103,12 @@ const GENERAL: Features = LAYOUT.with(modifiers::FEATURES).with(&[
 /// the exponential for free. Scores are then in other units, so nothing may modify them.
 pub const FOLDED_SCALE: FastPath = FastPath {
     name: c"folded scale",
-    features: LAYOUT.with(&[Feature::QuantizedCache, Feature::BlockCache, Feature::ZeroPoints]),
+    features: LAYOUT.with(&[
+        Feature::KeyLists,
+        Feature::QuantizedCache,
+        Feature::BlockCache,
+        Feature::ZeroPoints,
+    ]),
 };
 
 /// Decode reads a block's keys out of order, so a key may have no scale or bias of its own. Blocks

@@ -60,6 +60,10 @@ fn reference(problem: &AttentionProblem, rows: usize) -> Vec<f64> {
     let mut results = Vec::new();
     for row in 0..rows {
         let mut keys: Vec<usize> = problem.visible_keys(0).seen_by_any(row..row + 1).collect();
+        if let Some(lists) = &problem.key_lists {
+            let listed = (0..lists.places()).flat_map(|place| lists.block([0, 0, 0, place]));
+            keys = listed.filter(|key| keys.contains(key)).collect();
+        }
         keys.sort_by(|&a, &b| bias(b).total_cmp(&bias(a)));
         keys.truncate(problem.dynamic_mask.map_or(KEYS, |mask| mask.keep));
         let mut sum = problem.sinks.map_or(0.0, |sinks| f64::from(sinks.float([0])).exp());
@@ -222,6 +226,10 @@ fn run_feature(cpu: &mut Cpu, feature: Feature, rows: usize) -> Features {
         Feature::BlockCache => {
             call.k = Tensor::blocks(&blocks, DType::Q8_0, &[1, 1, KEYS, 68]).unwrap().into()
         }
+        Feature::KeyLists => {
+            (call.key_indices, call.index_block) =
+                (tensor(&[5, -1, 1, 5], &[1, 1, 1, 4]), (rows, 48))
+        }
         Feature::BatchInvariant => call.batch_invariant = true,
         _ => panic!("no request here needs {}", feature.name()),
     }
@@ -231,7 +239,7 @@ fn run_feature(cpu: &mut Cpu, feature: Feature, rows: usize) -> Features {
 #[test]
 fn every_feature_is_served_in_prefill_and_in_decode() {
     for isa in Isa::present() {
-        for &feature in Feature::ALL {
+        for feature in Features::NONE.with(Feature::ALL).with(&[Feature::KeyLists]).iter() {
             for (rows, family) in [(2, Family::Decode), (64, Family::Prefill)] {
                 assert!(run_feature(&mut cpu(isa, "intel"), feature, rows).contains(feature));
                 let used = USED.take();

@@ -101,8 +101,8 @@ impl<'a, V: Vector> Block<'a, V> {
         (self.non_finite, self.has_places) =
             (None, matches!(selection, Selection::Thresholds { .. }));
         let by_all = visible.seen_by_all(tokens.clone());
-        self.seen_whole = self.len == keys.len()
-            && matches!(keys, Keys::Span(span) if by_all.start <= span.start && span.end <= by_all.end);
+        self.seen_whole =
+            self.len == keys.len() && matches!(selection, Selection::All) && keys.lie_in(&by_all);
         if self.seen_whole {
             return;
         }

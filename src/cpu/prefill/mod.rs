@@ -108,8 +108,25 @@ impl<'a, V: Vector> Prefill<'a, V> {
     const PANEL_ROWS: usize = V::TILE_WIDTH * V::LANES;
 
     pub fn new(problem: &'a AttentionProblem, features: Features, target: &Target) -> Result<Self> {
+        Self::with_precision(problem, features, target, problem.precision == Precision::Int8)
+    }
+
+    /// As decode is, whatever the problem's precision.
+    pub fn exact(
+        problem: &'a AttentionProblem,
+        features: Features,
+        target: &Target,
+    ) -> Result<Self> {
+        Self::with_precision(problem, features, target, false)
+    }
+
+    fn with_precision(
+        problem: &'a AttentionProblem,
+        features: Features,
+        target: &Target,
+        int8: bool,
+    ) -> Result<Self> {
         let [q, k, v] = [problem.q, problem.k, problem.v].map(|input| input.values.dtype);
-        let int8 = problem.precision == Precision::Int8;
         let qk = match (q, k) {
             _ if int8 || encode::multiplies_as_stored(problem) => Operands::Int8,
             (DType::Bf16, DType::Bf16) => Operands::Bf16,

@@ -34,7 +34,8 @@ impl<'a> PrefetchQueue<'a> {
 
     pub fn keys_and_values(&mut self, task: &Task, keys: &Keys) {
         let problem = task.sequence.problem;
-        for cache in [&problem.k.values, &problem.v.values] {
+        let caches = [&problem.k.values, &problem.v.values];
+        for cache in &caches[..if problem.value_is_in_key() { 1 } else { 2 }] {
             let (free, mut added) = (&mut self.list[self.waiting.end..], 0);
             let in_streams = keys.len() == BLOCK && free.len() >= BLOCK && self.interleave_streams;
             keys.for_each(
