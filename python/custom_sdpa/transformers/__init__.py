@@ -3,8 +3,10 @@
 from functools import partial
 
 from .._attention import Precision
-from ._forward import NAME, attention_forward
+from ._forward import attention_forward
 from ._masks import make_mask
+from ._models import NAME
+from ._sparse import adapt_indexers
 
 __all__ = ["attention_forward", "register"]
 
@@ -16,4 +18,5 @@ def register(precision: Precision = "exact") -> str:
     name = NAME if precision == "exact" else f"{NAME}_{precision}"
     AttentionInterface.register(name, partial(attention_forward, precision=precision))
     AttentionMaskInterface.register(name, make_mask)
+    adapt_indexers()
     return name

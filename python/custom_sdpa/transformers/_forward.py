@@ -7,10 +7,8 @@ from torch import Tensor
 
 from .._attention import Precision, scaled_dot_product_attention
 from ._masks import pattern_of
-from ._models import masks_for
-
-# transformers takes any name with "sdpa" in it for its own, which lacks sinks and softcap.
-NAME = "custom_attention"
+from ._models import NAME, masks_for
+from ._sparse import Blocks, key_lists
 
 # Models pass on whatever they were called with. These keywords leave the attention as it is.
 _BYSTANDERS = frozenset(
@@ -41,17 +39,30 @@ def attention_forward(
     sinks: Tensor | None = None,
     position_bias: Tensor | None = None,
     indices: Tensor | None = None,
+    block_indices: Blocks | Tensor | None = None,
     precision: Precision = "exact",
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Takes [B,H,S,D] and returns [B,S,H,D], as transformers' attention functions do.
 
-    `s_aux` is a sink for each head, and `sinks` one for each row, [B,H,S,1].
+    `s_aux` is a sink for each head, and `sinks` one for each row, [B,H,S,1]. `indices` are the keys
+    that each row sees, which a sparse model also puts into its mask.
     """
-    # Sparse models put their `indices` into the mask too.
-    _refuse_unknown(module, options | {"indices": indices if attention_mask is None else None})
-    mask, window, start_pos = attention_mask, None, 0
-    if mask is None:
+    # Bare block indices would leave the padding unknown.
+    bare = None if isinstance(block_indices, Blocks) else block_indices
+    _refuse_unknown(module, options | {"block_indices": bare})
+    mask, window, lists, block = attention_mask, None, None, (1, 1)
+    start_pos: int | Tensor = 0
+    if isinstance(block_indices, Blocks):
+        is_causal, start_pos = True, block_indices.start_pos(query.shape[2])
+        if _takes_lists(query, key, value, s_aux):
+            lists, block = block_indices.indices, (1, block_indices.size)
+            mask = block_indices.key_mask(key.shape[2])
+        else:
+            mask = block_indices.as_mask(query.shape[1], key.shape[2])
+    elif indices is not None and (mask is None or _takes_lists(query, key, value, s_aux)):
+        mask, is_causal, lists = None, False, key_lists(indices, key.shape[2])
+    elif mask is None:
         # A single row is a decode step that follows all the keys, and more rows start at key 0 of
         # what may be a longer, static cache.
         is_causal = _is_causal_without_mask(module, is_causal)
@@ -82,6 +93,8 @@ def attention_forward(
         window=window,
         softcap=softcap,
         sinks=s_aux,
+        key_indices=lists,
+        index_block=block,
         precision=precision,
         return_lse=sinks is not None,
     )
@@ -89,6 +102,14 @@ def attention_forward(
         out, lse = out
         out = (out * torch.sigmoid(lse[..., None] - sinks)).to(out.dtype)
     return out.transpose(1, 2).contiguous(), None
+
+
+def _takes_lists(*operands: Tensor | None) -> bool:
+    """Key lists have no backward pass and no ExecuTorch op, where a mask has both."""
+    is_recorded = torch.is_grad_enabled() and any(
+        x is not None and x.requires_grad for x in operands
+    )
+    return not is_recorded and not torch.compiler.is_exporting()
 
 
 def _refuse_unknown(module: torch.nn.Module, options: dict[str, Any]) -> None:

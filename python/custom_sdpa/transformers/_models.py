@@ -10,6 +10,9 @@ from typing import Any, Literal
 
 import torch
 
+# transformers takes any name with "sdpa" in it for its own, which lacks sinks and softcap.
+NAME = "custom_attention"
+
 _TESTS_FOR_SDPA = re.compile(r"""_attn_implementation\b.*["']sdpa["']""")
 _TESTS_FOR_FLASH = re.compile(r"is_flash_attention_requested|_attn_implementation\b.*flash")
 # Their convolutions carry what attention gives a padding token into the real ones.

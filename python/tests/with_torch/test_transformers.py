@@ -126,9 +126,10 @@ SAMPLE = {
         "inkling2_text",  # It has a sink for each row.
         "gemma4_text",  # It slices its queries.
         "deepseek_v32",  # It passes `indices` beside its mask.
+        "minimax_m3_vl_text",  # It passes `block_indices`, and no mask.
     ),
     model_sweep.OWN: ("bloom", "mpnet"),
-    model_sweep.REFUSED: ("minimax_m3_vl_text",),
+    model_sweep.REFUSED: ("gpt_neo",),
 }
 
 
@@ -139,6 +140,65 @@ SAMPLE = {
 def test_a_model_matches_eager_or_is_refused(model_type, verdict):
     found, details = model_sweep.judge(model_type)
     assert found == verdict, details
+
+
+@pytest.fixture
+def listed(monkeypatch):
+    """The block of each call that reaches the library with key lists, and whether it has a mask."""
+    seen = []
+
+    def record(*arguments, **options):
+        if options["key_indices"] is not None:
+            seen.append((options["index_block"], arguments[3] is not None))
+        return custom_sdpa.scaled_dot_product_attention(*arguments, **options)
+
+    monkeypatch.setattr(_forward, "scaled_dot_product_attention", record)
+    return seen
+
+
+def tiny(model_type, device, **changes):
+    model_class = getattr(transformers, model_sweep.MODELS[model_type])
+    config = model_sweep.shrunk(model_class.config_class(), 4, changes)
+    return model_sweep.build(model_class, config, "eager").to(device)
+
+
+SPARSE = {
+    "deepseek_v32": ({"num_key_value_heads": 4, "head_dim": 8}, (1, 1)),
+    "minimax_m3_vl_text": ({"index_n_heads": 2}, (1, 4)),
+}
+
+
+@pytest.mark.parametrize("padding", [0, 6])
+@pytest.mark.parametrize("model_type", SPARSE)
+def test_a_sparse_model_passes_its_indices(device, listed, model_type, padding):
+    changes, block = SPARSE[model_type]
+    mask = torch.ones(2, 30, dtype=torch.long, device=device)
+    mask[0, :padding] = 0
+    tokens = torch.randint(3, 100, mask.shape, device=device)
+    assert_same_logits(tiny(model_type, device, **changes), tokens, mask)
+    assert set(listed) == {(block, block != (1, 1) and padding > 0)}
+
+
+@pytest.mark.parametrize("model_type", SPARSE)
+def test_a_sparse_model_trains_through_its_mask(listed, model_type):
+    model, tokens = tiny(model_type, "cpu", **SPARSE[model_type][0]), torch.randint(3, 100, (2, 20))
+    mask = (torch.arange(20) >= torch.tensor([[0], [6]])).long()
+
+    @torch.enable_grad()
+    def gradient():
+        loss = model(tokens, attention_mask=mask).logits[mask.bool()].square().mean()
+        return torch.autograd.grad(loss, model.get_input_embeddings().weight)[0]
+
+    expected, actual = built_in_and_ours(model, gradient)
+    assert_close(actual, expected, 1e-4)
+    assert not listed
+
+
+def test_gemma4_with_global_heads_of_512(device):
+    model = tiny("gemma4_text", device, global_head_dim=512)
+    assert 512 in {layer.self_attn.head_dim for layer in model.model.layers}
+    tokens = torch.randint(3, 100, (2, 30), device=device)
+    assert_same_logits(model, tokens, torch.ones_like(tokens))
 
 
 @pytest.fixture
@@ -183,7 +243,7 @@ def test_an_unknown_keyword_is_an_error_if_it_holds_a_value():
     q = torch.randn(1, 2, 6, 8)
     attend = partial(custom_sdpa.transformers.attention_forward, torch.nn.Identity(), q, q, q, None)
     assert torch.equal(attend(novelty=None, output_attentions=False)[0], attend()[0])
-    for name in "novelty", "indices", "output_attentions":
+    for name in "novelty", "block_indices", "output_attentions":
         with pytest.raises(NotImplementedError, match=name):
             attend(**{name: q})
 
