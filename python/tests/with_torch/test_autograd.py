@@ -24,6 +24,7 @@ USES = {
     "v_scales": (Q, lambda x: sdpa(x, K, K.to(torch.int8), v_scales=0.5)),
     "k_format": (WIDE, lambda x: sdpa(WIDE, BLOCKS, x, k_format="q8_0")),
     "page_table": (Q, lambda x: sdpa(x, K, K, page_table=torch.zeros(1, 1, dtype=torch.int32))),
+    "key_indices": (Q, lambda x: sdpa(x, K, K, key_indices=[[[[1, 0]]]], index_block=(99, 1))),
     "precision": (Q, lambda x: sdpa(x, K, K, precision="int8", return_lse=True)[1]),
     "append": (Q, appended),
 }

@@ -39,6 +39,8 @@ def op_samples(device):
     wide = {"key": randn(2, 2, 9, 32), "value": randn(2, 2, 9, 32)}
     custom_sdpa.append(*wide.values(), *blocks, **formats)
     out, lse = OPS.attention(q, k, v, sinks=q[0, :, 0, 0], return_lse=True)
+    lists = {"key_indices": integers([2, -1, 0]).repeat(2, 1, 3, 1)}
+    lists |= {"index_block_rows": 2, "index_block_keys": 4}
     results = {"grad_out": -out, "grad_lse": None, "out": out, "lse": lse}
     backward = results | operands | {"wanted": [False, True, False], "sinks": q[0, :, 0, 0]}
     return ({"attention_backward": backward} if device == "cpu" else {}) | {
@@ -47,6 +49,8 @@ def op_samples(device):
         "attention": operands | {"attn_mask": randn(5, 9), "is_causal": True, "start_pos": 4},
         "attention lengths": operands | {"kv_lens": integers([3, 9]), "return_lse": True},
         "attention 8-bit": bytes_ | {"out_dtype": torch.float16},
+        "attention lists": operands | lists | {"shared_prefix": 0},
+        "append latent": tokens | caches | {"value": None, "value_cache": None},
         "append": tokens | caches | {"start_pos": 2},
         "append 8-bit": tokens | quantized | {"start_positions": integers([0, 6])},
         "merge": {"outs": [q, randn(2, 4, 5, 16)], "lses": [randn(2, 4, 5), randn(2, 4, 5)]},

@@ -1,4 +1,4 @@
-"""The context-parallel example and the comparison, run as a user runs them."""
+"""The examples and the comparison, run as a user runs them."""
 
 import json
 import os
@@ -34,6 +34,12 @@ def test_context_parallel_on_gloo():
 @pytest.mark.usefixtures("cuda")
 def test_context_parallel_on_nccl():
     assert "(nccl)" in run_context_parallel("gpu")
+
+
+def test_the_latent_decode_example():
+    result = run("examples.latent_decode")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "of the expanded form" in result.stdout
 
 
 def compare(folder, *arguments, **environment):
