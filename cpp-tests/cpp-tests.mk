@@ -25,7 +25,7 @@ OPTIMISE := -O0
 $(SUPPORT): OPTIMISE := -O2
 $(OBJECTS)/cpp-tests/support/reference.o: OPTIMISE := -O3
 $(BENCH): | bench-tools
-$(OBJECTS)/cpp-tests/bench/session.o: OPTIMISE := -O1
+$(addprefix $(OBJECTS)/cpp-tests/bench/,gradients.o inputs.o session.o): OPTIMISE := -O1
 
 $(OBJECTS)/%.o: %.cc
 	@mkdir -p $(@D)

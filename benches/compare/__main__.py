@@ -16,10 +16,11 @@ from pathlib import Path
 from . import chart, machine, report
 from .bench import IMPLEMENTATIONS, PEERS
 from .case import Case
+from .floor import FLOOR
 from .placement import CPUS
 from .results import Results, Row
 from .runner import Effort, Runner
-from .suites import SUITES, WORKLOADS, Workload
+from .suites import BACKWARD_SUITES, SUITES, WORKLOADS, Workload
 from .worker import WorkerError
 
 EFFORT = {
@@ -69,6 +70,7 @@ def parse_arguments() -> argparse.Namespace:
         ("--dtype", ("f32", "f16", "bf16")),
     ):
         add(flag, type=list_of(choices), metavar="A,B", help=f"some of {', '.join(choices)}")
+    add("--backward", action="store_true", help="check and time the backward pass alone")
     add("--case", type=pattern, default="", metavar="REGEX", help="cases whose name matches")
     add("--preset", choices=("quick", "full"), default="quick", help="full: more of everything")
     add("--threads", type=positive, default=len(CPUS), help="on the CPU")
@@ -96,11 +98,14 @@ def thread_counts(workload: Workload, options: argparse.Namespace) -> list[int]:
 def chosen_cases(options: argparse.Namespace) -> list[tuple[str, Workload, Case]]:
     """Every suite's first type comes before any other, for the sake of a run that is cut short."""
     full = options.preset == "full"
+    named = options.suite or (BACKWARD_SUITES if options.backward else SUITES)
     suites: dict[Workload, str] = {}
-    for suite, workload in product(options.suite or SUITES, WORKLOADS):
+    for suite, workload in product(named, WORKLOADS):
         on_device = not options.device or workload.device in options.device
         if suite in workload.suites and on_device and (full or workload.quick):
-            suites.setdefault(workload, suite)
+            case = replace(workload.case, backward=workload.case.backward or options.backward)
+            if case.has_gradients or not case.backward:
+                suites.setdefault(replace(workload, case=case), suite)
     ranked = [
         (rank, (suite, workload, replace(workload.case, dtype=dtype, threads=threads)))
         for workload, suite in suites.items()
@@ -150,7 +155,10 @@ def run(options: argparse.Namespace, runner: Runner, results: Results) -> None:
             if workload.device in IMPLEMENTATIONS[name].devices
             and (options.impl or name not in workload.left_out)
         ]
-        timings = runner.run(workload.device, case, names, effort_on(workload.device, options))
+        effort = effort_on(workload.device, options)
+        timings = runner.run(workload.device, case, names, effort)
+        if workload.has_floor:
+            timings[FLOOR] = runner.floor_of(case, effort)
         row = Row(suite, workload.group, case, timings)
         results.rows.append(row)
         results.absent |= runner.absent

@@ -19,6 +19,7 @@ DTYPES = {
     torch.int32: 3,
     torch.float16: 5,
     torch.float32: 6,
+    torch.bool: 11,
     torch.bfloat16: 15,
     torch.float8_e4m3fn: 24,
 }
@@ -88,7 +89,8 @@ class PreparedCall:
     def __init__(self, given: dict[str, Any]) -> None:
         """`given` holds the Python function's keyword arguments."""
         self._given = given  # keeps the tensors alive
-        self._out = torch.empty_like(given["query"])
+        query, value = given["query"], given["value"]
+        self._out = query.new_empty(*query.shape[:-1], value.shape[-1])
         args = Arguments(ctypes.sizeof(Arguments), CAUSAL if given["is_causal"] else 0)
         for name, value in (given | {"out": self._out}).items():
             if isinstance(value, Tensor):

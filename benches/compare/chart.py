@@ -12,6 +12,7 @@ CHARTED_SUITES = ("cache", "long", "decode")
 LEGEND = {
     "executorch": ("ExecuTorch", "#b9c0c9"),
     "flash2": ("FlashAttention-2", "#b9c0c9"),
+    "flash4": ("FlashAttention-4", "#8fb4d9"),
     "ggml": ("ggml", "#9cc4a4"),
     "onnxruntime": ("ONNX Runtime", "#8fb4d9"),
     "pytorch": ("PyTorch", "#4d6a8a"),
@@ -42,7 +43,8 @@ def draw_panel(axes: Any, rows: list[Row]) -> None:
     shared = [word for word in words[0] if all(word in others for others in words)]
     labels = ["\n".join(word for word in case if word not in shared) for case in words]
     axes.set_xticks(range(len(rows)), labels, fontsize=7)
-    axes.set_title(f"{'Decode' if first.is_decode else 'Prefill'}: {' '.join(shared)}", loc="left")
+    kind = "Training" if first.backward else "Decode" if first.is_decode else "Prefill"
+    axes.set_title(f"{kind}: {' '.join(shared)}", loc="left")
     axes.set_ylabel(unit)
     axes.margins(x=0.01, y=0.25)
     axes.spines[["top", "right"]].set_visible(False)

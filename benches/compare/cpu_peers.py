@@ -24,7 +24,7 @@ def bind_pytorch(case: Case, inputs: Inputs) -> Call:
     elif case.causal and case.rows > 1:
         hidden = torch.full((case.rows, case.keys), -math.inf, dtype=inputs.q.dtype)
         options["attn_mask"] = hidden.triu(case.start_pos + 1)
-    k, v = inputs.k[:, :, : case.keys], inputs.v[:, :, : case.keys]
+    k, v = inputs.used_cache(case)
     return Call(partial(scaled_dot_product_attention, inputs.q, k, v, **options))
 
 
@@ -112,7 +112,7 @@ def bind_onnxruntime(case: Case, inputs: Inputs) -> Call:
 
 
 def plain_unless(dtype: str, case: Case) -> Case | None:
-    return None if case.dtype == dtype else case.plain()
+    return None if case.dtype == dtype or case.backward or case.value_size else case.plain()
 
 
 PEERS = [

@@ -61,7 +61,9 @@ def bind(case: Case, inputs: Inputs) -> Call:
 
     def by_head(tensor: Tensor, dtype: str) -> int:
         batch, tokens, heads, _ = tensor.shape
-        node = copy(tensor, dtype, case.head_size, heads, tokens, batch)
+        node = copy(
+            tensor, dtype, case.v_size if tensor is v else case.head_size, heads, tokens, batch
+        )
         return function("permute", c_void_p, c_void_p, *[c_int] * 4)(context, node, 0, 2, 1, 3)
 
     cache_type = case.cache_dtype or case.dtype
@@ -74,7 +76,10 @@ def bind(case: Case, inputs: Inputs) -> Call:
     backend = function("backend_cpu_init")()
     function("backend_cpu_set_n_threads", c_void_p, c_int)(backend, case.threads)
     compute = function("backend_graph_compute", c_void_p, c_void_p)
-    out = memory[data_of(result) - memory.data_ptr() :][: q.nbytes].view(q.dtype).view(q.shape)
+    shape = torch.Size([*q.shape[:3], case.v_size])
+    out = (
+        memory[data_of(result) - memory.data_ptr() :][: 4 * shape.numel()].view(q.dtype).view(shape)
+    )
 
     def run() -> Tensor:
         compute(backend, graph)
@@ -83,7 +88,9 @@ def bind(case: Case, inputs: Inputs) -> Call:
     return Call(run, lambda out: out.transpose(1, 2))
 
 
-def takes(case: Case) -> Case:
+def takes(case: Case) -> Case | None:
+    if case.backward:
+        return None
     if case.cache_dtype not in BLOCK_BYTES:
         return case.plain()
     return replace(case.plain(), cache_dtype=case.cache_dtype, precision=case.precision)

@@ -1,4 +1,4 @@
-"""FlashAttention-2, cuDNN, FlexAttention and the f32 kernel, as PyTorch ships them."""
+"""FlashAttention-2, cuDNN, FlexAttention and the f32 kernel from PyTorch, and FlashAttention-4."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from .case import Case
 from .implementation import Call, Implementation
 from .inputs import Inputs
+
+LARGEST_HEAD_SIZE = 256
 
 
 def bind_backend(backend: SDPBackend, case: Case, inputs: Inputs) -> Call:
@@ -54,19 +56,51 @@ def bind_flex(case: Case, inputs: Inputs) -> Call:
     return Call(partial(compiled, inputs.q, inputs.k, inputs.v, **options))
 
 
+def bind_flash4(deterministic: bool, case: Case, inputs: Inputs) -> Call:
+    from flash_attn.cute import flash_attn_func
+
+    q, k, v = (tensor.transpose(1, 2) for tensor in (inputs.q, inputs.k, inputs.v))
+
+    def run() -> Tensor:
+        out: Tensor = flash_attn_func(q, k, v, causal=case.causal, deterministic=deterministic)[0]
+        return out
+
+    return Call(run, lambda out: out.transpose(1, 2))
+
+
+def fits_pytorch(case: Case) -> bool:
+    """Its causality aligns row 0 with key 0, and a mask in its place would be a slower kernel."""
+    aligned = not case.causal or case.start_pos == 0 or case.rows == 1
+    return aligned and case.head_size <= LARGEST_HEAD_SIZE
+
+
+def flash2_takes(case: Case) -> Case | None:
+    return case if case.dtype != "f32" and case == case.plain() and fits_pytorch(case) else None
+
+
 def cudnn_takes(case: Case) -> Case | None:
-    return None if case.dtype == "f32" else replace(case.plain(), bias=case.bias)
+    fits = case.dtype != "f32" and fits_pytorch(case)
+    return replace(case.plain(), bias=case.bias) if fits else None
+
+
+def flash4_takes(case: Case) -> Case | None:
+    fits = case.dtype != "f32" and case.head_size <= LARGEST_HEAD_SIZE and not case.top_left
+    return case if fits and case == case.plain() else None
 
 
 PEERS = [
     Implementation(
-        "flash2",
-        ("cuda",),
-        lambda case: case if case.dtype != "f32" and case == case.plain() else None,
-        partial(bind_backend, SDPBackend.FLASH_ATTENTION),
+        "flash2", ("cuda",), flash2_takes, partial(bind_backend, SDPBackend.FLASH_ATTENTION)
     ),
     Implementation(
         "cudnn", ("cuda",), cudnn_takes, partial(bind_backend, SDPBackend.CUDNN_ATTENTION)
+    ),
+    Implementation("flash4", ("cuda",), flash4_takes, partial(bind_flash4, False)),
+    Implementation(
+        "flash4-deterministic",
+        ("cuda",),
+        lambda case: flash4_takes(case) if case.backward else None,
+        partial(bind_flash4, True),
     ),
     Implementation(
         "flex",

@@ -1,4 +1,4 @@
-"""Gaussian inputs for a case, and the check of an output against an f64 reference."""
+"""Gaussian inputs for a case."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .case import BLOCK_BYTES, BLOCK_VALUES, Case
+from .pages import Pages
 
 DTYPES = {
     "f32": torch.float32,
@@ -18,14 +19,11 @@ DTYPES = {
     "fp8": torch.float8_e4m3fn,
 }
 LARGEST_CODE = {"int8": 127, "fp8": 448}
-RELATIVE_L2_BOUND = {"f32": 1e-5, "f16": 1e-3, "bf16": 6e-3}
-RELATIVE_L1_BOUND = {"int8": 0.03, "int8+fp8": 0.04, "fp8": 0.065}
-SAMPLED_ROWS = 24
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """Contiguous [B,H,S,D] tensors. K and V have all the slots of the cache."""
+    """[B,H,S,D] tensors, contiguous but for a latent V. K and V have all the cache's slots."""
 
     q: Tensor
     k: Tensor
@@ -33,39 +31,94 @@ class Inputs:
     k_scale: Tensor | None = None
     v_scale: Tensor | None = None
     bias: Tensor | None = None
+    mask: Tensor | None = None
     key_scores: Tensor | None = None
+    key_indices: Tensor | None = None
+    pages: Pages | None = None
+    grad_out: Tensor | None = None
 
-    def with_cache_copied(self) -> Inputs:
-        return replace(self, k=self.k.clone(), v=self.v.clone())
+    def with_cache_copied(self, case: Case) -> Inputs:
+        if self.pages is not None:
+            return self  # each call of `pools` copies
+        k = self.k.clone()
+        return replace(self, k=k, v=k[..., : case.v_size] if case.latent else self.v.clone())
+
+    def used_cache(self, case: Case) -> tuple[Tensor, Tensor]:
+        """K and V without their spare slots. Autograd would copy the gradient of any slice."""
+        if self.k.shape[2] == case.keys:
+            return self.k, self.v
+        return self.k[:, :, : case.keys], self.v[:, :, : case.keys]
+
+    def pools(self, case: Case) -> tuple[Tensor, Tensor]:
+        """New pools with the pages of K and V."""
+        assert self.pages is not None
+        k = self.pages.pool(self.k)
+        return k, k[..., : case.v_size] if case.latent else self.pages.pool(self.v)
 
 
 def make_inputs(case: Case, device: str) -> Inputs:
     generator = torch.Generator(device).manual_seed(0)
+    slots = max(case.slots, case.keys, case.longest)
 
     def gaussian(*shape: int, dtype: torch.dtype = DTYPES[case.dtype]) -> Tensor:
         return torch.randn(shape, generator=generator, device=device).to(dtype)
 
-    def cache() -> tuple[Tensor, Tensor | None]:
-        slots = max(case.slots, case.keys, case.longest)
-        shape = (case.batch, case.kv_heads, slots, case.head_size)
-        values = torch.empty(shape, dtype=DTYPES[case.dtype], device=device)
-        values[:, :, : case.keys] = gaussian(*shape[:2], case.keys, case.head_size)
+    def cache(size: int) -> tuple[Tensor, Tensor | None]:
+        shape = (case.batch, case.kv_heads, slots, size)
+        values = torch.zeros(shape, dtype=DTYPES[case.dtype], device=device)
+        values[:, :, : case.keys] = gaussian(*shape[:2], case.keys, size)
         if case.longest:
             values[0] = gaussian(*shape[1:])
+        values[1:, :, : case.shared_prefix] = values[0, :, : case.shared_prefix]
         if case.cache_dtype in BLOCK_BYTES:
             return encode_blocks(values, case.cache_dtype), None
-        return quantize(values, case.cache_dtype) if case.cache_dtype else (values, None)
+        return quantize(values, case) if case.cache_dtype else (values, None)
 
-    q = gaussian(case.batch, case.q_heads, case.rows, case.head_size)
-    (k, k_scale), (v, v_scale) = cache(), cache()
-    bias = gaussian(case.batch, case.q_heads, case.rows, case.keys) if case.bias else None
-    scores = gaussian(*k.shape[:2], case.keys, dtype=torch.float32) if case.keep else None
-    return Inputs(q, k, v, k_scale, v_scale, bias, scores)
+    rows = case.batch, case.q_heads, case.rows
+    q, (k, k_scale) = gaussian(*rows, case.head_size), cache(case.head_size)
+    v, v_scale = (k[..., : case.v_size], k_scale) if case.latent else cache(case.v_size)
+    return Inputs(
+        q,
+        k,
+        v,
+        k_scale,
+        v_scale,
+        bias=gaussian(*rows, case.keys) if case.bias else None,
+        mask=make_mask(case, device) if case.pattern else None,
+        key_scores=gaussian(*k.shape[:2], case.keys, dtype=torch.float32) if case.keep else None,
+        key_indices=make_lists(case, generator) if case.listed else None,
+        pages=Pages.shuffled(case, slots, generator) if case.page_size else None,
+        grad_out=gaussian(*rows, case.v_size) if case.backward else None,
+    )
 
 
-def quantize(values: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
-    scale = values.abs().amax(-1, keepdim=True).float() / LARGEST_CODE[dtype]
-    codes = (values / scale).clamp(-LARGEST_CODE[dtype], LARGEST_CODE[dtype])
+def make_mask(case: Case, device: str) -> Tensor:
+    """[B, 1, rows or 1, keys]. In a tree, row r is a child of row (r - 1) / 2."""
+    keys = torch.arange(case.keys, device=device)
+    mask = keys >= torch.tensor(case.paddings, device=device)[:, None, None, None]
+    if case.causal:
+        mask = mask & (keys <= case.start_pos + torch.arange(case.rows, device=device)[:, None])
+    if case.pattern == "tree":
+        ancestors = torch.eye(case.rows, dtype=torch.bool)
+        for row in range(1, case.rows):
+            ancestors[row] |= ancestors[(row - 1) // 2]
+        mask[..., case.start_pos :] = ancestors.to(device)
+    return mask
+
+
+def make_lists(case: Case, generator: torch.Generator) -> Tensor:
+    """[B, Hkv, lists, listed]: distinct blocks in a random order, as a top-k leaves them."""
+    lists, blocks = math.ceil(case.rows / case.list_rows), case.keys // case.list_keys
+    shape = case.batch, case.kv_heads, lists, blocks
+    scores = torch.rand(shape, generator=generator, device=generator.device)
+    return scores.topk(case.listed).indices.int()
+
+
+def quantize(values: Tensor, case: Case) -> tuple[Tensor, Tensor]:
+    dtype, largest = case.cache_dtype, LARGEST_CODE[case.cache_dtype]
+    scale = values.abs().amax((0, 1, 2, 3) if case.one_scale else 3, keepdim=True).float() / largest
+    scale = scale.clamp(min=torch.finfo().tiny)
+    codes = (values / scale).clamp(-largest, largest)
     return (codes.round() if dtype == "int8" else codes).to(DTYPES[dtype]), scale
 
 
@@ -91,53 +144,3 @@ def decode_blocks(rows: Tensor, block_format: str) -> Tensor:
         codes = torch.cat([packed & 15, packed >> 4], -1).double() - 8
     values: Tensor = codes * scale
     return values.flatten(-2)
-
-
-def reference(case: Case, inputs: Inputs, sequence: int, kv_head: int, rows: Tensor) -> Tensor:
-    """[group, rows, D]: attention in f64 for the query heads of one KV head."""
-    length = case.lengths[sequence]
-    group = case.q_heads // case.kv_heads
-    heads = slice(kv_head * group, (kv_head + 1) * group)
-
-    def dequantized(cache: Tensor, scale: Tensor | None) -> Tensor:
-        if case.cache_dtype in BLOCK_BYTES:
-            return decode_blocks(cache[sequence, kv_head, :length], case.cache_dtype)
-        values = cache[sequence, kv_head, :length].float().double()
-        return values if scale is None else values * scale[sequence, kv_head, :length]
-
-    k, v = dequantized(inputs.k, inputs.k_scale), dequantized(inputs.v, inputs.v_scale)
-    scores = inputs.q[sequence, heads][:, rows].double() @ k.T / math.sqrt(case.head_size)
-    if case.softcap:
-        scores = case.softcap * torch.tanh(scores / case.softcap)
-    if inputs.bias is not None:
-        scores += inputs.bias[sequence, heads][:, rows]
-
-    behind = (rows + case.start_pos)[:, None] - torch.arange(length, device=rows.device)
-    visible = behind >= 0 if case.causal else torch.ones_like(behind, dtype=torch.bool)
-    if case.window:
-        visible &= behind < case.window
-    if inputs.key_scores is not None:
-        key_scores = inputs.key_scores[sequence, kv_head]
-        best_first = key_scores.argsort(descending=True, stable=True)
-        ranked = visible[:, best_first]
-        visible[:, best_first] = ranked & (ranked.cumsum(-1) <= case.keep)
-        scores += key_scores
-    return scores.masked_fill(~visible, -math.inf).softmax(-1) @ v
-
-
-def error_and_bound(case: Case, inputs: Inputs, out: Tensor) -> tuple[float, float]:
-    """The relative error over rows spread across the first and the last KV head."""
-    count = min(case.rows, SAMPLED_ROWS)
-    rows = torch.tensor(
-        [i * (case.rows - 1) // max(count - 1, 1) for i in range(count)], device=out.device
-    )
-    grouped = out.unflatten(1, (case.kv_heads, -1))
-    corners = ((0, 0), (case.batch - 1, case.kv_heads - 1))
-    expected = torch.stack([reference(case, inputs, *corner, rows) for corner in corners])
-    difference = torch.stack([grouped[corner][:, rows] for corner in corners]).double() - expected
-    if case.precision == "exact":
-        error, bound = difference.norm() / expected.norm(), RELATIVE_L2_BOUND[case.dtype]
-    else:
-        error = difference.abs().sum() / expected.abs().sum()
-        bound = RELATIVE_L1_BOUND[case.precision]
-    return float(error) if out.isfinite().all() else math.inf, bound

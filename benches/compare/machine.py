@@ -35,7 +35,7 @@ def describe_host() -> dict[str, str]:
         if line.startswith("model name"):
             cpu = line.partition(":")[2].strip()
     described = {"CPU": f"{cpu} ({torch.backends.cpu.get_cpu_capability()})"}
-    for package in ("torch", "executorch", "onnxruntime"):
+    for package in ("torch", "executorch", "onnxruntime", "flash-attn-4", "flashinfer-python"):
         with suppress(metadata.PackageNotFoundError):
             described[package] = metadata.version(package)
     return described
@@ -102,9 +102,9 @@ def gpu_ceiling(bench: Bench, steady: float) -> Ceiling:
 
     a, b = torch.randn(2, MATRIX_SIZE, MATRIX_SIZE, dtype=torch.bfloat16, device="cuda")
     memory = torch.randn(GPU_READ_BYTES // 4, device="cuda")
-    product = GraphTimer([lambda: a @ b.T])
+    product = GraphTimer([lambda: [a @ b.T]])
     flops = 2e6 * MATRIX_SIZE**3 / product.microseconds(max(steady, 0.01), warm_up=steady)
-    read = GraphTimer([memory.sum])
+    read = GraphTimer([lambda: [memory.sum()]])
     read_bytes = 1e6 * GPU_READ_BYTES / min(read.microseconds(0.01) for _ in range(ATTEMPTS))
     bench.clear()
     return Ceiling(0, flops, read_bytes)

@@ -15,11 +15,17 @@ TITLES = {
     "executorch": "ExecuTorch",
     "fastest peer": "the fastest peer",
     "flash2": "FlashAttention-2",
+    "flash4": "FlashAttention-4",
+    "flash4-deterministic": "FlashAttention-4, deterministic",
+    "flashinfer": "FlashInfer",
+    "flashinfer-fa3": "FlashInfer's fa3",
+    "floor": "the floor",
     "flex": "FlexAttention",
     "ggml": "ggml",
     "onnxruntime": "ONNX Runtime",
     "ours-bshd": "our [B,S,H,D]",
     "ours-plain": "our dense",
+    "ours-unshared": "our unshared",
     "pytorch": "PyTorch",
     "pytorch-f32": "PyTorch's f32",
 }
@@ -47,14 +53,12 @@ def our_rate(row: Row, ceilings: list[Ceiling]) -> str:
     microseconds = row.time("ours")
     if microseconds is None:
         return ""
-    case = row.case
-    rate = 1e6 * (case.cache_bytes if case.is_decode else case.flops) / microseconds
-    text = format_bytes(rate) if case.is_decode else format_flops(rate)
+    case, reads = row.case, row.case.is_bound_by_memory
+    rate = 1e6 * (case.cache_bytes if reads else case.flops) / microseconds
+    text = format_bytes(rate) if reads else format_flops(rate)
     for ceiling in ceilings:
         if ceiling.threads == case.threads:
-            return (
-                f"{text} ({rate / (ceiling.read_bytes if case.is_decode else ceiling.flops):.0%})"
-            )
+            return f"{text} ({rate / (ceiling.read_bytes if reads else ceiling.flops):.0%})"
     return text
 
 
@@ -104,11 +108,15 @@ def mean_and_worst(rows: list[Row], over: str, of: str) -> list[str]:
     return [mean, format_ratio(min(speedups)) if len(speedups) > 1 else ""]
 
 
+def type_and_pass(row: Row) -> str:
+    return f"{row.case.dtype}, backward" if row.case.backward else row.case.dtype
+
+
 def summary_lines(rows: list[Row]) -> dict[str, list[Row]]:
     """Each suite in each type, and then its groups. Cases with features have no common mean."""
     lines: dict[str, list[Row]] = {}
-    for suite, dtype in product(suites(rows), dict.fromkeys(row.case.dtype for row in rows)):
-        alike = [row for row in rows if (row.suite, row.case.dtype) == (suite, dtype)]
+    for suite, dtype in product(suites(rows), dict.fromkeys(map(type_and_pass, rows))):
+        alike = [row for row in rows if (row.suite, type_and_pass(row)) == (suite, dtype)]
         if alike and all(row.case == row.case.plain() or not row.group for row in alike):
             lines[f"`{suite}`, {dtype}"] = alike
         for row in alike:

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from .case import Case
+from .floor import FLOOR
 
 
 @dataclass
@@ -40,7 +41,7 @@ class Row:
         times = [
             timing.microseconds
             for name, timing in self.timings.items()
-            if timing.microseconds and not timing.plainer and not name.startswith("ours")
+            if timing.microseconds and not timing.plainer and not name.startswith(("ours", FLOOR))
         ]
         return min(times, default=None)
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+from . import floor
 from .bench import IMPLEMENTATIONS, Bench
 from .case import Case
 from .results import Timing
@@ -30,6 +31,7 @@ class Runner:
         self._workers: dict[tuple[str, int], Worker] = {}
         # The dense calls that several cases are compared with are timed steadily only once.
         self._steady_baselines: dict[tuple[str, Case], Timing] = {}
+        self._floor: floor.Floor | None = None
         self.absent: dict[str, str] = {}
 
     def worker(self, device: str, name: str = "", threads: int = 0) -> Worker:
@@ -72,6 +74,18 @@ class Runner:
             with suppress(WorkerError):
                 worker.ask(Bench.clear)
         return timings
+
+    def floor_of(self, case: Case, effort: Effort) -> Timing:
+        """The floor's rates are measured when they are first needed."""
+        if self._floor is None:
+            times = []
+            for yardstick in (floor.DECODE, floor.PREFILL):
+                timing = self.run("cuda", yardstick, ["ours"], effort).get("ours", Timing("absent"))
+                if timing.microseconds is None:
+                    return timing
+                times.append(timing.microseconds)
+            self._floor = floor.Floor(*times)
+        return Timing(microseconds=self._floor.microseconds(case))
 
     def _time(
         self,

@@ -19,7 +19,7 @@ LIST_FIELDS = {"cases", "variants", "dtypes", "left_out"}
 # What says where and how a case runs, and not what it computes.
 PLAN_FIELDS = LIST_FIELDS | {
     *("suite", "also_in", "group", "name", "label", "device", "quick", "compare"),
-    *("all_layouts", "gemm", "each_thread_count", "compare_only"),
+    *("all_layouts", "gemm", "each_thread_count", "compare_only", "floor"),
 }
 
 
@@ -32,6 +32,7 @@ class Workload:
     dtypes: tuple[str, ...]  # the quick preset takes the first alone
     quick: bool
     each_thread_count: bool
+    has_floor: bool
     left_out: tuple[str, ...]  # implementations that run only when they are named
 
 
@@ -55,6 +56,7 @@ def workload(given: Fields) -> Workload:
         dtypes=tuple(given["dtypes"]),
         quick=given.get("quick", True),
         each_thread_count=given.get("each_thread_count", False),
+        has_floor=given.get("floor", False),
         left_out=tuple(given.get("left_out", ())),
     )
 
@@ -68,4 +70,5 @@ WORKLOADS = [
     for given in expand(case, variant)
     if given.get("compare", True)
 ]
+BACKWARD_SUITES = ["training", "grid", "long"]
 SUITES = list(dict.fromkeys(each.suites[0] for each in WORKLOADS))

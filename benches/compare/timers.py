@@ -10,13 +10,14 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-Run = Callable[[], Tensor]
+# Returns the output, or the gradients.
+Run = Callable[[], Sequence[Tensor]]
 
 
 class ClockTimer:
     def __init__(self, run: Run) -> None:
         self._run = run
-        self.out = run()
+        self.results = run()
 
     def microseconds(self, seconds: float) -> float:
         """The median of the calls that fit in `seconds`, after half have warmed the caches."""
@@ -43,10 +44,11 @@ class GraphTimer:
         self._graph.capture_begin()
         try:
             for run in runs:
-                self.out = run()
+                self.results = run()
         finally:
             self._graph.capture_end()
-        self.out.fill_(math.nan)
+        for result in self.results:
+            result.fill_(math.nan)
         self._graph.replay()  # the first replay also uploads the graph
         self._replay_seconds = self._time(1)
 

@@ -5,7 +5,9 @@
 #include <fstream>
 #include <iostream>
 #include <set>
+#include <utility>
 
+#include "bench/gradients.h"
 #include "bench/results_file.h"
 #include "bench/safetensors.h"
 #include "bench/session.h"
@@ -56,7 +58,8 @@ std::vector<Workload> Select(const Settings& settings) {
     workload.all_layouts = workload.gemm = true;
     return {workload};
   }
-  const Names suites = settings.suites.empty() ? Names{"cache"} : settings.suites;
+  const Names by_default = settings.backward ? Names{"training", "grid", "long"} : Names{"cache"};
+  const Names suites = settings.suites.empty() ? by_default : settings.suites;
   const bool quick = settings.quick.value_or(settings.suites.empty() && settings.filter.empty());
   std::vector<Workload> chosen;
   std::set<const Workload*> taken;
@@ -72,6 +75,25 @@ std::vector<Workload> Select(const Settings& settings) {
     throw std::invalid_argument(
         Text("no case of ", List(suites), " has '", settings.filter, "' in its name; see --list"));
   return chosen;
+}
+
+// The backward pass of each variant that has one.
+std::vector<Workload> Backward(const std::vector<Workload>& workloads) {
+  std::vector<Workload> kept;
+  for (Workload workload : workloads) {
+    for (Variant& variant : std::exchange(workload.variants, {})) {
+      if (variant.operation == Operation::kAttention) variant.operation = Operation::kBackward;
+      if (variant.operation == Operation::kBackward && HasGradients(variant.spec))
+        workload.variants.push_back(variant);
+    }
+    if (!workload.variants.empty()) kept.push_back(workload);
+  }
+  if (kept.empty()) {
+    throw std::invalid_argument(
+        "--backward takes none of these cases: pages, key lists and 8-bit caches or modes have no "
+        "gradients, and --keep is not checked beside --window");
+  }
+  return kept;
 }
 
 struct Outcome {
@@ -109,8 +131,8 @@ Outcome Main(const Settings& settings) {
   const ResultsFile file(settings);
   const bool has_tensors = !settings.tensors.empty();
   const Call tensors = has_tensors ? ReadUsersTensors(settings) : Call();
-  const auto workloads =
-      has_tensors ? std::vector{WorkloadOn(tensors, settings)} : Select(settings);
+  auto workloads = has_tensors ? std::vector{WorkloadOn(tensors, settings)} : Select(settings);
+  if (settings.backward) workloads = Backward(workloads);
   if (settings.list) {
     for (const Workload& workload : workloads)
       std::cout << workload.suite << ": " << workload.name << '\n';

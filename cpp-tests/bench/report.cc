@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <iomanip>
 #include <nlohmann/json.hpp>
+#include <numeric>
 #include <ostream>
 
 #include "support/text.h"
@@ -56,6 +58,7 @@ class SuiteTable {
         layouts_.push_back(result->layout);
       approximate_ |= result->approximate;
       queued_ |= result->host_seconds > 0;
+      if (result->floor_seconds > 0) shares_.push_back(result->floor_seconds / result->seconds);
     }
   }
 
@@ -65,12 +68,20 @@ class SuiteTable {
     for (const std::string& layout : layouts_) header.push_back(layout + " µs");
     header.insert(header.end(), {"best rate", "speed", "rel. L2"});
     if (approximate_) header.insert(header.end(), {"rel. L1", "cosine"});
+    if (!shares_.empty()) header.emplace_back("of floor");
     if (queued_) header.emplace_back("host µs");
     header.emplace_back("kernel");
     for (auto result = begin_; result != end_; ++result) {
       if (&Layouts(*result)[0].get() == &*result) rows.push_back(RowOf(*result));
     }
     PrintAligned(rows, out);
+    if (shares_.empty()) return;
+    const double logs =
+        std::accumulate(shares_.begin(), shares_.end(), 0.0,
+                        [](double sum, double share) { return sum + std::log(share); });
+    out << "Of the floor: " << Fixed(std::exp(logs / static_cast<double>(shares_.size())), 2)
+        << " as a geometric mean, and "
+        << Fixed(*std::min_element(shares_.begin(), shares_.end()), 2) << " at worst.\n";
   }
 
  private:
@@ -110,6 +121,8 @@ class SuiteTable {
     row.push_back(Scientific(worst.relative_l2));
     if (approximate_)
       row.insert(row.end(), {Scientific(worst.relative_l1), Fixed(worst.cosine, 6)});
+    if (!shares_.empty())
+      row.push_back(best.floor_seconds > 0 ? Fixed(best.floor_seconds / best.seconds, 2) : "");
     if (queued_) row.push_back(best.host_seconds > 0 ? Rounded(best.host_seconds * 1e6) : "");
     row.push_back(best.kernel);
     return row;
@@ -118,6 +131,8 @@ class SuiteTable {
   Results begin_;
   Results end_;
   std::vector<std::string> layouts_;
+  // The floor over the time, for each result that has one.
+  std::vector<double> shares_;
   bool approximate_ = false;
   bool queued_ = false;
 };
@@ -161,6 +176,7 @@ void Report::PrintJson(std::ostream& out) const {
                     {"relative_l1", result.accuracy.relative_l1},
                     {"cosine", result.accuracy.cosine}});
     if (result.host_seconds > 0) rows.back()["host_microseconds"] = result.host_seconds * 1e6;
+    if (result.floor_seconds > 0) rows.back()["floor_microseconds"] = result.floor_seconds * 1e6;
   }
   Json report{{"status", std::array{"incomplete", "ok", "failed"}.at(status)}};
   if (status == kFailed) report["error"] = error;

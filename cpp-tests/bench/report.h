@@ -24,6 +24,8 @@ struct Result {
   double seconds = 0;
   // On CUDA: what the calling thread spends on queuing one call outside a graph.
   double host_seconds = 0;
+  // The least time at the library's best rates on this GPU, where the case has a floor.
+  double floor_seconds = 0;
   Accuracy accuracy{};
 };
 

@@ -4,11 +4,14 @@
 #include <iomanip>
 #include <set>
 
+#include "bench/inputs.h"
 #include "bench/memory.h"
 #include "support/text.h"
 
 namespace sdpa_test {
 namespace {
+
+constexpr double kLaunchSeconds = 4e-6;
 
 // What a CPU does in about a second, and in little memory.
 bool IsLight(const Case& spec) {
@@ -18,11 +21,13 @@ bool IsLight(const Case& spec) {
 }
 
 // Whether the ExecuTorch-shaped calls, which end the keys at the last row, can express it.
-bool IsShaped(const Case& spec) {
+bool IsShaped(const Variant& variant) {
+  const Case& spec = variant.spec;
+  if (variant.operation == Operation::kBackward || variant.pattern != Pattern::kNone) return false;
   const bool plain = spec.kv_lens.empty() && spec.page_size == 0 && spec.keep == 0 &&
                      !spec.window_left && spec.softcap == 0 && !spec.sinks && !spec.lse &&
                      !spec.batch_invariant && spec.precision == Precision::kExact &&
-                     spec.cache_dtype == spec.query_dtype;
+                     spec.cache_dtype == spec.query_dtype && !spec.lists && !spec.latent;
   const int64_t start = spec.start_pos.value_or(0);
   return plain && start >= 0 && (spec.causal || spec.mask || start + spec.rows == spec.slots);
 }
@@ -31,7 +36,7 @@ bool IsShaped(const Case& spec) {
 bool GemmTakes(const Variant& variant) {
   const Case& spec = variant.spec;
   const int64_t keys = spec.mask ? spec.slots : spec.start_pos.value_or(0) + spec.rows;
-  return IsShaped(spec) && spec.dtype == Dtype::kF32 && !spec.cache_dtype &&
+  return IsShaped(variant) && spec.dtype == Dtype::kF32 && !spec.cache_dtype &&
          variant.operation == Operation::kAttention && spec.rows * keys <= int64_t{1} << 28;
 }
 
@@ -159,7 +164,9 @@ void Session::RequireFeasible(const std::vector<Workload>& workloads) {
       const std::vector<Algorithm> algorithms = AlgorithmsFor(workload, variant);
       if (algorithms.empty()) continue;
       for (const Algorithm& algorithm : algorithms) used.insert(algorithm.name);
-      tensors += static_cast<double>(layouts) * TensorBytes(variant.spec);
+      // Each algorithm has gradients of its own.
+      const size_t copies = 1 + (variant.operation == Operation::kBackward ? algorithms.size() : 0);
+      tensors += static_cast<double>(layouts * copies) * TensorBytes(variant.spec);
       reference = std::max(reference, ReferenceBytes(variant.spec));
     }
     if (tensors + reference > available) {
@@ -185,14 +192,22 @@ Variant Session::Retyped(Variant variant) const {
   return variant;
 }
 
-bool Session::Offers(const Algorithm& algorithm, const Case& spec) {
+bool Session::Offers(const Algorithm& algorithm, const Workload& workload, const Variant& variant) {
   const Runner& runner = runners_.at(algorithm.device);
-  const Call call = Build(Miniature(spec));
-  const custom_sdpa::Status status = runner.context().kernel_name(runner.Translate(call)).status;
-  // Only the 8-bit modes, and a shape of the user's own, may be absent. For any other case the
-  // call itself reports the failure.
-  const bool optional =
-      spec.precision != Precision::kExact || settings_.shape || !settings_.tensors.empty();
+  const Case spec = Miniature(variant.spec);
+  const bool backward = variant.operation == Operation::kBackward;
+  const Call call = Build(With(spec, &Case::lse, spec.lse || backward));
+  const custom_sdpa::Attention attention = runner.Translate(call);
+  custom_sdpa::Status status = runner.context().kernel_name(attention).status;
+  if (backward && status.ok()) {
+    const Gradients gradients(call, spec.layout);
+    status = runner.context().backward_workspace_size(attention, gradients.On(runner)).status;
+  }
+  // Only the 8-bit modes, a shape of the user's own, and what was not made for this device or
+  // this pass may be absent. For any other case the call itself reports the failure.
+  const bool optional = spec.precision != Precision::kExact || settings_.shape ||
+                        !settings_.tensors.empty() || settings_.backward ||
+                        (algorithm.device == Device::kCuda && !workload.gpu_sized);
   const bool refused =
       status.code() == CUSTOM_SDPA_UNSUPPORTED || status.code() == CUSTOM_SDPA_INVALID_ARGUMENT;
   if (!refused || !optional) return true;
@@ -202,7 +217,6 @@ bool Session::Offers(const Algorithm& algorithm, const Case& spec) {
 
 std::vector<Session::Algorithm> Session::AlgorithmsFor(const Workload& workload,
                                                        const Variant& variant) {
-  const Case& spec = variant.spec;
   const bool has_gpu = runners_.count(Device::kCuda) != 0;
   const bool suits_cpu = !workload.gpu_sized || (!has_gpu && IsLight(workload.variants[0].spec));
   const auto wanted = [&](const char* name, bool suits) {
@@ -213,10 +227,10 @@ std::vector<Session::Algorithm> Session::AlgorithmsFor(const Workload& workload,
                  " that are too large for a CPU. --algorithm flash runs them anyway.");
   }
 
-  const Entry entry = IsShaped(spec) ? Entry::kShaped : Entry::kGeneral;
+  const Entry entry = IsShaped(variant) ? Entry::kShaped : Entry::kGeneral;
   std::vector<Algorithm> algorithms;
   const auto add = [&](const Algorithm& algorithm) {
-    if (Offers(algorithm, spec)) algorithms.push_back(algorithm);
+    if (Offers(algorithm, workload, variant)) algorithms.push_back(algorithm);
   };
   if (wanted("flash", suits_cpu)) add({"flash", Device::kCpu, entry});
   if (wanted("gemm", workload.gemm && BuiltWith(CUSTOM_SDPA_BUILT_WITH_BLAS))) {
@@ -273,10 +287,10 @@ void Session::Prepare(const Workload& workload, Variant variant, const Call* ten
   Tensor first_out;
   for (const NamedLayout& layout : layouts) {
     spec.layout = layout.layout;
-    const Call call = tensors != nullptr ? OnUsersData(*tensors, spec) : Build(spec);
+    const Call call = tensors != nullptr ? OnUsersData(*tensors, spec) : BuildInputs(variant);
     if (expected_.empty()) expected_ = SampledReference(call);
     for (const Algorithm& algorithm : algorithms) {
-      Trial trial(runners_.at(algorithm.device), algorithm.entry, variant.operation, call,
+      Trial trial(runners_.at(algorithm.device), algorithm.entry, variant, call,
                   {workload.suite, workload.name, variant.label, algorithm.name, layout.name});
       Check(trial, tensors != nullptr);
       if (first_out) RequireAgreement(first_out, trial);
@@ -310,8 +324,36 @@ void Session::Time() {
   }
 }
 
+void Session::MeasureFloor(const std::string& suite) {
+  // The longest case of the decode suite, and one of the long suite.
+  const Case decode = Case::Shaped(1, 32, 8, 1, 131072, 128, Dtype::kBf16).Causal();
+  const Case prefill = Case::Shaped(1, 16, 16, 16384, 16384, 128, Dtype::kBf16).Causal();
+  const auto run = [&](const char* name, const Case& spec) {
+    const Call call = Build(spec);
+    expected_ = SampledReference(call);
+    Check(trials_.emplace_back(runners_.at(Device::kCuda), Entry::kGeneral, Variant{"", spec}, call,
+                               Result{suite, name, "", "cuda", kLayouts[0].name}),
+          false);
+    Time();
+    trials_.clear();
+    return report_.results.back();
+  };
+  const Result reading = run("the floor's decode", decode);
+  const Result multiplying = run("the floor's prefill", prefill);
+  best_rates_ = {reading.bytes / reading.seconds, multiplying.flops / multiplying.seconds};
+}
+
 void Session::Run(const Workload& workload, const Call* tensors) {
+  const bool floor = workload.floor && runners_.count(Device::kCuda) != 0 &&
+                     (settings_.algorithms.empty() || Contains(settings_.algorithms, "cuda"));
+  if (floor && !best_rates_) MeasureFloor(workload.suite);
   for (const Variant& variant : workload.variants) Prepare(workload, Retyped(variant), tensors);
+  for (Trial& trial : trials_) {
+    Result& result = trial.result();
+    if (!floor || !best_rates_ || result.device != Device::kCuda) continue;
+    result.floor_seconds = kLaunchSeconds + std::max(result.bytes / best_rates_->bytes,
+                                                     result.flops / best_rates_->flops);
+  }
   if (!trials_.empty()) Time();
   trials_.clear();
   expected_.clear();

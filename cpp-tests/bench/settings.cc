@@ -88,6 +88,9 @@ void AddSelectionFlags(CLI::App& app, Settings& settings) {
       ->check(CLI::IsMember({"quick", "full"}))
       ->type_name("NAME");
   app.add_option("--filter", settings.filter, "Only the cases whose name contains TEXT");
+  app.add_flag(
+      "--backward", settings.backward,
+      "The backward pass of the cases that have one. Default suites: training, grid, long");
   app.add_flag("--list", settings.list, "Print the cases' names and stop");
   app.add_option("--tensors", settings.tensors,
                  "Causal attention on q, k and v from a safetensors file, in each precision")

@@ -28,6 +28,7 @@ struct Settings {
   std::string filter;
   std::optional<Case> shape;
   std::string tensors;
+  bool backward = false;
 
   Names algorithms;
   Names layouts;

@@ -57,7 +57,8 @@ class Fields {
 
  private:
   Json fields_{{"batch", 1},       {"q_heads", 32},   {"kv_heads", 8},
-               {"head_size", 128}, {"causal", false}, {"quick", true}};
+               {"head_size", 128}, {"causal", false}, {"quick", true},
+               {"list_rows", 1},   {"list_keys", 1},  {"promise", true}};
 };
 
 Dtype DtypeNamed(const std::string& name) {
@@ -76,9 +77,12 @@ Case ShapeOf(const Fields& fields) {
                    fields.Integer("head_size"), DtypeNamed(fields.FirstDtype()));
   if (fields.Integer("value_size") != 0) spec.value_dim = fields.Integer("value_size");
   spec.causal = fields.Flag("causal");
-  if (longest == 0) return With(spec, &Case::start_pos, fields.Integer("start"));
-  spec.kv_lens.assign(spec.batch, keys);
-  spec.kv_lens[0] = longest;
+  spec.latent = fields.Flag("latent");
+  spec.page_size = fields.Integer("page_size");
+  if (longest == 0 && spec.page_size == 0)
+    return With(spec, &Case::start_pos, fields.Integer("start"));
+  spec.kv_lens.assign(spec.batch, keys - fields.Integer("shared_prefix"));
+  spec.kv_lens[0] = std::max(keys, longest);
   return spec;
 }
 
@@ -95,12 +99,13 @@ Variant VariantOf(const Fields& fields) {
                                                        {"padding", Case::Nans::kPadding},
                                                        {"last key", Case::Nans::kLastKey},
                                                        {"all", Case::Nans::kAll}};
+  static const std::map<std::string, Pattern> kPatterns{
+      {"", Pattern::kNone}, {"tree", Pattern::kTree}, {"padded", Pattern::kPadded}};
   Case spec = ShapeOf(fields);
   spec.precision = kPrecisions.at(fields.String("precision"));
   spec.nans = kNans.at(fields.String("nans"));
   spec.softcap = fields.Number("softcap");
   spec.keep = fields.Integer("keep");
-  spec.page_size = fields.Integer("page_size");
   spec.sinks = fields.Flag("sinks");
   spec.lse = fields.Flag("lse");
   spec.batch_invariant = fields.Flag("batch_invariant");
@@ -120,7 +125,18 @@ Variant VariantOf(const Fields& fields) {
     // ExecuTorch's additive masks have a row for each query.
     spec.mask->per_row = spec.mask->dtype != Dtype::kBool;
   }
-  return {fields.String("label"), spec, kOperations.at(fields.String("operation"))};
+  if (fields.Integer("listed") != 0) {
+    spec = spec.Listed(fields.Integer("list_rows"), fields.Integer("list_keys"),
+                       {fields.Integer("listed"), Lists::kPerKvHead, /*irregular=*/false});
+  }
+  if (fields.Flag("one_scale")) spec.scales = Scales::kPerHead;
+  Variant variant{fields.String("label"), spec, kOperations.at(fields.String("operation"))};
+  if (fields.Flag("backward")) variant.operation = Operation::kBackward;
+  variant.pattern = kPatterns.at(fields.String("pattern"));
+  variant.one_scale = fields.Flag("one_scale");
+  variant.common_keys = fields.Integer("shared_prefix");
+  variant.promises_prefix = fields.Flag("promise");
+  return variant;
 }
 
 Workload WorkloadOf(const Json& given) {
@@ -130,6 +146,7 @@ Workload WorkloadOf(const Json& given) {
   workload.gpu_sized = fields.String("device") == "cuda";
   workload.all_layouts = fields.Flag("all_layouts");
   workload.gemm = fields.Flag("gemm");
+  workload.floor = fields.Flag("floor");
   Json shared = given;
   shared.erase("variants");
   for (const Json& variant : given.value("variants", Json::array({Json::object()}))) {

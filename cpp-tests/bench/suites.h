@@ -10,12 +10,23 @@ namespace sdpa_test {
 
 using Names = std::vector<std::string>;
 
-enum class Operation { kAttention, kUpdate, kUpdateAndAttention };
+enum class Operation { kAttention, kUpdate, kUpdateAndAttention, kBackward };
+
+// Of a bool mask that also carries the case's causality.
+enum class Pattern { kNone, kTree, kPadded };
 
 struct Variant {
   std::string label;
   Case spec;
   Operation operation = Operation::kAttention;
+  Pattern pattern = Pattern::kNone;
+  // An 8-bit cache has one scale, and not one for each token.
+  bool one_scale = false;
+  // Every sequence starts with the pages of so many of sequence 0's keys. In `spec`, the others
+  // have their own keys alone.
+  int64_t common_keys = 0;
+  // Whether the call says so, by `shared_prefix`.
+  bool promises_prefix = false;
 };
 
 // Variants that are timed in turn, each compared with the first.
@@ -33,6 +44,8 @@ struct Workload {
   bool all_layouts = false;
   // Run by the GEMM algorithm too, where that can take a variant.
   bool gemm = false;
+  // Shown beside its floor on a GPU.
+  bool floor = false;
 };
 
 const std::vector<Workload>& Workloads();

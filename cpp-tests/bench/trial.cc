@@ -4,70 +4,68 @@
 #include <chrono>
 #include <cmath>
 
+#include "bench/inputs.h"
+
 namespace sdpa_test {
 namespace {
 
-// Up to this many rows, reading the cache takes longer than the arithmetic.
+// Up to this many rows, and rows of a KV head's group, reading the cache takes longer than the
+// arithmetic.
 constexpr int64_t kDecodeRows = 16;
+constexpr int64_t kDecodeRowsOfGroup = 64;
 // A short call is repeated inside the graph, so that the replay's own cost does not count.
 constexpr size_t kShortCallsInGraph = 16;
 constexpr double kShortCallFlops = 1e11;
 constexpr double kMostBytesInCopies = 5e8;
 
-double BytesOf(const Tensor& tensor) {
-  return static_cast<double>(tensor.elements() * SizeOf(tensor.dtype()));
-}
-
 }  // namespace
 
-Trial::Trial(const Runner& runner, Entry entry, Operation operation, Call call, Result result)
+Trial::Trial(const Runner& runner, Entry entry, Variant variant, Call call, Result result)
     : runner_(runner),
       entry_(entry),
-      operation_(operation),
+      variant_(std::move(variant)),
       call_(std::move(call)),
       result_(std::move(result)) {
   result_.device = runner.device();
   result_.dtype = Name(call_.out.dtype());
   result_.approximate = call_.precision != Precision::kExact;
-  result_.kernel = operation == Operation::kUpdate ? "append" : runner.KernelName(call_, entry);
-  CountWork();
+  if (variant_.operation == Operation::kBackward) {
+    call_.lse = Tensor(Dtype::kF32, {call_.q.size(0), call_.q.size(1), call_.q.size(2)});
+    gradients_.emplace(call_, variant_.spec.layout);
+  }
+  DescribeWork();
 }
 
 Tensor Trial::NewSlots(const Tensor& cache) const {
   return cache.Narrowed(2, call_.start_pos.value_or(0), call_.q.size(2));
 }
 
-void Trial::CountWork() {
-  const int64_t channels = call_.k.size(3) + call_.v.size(3);
-  const auto bytes_per_key =
-      static_cast<double>(call_.k.size(1) * channels * SizeOf(call_.k.dtype()));
-  result_.memory_bound = call_.q.size(2) <= kDecodeRows || operation_ == Operation::kUpdate;
-  if (operation_ != Operation::kAttention)
-    result_.bytes = 2 * (BytesOf(NewSlots(call_.k)) + BytesOf(NewSlots(call_.v)));
-  if (operation_ == Operation::kUpdate) return;
+bool Trial::Updates() const {
+  return variant_.operation == Operation::kUpdate ||
+         variant_.operation == Operation::kUpdateAndAttention;
+}
 
-  result_.bytes += BytesOf(call_.q) + BytesOf(call_.out);
-  // The suites' masks hide the same keys from every row.
-  int64_t most = call_.Capacity();
-  const double hides = call_.mask && call_.mask.dtype() == Dtype::kBool ? 0 : -INFINITY;
-  for (int64_t key = 0; call_.mask && key < call_.Capacity(); ++key)
-    most -= call_.mask.At(key) == hides ? 1 : 0;
-  if (call_.keep > 0) most = std::min(most, call_.keep);
-  for (int64_t b = 0; b < call_.Batch(); ++b) {
-    const Sequence sequence = call_.SequenceAt(b);
-    int64_t keys = 0;
-    for (int64_t row = 0; row < sequence.rows; ++row) {
-      const auto [first, end] = call_.KeyRange(sequence, row);
-      keys = std::min(end - first, most);
-      result_.flops += static_cast<double>(2 * call_.q.size(1) * channels * keys);
-    }
-    result_.bytes += bytes_per_key * static_cast<double>(keys);
+void Trial::DescribeWork() {
+  const int64_t rows = call_.q.size(2);
+  result_.memory_bound = rows <= kDecodeRows && rows * call_.Group() <= kDecodeRowsOfGroup;
+  if (Updates()) result_.bytes = 2 * (BytesOf(NewSlots(call_.k)) + BytesOf(NewSlots(call_.v)));
+  if (variant_.operation == Operation::kUpdate) {
+    result_.memory_bound = true;
+    result_.kernel = "append";
+    return;
   }
+  const Work work = CountWork(call_, variant_);
+  // The backward pass takes five products for two, and has a gradient beside each tensor.
+  result_.flops = work.flops * (gradients_ ? 2.5 : 1);
+  result_.bytes += work.bytes * (gradients_ ? 2 : 1);
+  result_.kernel = gradients_ ? "backward" : runner_.KernelName(call_, entry_);
 }
 
 int32_t Trial::TryInvoke(const custom_sdpa::Attention& attention) const {
-  if (operation_ == Operation::kAttention) return runner_.Invoke(attention, entry_);
-  if (operation_ == Operation::kUpdateAndAttention) {
+  if (gradient_descriptors_)
+    return runner_.context().attention_backward(attention, *gradient_descriptors_).code();
+  if (!Updates()) return runner_.Invoke(attention, entry_);
+  if (variant_.operation == Operation::kUpdateAndAttention) {
     return runner_.InvokeWithCache(attention, key_descriptor_, value_descriptor_);
   }
   const int64_t start_pos = attention.start_pos.value_or(0);
@@ -81,43 +79,48 @@ void Trial::Invoke(const custom_sdpa::Attention& attention) const {
 }
 
 custom_sdpa::Status Trial::Run() {
-  if (operation_ != Operation::kAttention) {
+  if (Updates()) {
     key_ = TakeOut(NewSlots(call_.k));
     value_ = TakeOut(NewSlots(call_.v));
     key_descriptor_ = runner_.On(key_);
     value_descriptor_ = runner_.On(value_);
   }
   call_.out.Poison();
-  auto status = custom_sdpa::Status::from(TryInvoke(runner_.Translate(call_)));
+  const custom_sdpa::Attention attention = runner_.Translate(call_);
+  auto status = custom_sdpa::Status::from(TryInvoke(attention));
+  if (gradients_ && status.ok()) {
+    // From here on, an invocation is the backward pass.
+    gradient_descriptors_ = gradients_->On(runner_);
+    status = custom_sdpa::Status::from(TryInvoke(attention));
+  }
   runner_.Wait();
+  if (gradients_) gradients_->Download();
   for (const Tensor& output : {call_.out, call_.lse}) output.Download();
-  if (operation_ != Operation::kAttention) {
+  if (Updates()) {
     for (const Tensor& cache : {call_.k, call_.v}) cache.Download();
   }
   return status;
 }
 
 void Trial::Validate(const Expected& expected) {
-  if (operation_ != Operation::kUpdate) result_.accuracy = Measure(call_, expected);
+  if (variant_.operation != Operation::kUpdate) result_.accuracy = Measure(call_, expected);
+  if (gradients_ && result_.accuracy.failure.empty()) result_.accuracy = gradients_->Measure(call_);
   if (key_ &&
       (NewSlots(call_.k).Bits() != key_.Bits() || NewSlots(call_.v).Bits() != value_.Bits())) {
     result_.accuracy.failure += "the cache does not hold the new tokens\n";
   }
 }
 
-// A model's other layers push a cache out of the L2 between its decode steps. So do the copies.
+// A model's other layers push a cache out of the L2 between its steps. So do the copies.
 void Trial::CaptureGraph() {
   TimeHost();
   copies_ = {call_};
-  if (result_.memory_bound) {
+  if (call_.q.size(2) <= kDecodeRows || call_.page_table || result_.memory_bound) {
     const double wanted = 2.0 * static_cast<double>(gpu::L2Bytes()) / result_.bytes;
     const double count =
         std::min(wanted, kMostBytesInCopies / (BytesOf(call_.k) + BytesOf(call_.v)));
-    while (static_cast<double>(copies_.size()) < count) {
-      Call& copy = copies_.emplace_back(call_);
-      copy.k = call_.k.Clone();
-      copy.v = call_.v.Clone();
-    }
+    while (static_cast<double>(copies_.size()) < count)
+      copies_.push_back(WithCacheCopied(call_, variant_));
   }
   std::vector<custom_sdpa::Attention> calls;
   while (calls.size() < (result_.flops < kShortCallFlops ? kShortCallsInGraph : 1)) {
@@ -140,7 +143,8 @@ void Trial::TimeHost() {
   std::vector<double> seconds(result_.flops < kShortCallFlops ? 9 * run : run);
   for (size_t i = 0; i < seconds.size(); ++i) {
     const Clock::time_point start = Clock::now();
-    const int32_t status = custom_sdpa_attention(context, &args);
+    const int32_t status =
+        gradients_ ? TryInvoke(attention) : custom_sdpa_attention(context, &args);
     seconds[i] = std::chrono::duration<double>(Clock::now() - start).count();
     if (status != CUSTOM_SDPA_OK) throw std::runtime_error(custom_sdpa_last_error());
     if ((i + 1) % run == 0) runner_.Wait();

@@ -3,6 +3,7 @@
 
 #include <benchmark/benchmark.h>
 
+#include "bench/gradients.h"
 #include "bench/report.h"
 #include "bench/suites.h"
 #include "support/runner.h"
@@ -12,7 +13,7 @@ namespace sdpa_test {
 class Trial {
  public:
   // `result` has the names filled in. The call's tensors may be shared with other trials.
-  Trial(const Runner& runner, Entry entry, Operation operation, Call call, Result result);
+  Trial(const Runner& runner, Entry entry, Variant variant, Call call, Result result);
 
   // Runs once, and fetches the outputs.
   custom_sdpa::Status Run();
@@ -33,19 +34,23 @@ class Trial {
   // Throws std::runtime_error if the library refuses.
   void Invoke(const custom_sdpa::Attention& attention) const;
   int32_t TryInvoke(const custom_sdpa::Attention& attention) const;
+  bool Updates() const;
   Tensor NewSlots(const Tensor& cache) const;
-  void CountWork();
+  void DescribeWork();
   void CaptureGraph();
   void TimeHost();
 
   const Runner& runner_;
   Entry entry_;
-  Operation operation_;
+  Variant variant_;
   Call call_;
   Result result_;
   // For the operations that update the cache.
   Tensor key_, value_;
   custom_sdpa::Tensor key_descriptor_, value_descriptor_;
+  // For the backward pass.
+  std::optional<Gradients> gradients_;
+  std::optional<custom_sdpa::Gradients> gradient_descriptors_;
   // On CUDA: a run of calls that take turns on copies of the cache.
   std::vector<Call> copies_;
   std::unique_ptr<gpu::Graph> graph_;

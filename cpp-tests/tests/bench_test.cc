@@ -113,6 +113,26 @@ TEST_F(Bench, RunsSuites) {
          {"cache: prefill 2048", "long: S16384 D256 causal", "decode: 64 x 4096", "8-bit: 96/8"});
 }
 
+TEST_F(Bench, RunsTheSuitesOfServersAndOfTheNewestModels) {
+  Expect("--suite serving --filter 'B1 32/8 heads, 1 rows'", 0, {": bf16", ": fp8", "GB/s"});
+  EXPECT_EQ(Read("output").find("Of the floor: ") != std::string::npos, gpu::Present());
+  Expect("--suite latent --filter 'cpu B1 16 heads'", 0, {"1 x 4096"});
+  Expect("--suite sparse --filter 'cpu latent, 1 x'", 0, {": dense", ": top-2048"});
+  Expect("--suite serving --list", 0, {"B64 64/1 heads, 512 rows", "tree of 64", "shared prefix"});
+}
+
+TEST_F(Bench, ChecksAndTimesTheBackwardPass) {
+  const std::string shape = "--backward --heads 4 --kv-heads 2 --rows 70 --keys 90 --dim 32 ";
+  for (const char* flags : {"", "--dtype bf16 --window 20 --softcap 3", "--dtype f16 --keep 8"})
+    Expect(shape + flags, 0, {"70 x 90", "backward"});
+  Expect("--backward --heads 1 --keys 1", 0, {"backward"});
+  Expect("--backward --list", 0, {"training: cpu", "grid: B1 S128", "long: S4096 D128"});
+  Expect(shape + "--page-size 16", 2, {"--backward", "pages"});
+  environment_ = Text("LD_LIBRARY_PATH=", build_, ":$LD_LIBRARY_PATH LD_PRELOAD=libfaulty.so");
+  Expect(shape + "--algorithm flash", 1,
+         {"does not match the f64 reference", "dK has relative L2"});
+}
+
 TEST_F(Bench, ACaseOfTwoSuitesRunsInEitherAndOnlyOnce) {
   Expect("--suite 8-bit --list", 0, {"8-bit: prefill 2048 f32"});
   Expect("--suite all --filter 'prefill 2048 f32' --list", 0, {});

@@ -59,6 +59,23 @@ def test_the_comparison_checks_and_times_every_cpu_peer(tmp_path):
     assert "ONNX Runtime" in (tmp_path / "cpu.svg").read_text()
 
 
+@pytest.mark.parametrize(
+    ("options", "names"),
+    [
+        (["--backward", "--case=S512 .* causal"], {"ours", "pytorch"}),
+        (["--suite=latent", "--case=H16/1 "], {"ours", "pytorch"}),
+        (["--suite=sparse", "--case=S1x"], {"ours", "ours-plain"}),
+    ],
+)
+def test_the_comparison_checks_gradients_latent_caches_and_key_lists(tmp_path, options, names):
+    common = "--device=cpu", f"--impl={','.join(names)}", "--no-ceilings", "--no-charts"
+    result, saved = compare(tmp_path, *options, *common)
+    assert result.returncode == 0, result.stdout + result.stderr
+    (row,) = saved["rows"]
+    assert {name for name, timing in row["timings"].items() if timing["microseconds"]} == names
+    assert all(0 < timing["error"] < 2e-5 for timing in row["timings"].values())
+
+
 def test_the_comparison_goes_on_past_a_failure_and_reports_it(tmp_path):
     options = "--suite=cache", "--case=S1 ", "--impl=ours,pytorch", "--no-ceilings", "--no-charts"
     result, saved = compare(tmp_path, *options, CUSTOM_SDPA_ISA="nonsense")
