@@ -10,6 +10,7 @@ namespace sdpa {
 constexpr int32_t kTermRows = 128;
 constexpr int32_t kTermThreads = 512;
 constexpr int32_t kClearThreads = 256;
+constexpr int32_t kSumThreads = 256;
 
 // What the softmax's gradient needs to know of each row. A key's weight in the row is
 // 2^((logit - shift) * log2(e) - log_sum), and its logit's gradient is weight * (dP - delta).
@@ -25,6 +26,8 @@ struct RowTerms {
   // marked tile, so that kernel may ignore the shifts, and may itself mark tiles.
   View marks;
   int32_t tiles;  // of each head
+  int32_t*
+      redo_flags;  // whether any tile is marked, and then the same for each sequence's KV heads
 };
 
 // Each gradient is indexed as the tensor that it is named for.
@@ -55,6 +58,22 @@ struct Clear {
   int32_t rows;
   int32_t which;
   int32_t parts;  // thread blocks for each run of rows
+};
+
+struct LineCounts {
+  int32_t batches;
+  int32_t heads;
+  int32_t rows;
+};
+
+// Sums an f32 tensor with contiguous rows over some dimensions, in which `to` has a size of 1.
+struct BroadcastSum {
+  View from;
+  View to;
+  LineCounts kept;  // of each dimension's two counts, one is 1
+  LineCounts summed;
+  int32_t columns;
+  int32_t lanes;  // the threads that share an element: 1, or the block
 };
 
 }  // namespace sdpa

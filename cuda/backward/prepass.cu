@@ -72,6 +72,8 @@ extern "C" __global__ void __launch_bounds__(kTermThreads)
   await_earlier_kernels();
   admit_next_kernel();
 
+  for (unsigned i = threadIdx.x; blockIdx.x == 0 && i <= p.batch * p.kv_heads; i += kTermThreads)
+    b.terms.redo_flags[i] = 0;
   Interval tokens = {tile * kTermRows, p.queries};
   if (p.q_offsets.data) {
     int own = tile;
@@ -96,7 +98,9 @@ extern "C" __global__ void __launch_bounds__(kTermThreads)
     };
     const bool is_blind = lse == -INFINITY;
     const bool is_shifted = is_coarse(lse, p.out.dtype);
-    *term(b.terms.log_sums) = is_blind ? INFINITY : (is_shifted ? 0.0f : lse * kLog2e);
+    // The portable kernels make dO finite, so a NaN there has to reach dV through the weights.
+    const float log_sum = fmaf(delta, 0.0f, is_shifted ? 0.0f : lse * kLog2e);
+    *term(b.terms.log_sums) = is_blind ? INFINITY : log_sum;
     *term(b.terms.deltas) = is_blind ? 0.0f : delta - read_or(0.0f, b.grad_lse, batch, head, token);
     *term(b.terms.shifts) = is_shifted ? lse : 0.0f;
     coarse |= is_shifted;

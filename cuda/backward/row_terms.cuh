@@ -28,6 +28,29 @@ SDPA_INLINE int* marks_of(const RowTerms& terms, const Params& p, const Sequence
          first_term_tile(p, sequence);
 }
 
+SDPA_INLINE int& any_redo_flag(const RowTerms& terms) { return terms.redo_flags[0]; }
+
+SDPA_INLINE int& redo_flag(const Params& p, const RowTerms& terms, int batch, int kv_head) {
+  return terms.redo_flags[1 + batch * p.kv_heads + kv_head];
+}
+
+// The rows that a tile of the RowTerms stands for. Found by a whole warp.
+struct TermTile {
+  int batch;  // of q
+  int head;
+  int owner;  // the sequence, or -1 if there is none
+  int first_query;
+
+  // `index` counts through all the heads.
+  SDPA_INLINE TermTile(const Params& p, const RowTerms& terms, int index)
+      : batch(index / terms.tiles / (p.kv_heads * p.group)),
+        head(index / terms.tiles % (p.kv_heads * p.group)) {
+    int tile = index % terms.tiles;
+    owner = p.q_offsets.data ? find_packed_sequence(p, kTermRows, tile) : batch;
+    first_query = tile * kTermRows;
+  }
+};
+
 // Whether the rounding of a log-sum-exp would change the row's weights by much of the error that
 // the type allows. Beside a mask's lowest value it loses the sum altogether.
 SDPA_INLINE bool is_coarse(float lse, int32_t dtype) {

@@ -52,8 +52,8 @@ fn parts(work: usize, groups: usize) -> usize {
 }
 
 /// A tensor's copy, as an offset into the scratch.
-struct TensorCopy {
-    view: View,
+pub struct TensorCopy {
+    pub view: View,
     /// Without its tensors.
     pass: TensorConversion,
     shape: Shape,
@@ -61,7 +61,7 @@ struct TensorCopy {
 
 impl TensorCopy {
     /// `packed` has the offsets and the number of packed sequences, whose rows alone are copied.
-    fn plan(
+    pub fn plan(
         extent @ [batches, heads, rows, columns]: [usize; 4],
         dtype: i32,
         packed: Option<(View, usize)>,
@@ -93,7 +93,7 @@ impl TensorCopy {
 
     /// # Safety
     /// Both tensors have the extent that this was planned for.
-    unsafe fn launch(&self, from: View, to: View, queue: &Queue) -> Result<()> {
+    pub unsafe fn launch(&self, from: View, to: View, queue: &Queue) -> Result<()> {
         let pass = TensorConversion { from, to, ..self.pass };
         // SAFETY: the caller's promise.
         unsafe { queue.launch(CONVERT_TENSOR, self.shape, &[arg(&pass)]) }

@@ -3,11 +3,14 @@
 mod prepass;
 mod sm80;
 mod sm90;
+mod sums;
 
 use super::declaration::{Architecture, Phase};
 use super::params::{Backward, Dropout, Params, View};
 use super::prepass::Prepass;
-use super::runtime::compiled::{CLEAR_GRADIENT, FIND_ROW_TERMS, Function};
+use super::runtime::compiled::{
+    CLEAR_GRADIENT, FIND_ROW_SHARES, FIND_ROW_TERMS, Function, SUM_BROADCAST,
+};
 use super::runtime::device::Device;
 use super::runtime::launch::Queue;
 use super::runtime::scratch::{Needs, Scratch};
@@ -16,6 +19,7 @@ use crate::error::{Result, error};
 use crate::feature::{Feature, Features};
 use crate::problem::BackwardProblem;
 use prepass::Terms;
+use sums::RowSums;
 
 pub struct Plan<'a> {
     pub needs: Needs,
@@ -30,7 +34,8 @@ struct Work {
     terms: Terms,
     sm90: Option<sm90::Plan>,
     /// After a Hopper kernel, it takes only the heads that have a marked tile.
-    sm80: Option<sm80::Plan>,
+    sm80: sm80::Plan,
+    row_sums: RowSums,
 }
 
 impl<'a> Plan<'a> {
@@ -53,12 +58,13 @@ impl<'a> Plan<'a> {
         // SAFETY: the caller's promise; each plan gets the parameters that it was made for.
         unsafe {
             prepass::clear_unwritten(problem, params, work.is_some(), queue)?;
-            let Some(Work { prepass, terms, sm90, sm80 }) = work else { return Ok(()) };
+            let Some(Work { prepass, terms, sm90, sm80, row_sums }) = work else { return Ok(()) };
             let backward = &arguments(problem, prepass, terms, scratch);
             prepass.launch(params, queue, scratch)?;
             terms.launch(params, backward, queue)?;
             sm90.iter().try_for_each(|plan| plan.launch(params, backward, queue, scratch))?;
-            sm80.iter().try_for_each(|plan| plan.launch(params, backward, queue, scratch))
+            sm80.launch(problem, (params, backward), queue, scratch)?;
+            row_sums.launch(params, backward, queue, scratch)
         }
     }
 }
@@ -70,13 +76,6 @@ impl Work {
         device: &Device,
         needs: &mut Needs,
     ) -> Result<Self> {
-        if params.most_rows() > i32::MAX as usize / 2 {
-            return Err(error!(
-                Unsupported,
-                "q has {} rows for each KV head; expected fewer than 2^30 on CUDA",
-                params.most_rows()
-            ));
-        }
         let mut prepass = Prepass::default();
         if let Some(mask) = &problem.forward.dynamic_mask {
             prepass.select(params, mask.keep, needs)?;
@@ -88,29 +87,35 @@ impl Work {
             .union(features_of_gradients(params, backward));
         let precision = problem.forward.precision;
         let demand = Demand { phase: Phase::Backward, precision, features, params, device };
-        let (mut sm90, mut sm80) = (None, None);
+        let row_sums = RowSums::plan(problem, needs);
+        // The two kernels run one after the other, so they share their scratch.
+        let (mut sm90, mut sm90_needs, mut sm80) = (None, *needs, None);
         demand.try_cheapest(|variant| {
             match variant.family.template.architecture() {
                 Architecture::Sm90 if sm90.is_some() => {}
                 Architecture::Sm90 => {
-                    sm90 = sm90::Plan::new(variant, params, backward, device, needs)?;
+                    sm90 = sm90::Plan::new(variant, params, backward, device, &mut sm90_needs)?;
                 }
                 Architecture::Sm80 => {
-                    sm80 = sm80::Plan::new(variant, params, backward, device, needs)?;
+                    let (arguments, is_redo) = ((params, backward), sm90.is_some());
+                    sm80 = sm80::Plan::new(variant, problem, arguments, is_redo, device, needs)?;
                 }
             }
             Ok(sm80.is_some())
         })?;
-        if sm90.is_none() && sm80.is_none() {
-            return Err(error!(Unsupported, "no CUDA kernel supports this backward pass"));
-        }
-        Ok(Self { prepass, terms, sm90, sm80 })
+        needs.reserve(sm90_needs.bytes().saturating_sub(needs.bytes()));
+        needs.counters = needs.counters.max(sm90_needs.counters);
+        let sm80 = sm80.ok_or_else(|| {
+            let refusal = demand.refusal();
+            error!(Unsupported, "there is no backward pass for this call: {}", refusal.message())
+        })?;
+        Ok(Self { prepass, terms, sm90, sm80, row_sums })
     }
 
     fn kernels(&self) -> impl Iterator<Item = Function> {
         let sm90 = self.sm90.iter().flat_map(sm90::Plan::kernels);
-        let sm80 = self.sm80.iter().flat_map(sm80::Plan::kernels);
-        sm90.chain(sm80).chain(self.prepass.kernels()).chain([FIND_ROW_TERMS])
+        let shared = [FIND_ROW_TERMS, FIND_ROW_SHARES, SUM_BROADCAST];
+        sm90.chain(self.sm80.kernels()).chain(self.prepass.kernels()).chain(shared)
     }
 }
 

@@ -1,5 +1,6 @@
 //! What comes before the backward kernels: the row terms, and zeros for what no kernel writes.
 
+use super::sums::Shaped;
 use crate::cuda::params::{
     Backward, CLEAR_THREADS, Clear, EVERY_ROW, Params, RowTerms, TERM_ROWS, TERM_THREADS,
     UNOWNED_KEYS, UNOWNED_QUERIES, View,
@@ -7,9 +8,8 @@ use crate::cuda::params::{
 use crate::cuda::runtime::compiled::{CLEAR_GRADIENT, FIND_ROW_TERMS};
 use crate::cuda::runtime::launch::{Queue, Shape, arg};
 use crate::cuda::runtime::scratch::{Needs, Scratch};
-use crate::error::Result;
+use crate::error::{Result, error};
 use crate::problem::BackwardProblem;
-use crate::view::View as Checked;
 
 /// Enough thread blocks to fill any chip.
 const FULL_GRID: usize = 2048;
@@ -24,19 +24,29 @@ impl Terms {
     pub fn plan(params: &Params, needs: &mut Needs) -> Result<Self> {
         let tiles = params.tiles(1, TERM_ROWS as usize);
         let heads = [params.query_batches(), (params.kv_heads * params.group) as usize, 1];
+        let rows = heads[0] * heads[1] * tiles * TERM_ROWS as usize;
+        if rows.max(params.keys as usize) >= 1 << 30 {
+            return Err(error!(
+                Unsupported,
+                "the backward pass has {rows} padded rows and {} keys; expected fewer than 2^30 of \
+                 each on CUDA",
+                params.keys
+            ));
+        }
         let mut reserve = |words: usize| needs.reserve_rows(heads, 4 * words);
         let [log_sums, deltas, shifts] = [(); 3].map(|()| reserve(tiles * TERM_ROWS as usize));
-        let terms =
-            RowTerms { log_sums, deltas, shifts, marks: reserve(tiles), tiles: tiles as i32 };
+        let marks = reserve(tiles);
+        let redo_flags = needs.reserve(4 * (1 + params.batch as usize * params.kv_heads as usize));
+        let terms = RowTerms { log_sums, deltas, shifts, marks, tiles: tiles as i32, redo_flags };
         let shape = Shape::new(heads[0] * heads[1] * tiles, TERM_THREADS as usize, 0)?;
         Ok(Self { terms, shape })
     }
 
     pub fn placed(&self, scratch: Scratch) -> RowTerms {
-        let RowTerms { log_sums, deltas, shifts, marks, tiles } = self.terms;
+        let RowTerms { log_sums, deltas, shifts, marks, tiles, redo_flags } = self.terms;
         let [log_sums, deltas, shifts, marks] =
             [log_sums, deltas, shifts, marks].map(|view| scratch.place(view));
-        RowTerms { log_sums, deltas, shifts, marks, tiles }
+        RowTerms { log_sums, deltas, shifts, marks, tiles, redo_flags: scratch.bytes + redo_flags }
     }
 
     /// # Safety
@@ -74,7 +84,7 @@ pub unsafe fn clear_unwritten(
     ] {
         if let (Some(gradient), Some(which)) = (gradient.filter(|view| !view.is_empty()), which) {
             // SAFETY: the problem is validated.
-            unsafe { clear(gradient, which, params, queue) }?;
+            unsafe { clear(&Shaped::new(gradient), which, params, queue) }?;
         }
     }
     Ok(())
@@ -82,12 +92,12 @@ pub unsafe fn clear_unwritten(
 
 /// # Safety
 /// `gradient` may be written, and is indexed as `which` says.
-unsafe fn clear(gradient: &Checked, which: i32, params: &Params, queue: &Queue) -> Result<()> {
+pub unsafe fn clear(gradient: &Shaped, which: i32, params: &Params, queue: &Queue) -> Result<()> {
     let [batches, heads, rows, columns] = gradient.shape;
     let is_packed =
         which == UNOWNED_QUERIES || (which == UNOWNED_KEYS && params.k_offsets.is_present());
     let runs = if is_packed { params.batch as usize + 1 } else { batches };
-    let (view, row_bytes) = (View::new(gradient), columns * gradient.dtype.size());
+    let (view, row_bytes) = (gradient.view, columns * gradient.view.element_size());
     let pieces = heads * rows * row_bytes.div_ceil(16);
     let parts = pieces.div_ceil(CLEAR_THREADS as usize).min((FULL_GRID / runs).max(16));
     let pass = Clear {

@@ -17,6 +17,9 @@ use super::declaration::{Family, Types};
 use crate::feature::Feature::*;
 use crate::feature::Features;
 
+#[allow(unused_imports, reason = "the build script has no planner")]
+pub use backward_sm80::portable_backward_block;
+
 /// Cheapest first: a call gets the first family of its phase that can take it.
 pub fn families() -> impl Iterator<Item = &'static Family> + Clone {
     const GROUPS: [&[Family]; 7] = [

@@ -1,0 +1,87 @@
+// Copies rows of Q, dO, K and V into shared memory. Each starts at a multiple of 16 bytes.
+#pragma once
+
+#include "matrix.cuh"
+
+namespace sdpa::portable {
+
+// Starts copying the first `bytes` of a 16-byte piece, and fills the rest with zeros.
+SDPA_INLINE void copy_piece(uint32_t to, const char* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(bytes)
+               : "memory");
+}
+
+SDPA_INLINE void await_pieces() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Two 16-bit values or an f32, with the largest finite value in place of an infinity or a NaN.
+template <class T>
+SDPA_INLINE uint32_t finite(uint32_t bits) {
+  if constexpr (std::is_same_v<T, f32>) {
+    const float largest = __uint_as_float(0x7f7fe000);  // in TF32
+    return __float_as_uint(fmaxf(fminf(__uint_as_float(bits), largest), -largest));
+  } else {
+    using Pair = std::conditional_t<std::is_same_v<T, f16>, __half2, __nv_bfloat162>;
+    const uint32_t largest = std::is_same_v<T, f16> ? 0x7bff7bff : 0x7f7f7f7f;
+    const uint32_t lowest = largest | 0x80008000;
+    const Pair pair =
+        __hmax2(__hmin2(read<Pair>(&bits), read<Pair>(&largest)), read<Pair>(&lowest));
+    return read<uint32_t>(&pair);
+  }
+}
+
+// The pieces that one of kThreads threads copies, of kRows rows of a matrix.
+template <class M, int kRows, int kThreads>
+class Pieces {
+ public:
+  SDPA_INLINE explicit Pieces(unsigned thread)
+      : first_row_(static_cast<int>(unhoisted(thread) / kPerRow)),
+        byte_(static_cast<int>(unhoisted(thread) % kPerRow * 16)) {}
+
+  // The matrix is padded with zeros.
+  SDPA_INLINE void fetch(M to, int rows, int row_bytes, const char* first, int64_t stride) const {
+    const int bytes = clamp(row_bytes - byte_, 0, 16);
+    const char* from = first + first_row_ * stride + byte_;
+#pragma unroll
+    for (int i = 0; i < kRows; i += kRowsAtOnce, from += kRowsAtOnce * stride)
+      copy_piece(place(to, i), from, i < rows - first_row_ ? bytes : 0);
+  }
+
+  // The same for the rows that `list` names.
+  SDPA_INLINE void gather(M to, int rows, int row_bytes, const char* first, int64_t stride,
+                          const int* list) const {
+    const int bytes = clamp(row_bytes - byte_, 0, 16);
+#pragma unroll 1
+    for (int i = 0; i < kRows; i += kRowsAtOnce) {
+      const bool exists = i < rows - first_row_;
+      const int row = exists ? list[first_row_ + i] : 0;
+      copy_piece(to.at(first_row_ + i, byte_), first + row * stride + byte_, exists ? bytes : 0);
+    }
+  }
+
+  // A hidden pair's 0 in P or dS would not cancel a NaN or an infinity. What a row sees still
+  // reaches it, through its terms.
+  SDPA_INLINE void make_finite(M matrix) const {
+    using T = typename M::Element;
+#pragma unroll 4
+    for (int i = 0; i < kRows; i += kRowsAtOnce) {
+      uint4& piece = shared_at<uint4>(place(matrix, i));
+      const uint4 x = piece;
+      const uint4 y = {finite<T>(x.x), finite<T>(x.y), finite<T>(x.z), finite<T>(x.w)};
+      if (((x.x ^ y.x) | (x.y ^ y.y) | (x.z ^ y.z) | (x.w ^ y.w)) != 0) piece = y;
+    }
+  }
+
+ private:
+  static constexpr int kPerRow = M::kPitch / 16;
+  static constexpr int kRowsAtOnce = kThreads / kPerRow;
+
+  SDPA_INLINE uint32_t place(M matrix, int rows) const {
+    return matrix.from(rows / 8 * 8).at(first_row_ + rows % 8, byte_);
+  }
+
+  int first_row_;
+  int byte_;
+};
+
+}  // namespace sdpa::portable
