@@ -302,7 +302,7 @@ typedef struct custom_sdpa_attention_args {
    */
   const custom_sdpa_tensor *k_offsets;
   /**
-   * From 0 to 1, on the CPU: drops weights after the softmax with this probability, and scales
+   * From 0 to 1: drops weights after the softmax with this probability, and scales
    * the others by 1/(1-p). The seed, the offset and a weight's position alone decide, so give
    * the backward pass the same values, and each other call another offset.
    */
@@ -326,6 +326,11 @@ typedef struct custom_sdpa_attention_args {
    * that they can be read once for the whole batch.
    */
   int64_t shared_prefix;
+  /**
+   * int64 [2]: the dropout's seed and offset, in place of dropout_seed and dropout_offset. The
+   * device reads them, so each replay of a graph can have others.
+   */
+  const custom_sdpa_tensor *dropout_state;
 } custom_sdpa_attention_args;
 
 /**

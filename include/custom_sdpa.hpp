@@ -131,6 +131,7 @@ struct Attention {
   size_t workspace_size = 0;
   double dropout_p = 0;
   uint64_t dropout_seed = 0, dropout_offset = 0;
+  OptionalTensor dropout_state;
 
   // Points into this object.
   custom_sdpa_attention_args args() const& {
@@ -179,6 +180,7 @@ struct Attention {
     args.index_block_rows = index_block_rows;
     args.index_block_keys = index_block_keys;
     args.shared_prefix = shared_prefix;
+    args.dropout_state = address(dropout_state);
     return args;
   }
   void args() const&& = delete;

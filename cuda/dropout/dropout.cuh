@@ -14,7 +14,10 @@ struct alignas(8) DropoutRow {
   // The row is at [batch, head, token] of q.
   static SDPA_INLINE DropoutRow of(const Dropout& dropout, int batch, int head, int token) {
     const uint64_t place = static_cast<uint64_t>(batch) << 32 | static_cast<uint32_t>(head);
-    const uint64_t state = mix64(mix64(dropout.seed) ^ dropout.offset);
+    const auto word_or = [&](uint64_t absent, int index) {
+      return dropout.state.data ? read<uint64_t>(at(dropout.state, index)) : absent;
+    };
+    const uint64_t state = mix64(mix64(word_or(dropout.seed, 0)) ^ word_or(dropout.offset, 1));
     const uint64_t word = mix64(mix64(state ^ place) ^ static_cast<uint32_t>(token));
     return {static_cast<uint32_t>(word), static_cast<uint32_t>(word >> 32)};
   }

@@ -6,6 +6,7 @@
 namespace sdpa {
 
 struct Dropout {
+  View state;  // if present, it has the next two
   uint64_t seed;
   uint64_t offset;
   uint32_t threshold;  // a weight is dropped if its draw of 24 bits is below this; 0: no dropout

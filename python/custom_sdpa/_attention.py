@@ -57,7 +57,7 @@ def scaled_dot_product_attention(
     Args:
         query, key, value: [...,Hq,Sq,D], [...,Hkv,Sk,D] and [...,Hkv,Sk,Dv], with any strides.
         attn_mask: Additive, or bool (true: visible). It broadcasts against [...,Hq,Sq,Sk].
-        dropout_p: The share of weights to drop, by PyTorch's generator. For tensors on the CPU.
+        dropout_p: The share of weights to drop, by PyTorch's generator.
         is_causal: A row sees no key past its own position. It may be combined with a mask.
         scale: Multiplies Q·K; 1/sqrt(D) by default.
         enable_gqa: Lets Hq be a multiple of Hkv.
@@ -124,7 +124,7 @@ def kernel_name(*arguments: Any, **keywords: Any) -> str:
     bound = _SIGNATURE.bind(*arguments, **keywords)
     bound.apply_defaults()
     given, _ = _convert({name: bound.arguments[name] for name in _NAMES})
-    dropout = bound.arguments["dropout_p"], 0, 0
+    dropout = (p, None) if (p := bound.arguments["dropout_p"]) else None
     return str(_native.attention(**given, dispatched=True, name_only=True, dropout=dropout))
 
 

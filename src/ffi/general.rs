@@ -90,7 +90,7 @@ pub struct custom_sdpa_attention_args {
     /// [B+1]: sequence b owns keys k_offsets[b] to k_offsets[b+1] of k and v, whose batch size is
     /// then 1. They place the rows as kv_lens do. Not beside page_table, attn_mask or key_scores.
     pub k_offsets: Descriptor,
-    /// From 0 to 1, on the CPU: drops weights after the softmax with this probability, and scales
+    /// From 0 to 1: drops weights after the softmax with this probability, and scales
     /// the others by 1/(1-p). The seed, the offset and a weight's position alone decide, so give
     /// the backward pass the same values, and each other call another offset.
     pub dropout_p: f64,
@@ -107,6 +107,9 @@ pub struct custom_sdpa_attention_args {
     /// A promise that every sequence's first keys and values, this many, are sequence 0's, so
     /// that they can be read once for the whole batch.
     pub shared_prefix: i64,
+    /// int64 [2]: the dropout's seed and offset, in place of dropout_seed and dropout_offset. The
+    /// device reads them, so each replay of a graph can have others.
+    pub dropout_state: Descriptor,
 }
 
 /// An append to one cache, or to a K and a V cache at once. Zero it, and set struct_size.
@@ -284,6 +287,7 @@ unsafe fn set_options(
     args.sinks.set_if_given("sinks", &mut request.sinks)?;
     args.key_scores.set_if_given("key_scores", &mut request.key_scores)?;
     args.key_indices.set_if_given("key_indices", &mut request.key_indices)?;
+    args.dropout_state.set_if_given("dropout_state", &mut request.dropout_state)?;
     let (rows, keys, prefix) = (args.index_block_rows, args.index_block_keys, args.shared_prefix);
     require!(
         rows >= 0 && keys >= 0,

@@ -8,7 +8,7 @@ use super::overlap::{Named, require_apart};
 use crate::dtype::DType;
 use crate::error::{Result, error, require};
 use crate::request::{self, Attention, Operand, Precision};
-use crate::tensor::{Device, Workspace};
+use crate::tensor::{Device, Tensor, Workspace};
 use crate::view::{Layout, View};
 use crate::visibility::{VisibleKeys, Window};
 
@@ -42,13 +42,15 @@ pub struct DynamicMask<'a> {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Dropout {
+pub struct Dropout<'a> {
     /// A weight is dropped if its draw of 24 bits is below this.
     pub threshold: u32,
     /// What the other weights are multiplied by.
     pub factor: f32,
     pub seed: u64,
     pub offset: u64,
+    /// Those two in memory. On the host they have been read from it.
+    pub state: Option<View<'a>>,
 }
 
 #[derive(Debug)]
@@ -89,7 +91,7 @@ pub struct AttentionProblem<'a> {
     /// The caller's scratch, as `shape[0]` bytes of any alignment.
     pub workspace: Option<View<'a>>,
     /// Absent if the probability is 0.
-    pub dropout: Option<Dropout>,
+    pub dropout: Option<Dropout<'a>>,
     pub(super) _validated: (),
 }
 
@@ -152,7 +154,7 @@ impl<'a> AttentionProblem<'a> {
         };
         problem.add_optional_tensors(request)?;
         if let Some(given) = &request.dropout {
-            problem.dropout = dropout(given)?;
+            problem.dropout = dropout(given, request.dropout_state.as_ref(), device)?;
         }
         require_apart(&problem.outputs(), &problem.inputs())?;
         if device == Device::Host {
@@ -253,7 +255,7 @@ impl<'a> AttentionProblem<'a> {
     }
 
     #[inline(always)]
-    pub(super) fn inputs(&self) -> [Named<'_>; 18] {
+    pub(super) fn inputs(&self) -> [Named<'_>; 19] {
         [
             ("q", Some(&self.q.values)),
             ("k", Some(&self.k.values)),
@@ -273,6 +275,7 @@ impl<'a> AttentionProblem<'a> {
             ("sinks", self.sinks.as_ref()),
             ("key_scores", self.dynamic_mask.as_ref().map(|mask| &mask.scores)),
             ("key_indices", self.key_lists.as_ref().map(|lists| &lists.indices)),
+            ("dropout_state", self.dropout.as_ref().and_then(|dropout| dropout.state.as_ref())),
         ]
     }
 
@@ -433,11 +436,21 @@ fn softcap(cap: f64) -> Result<Option<f32>> {
     Ok((cap < 1e30).then_some(cap as f32))
 }
 
-fn dropout(&request::Dropout { p, seed, offset }: &request::Dropout) -> Result<Option<Dropout>> {
+fn dropout<'a>(
+    &request::Dropout { p, seed, offset }: &request::Dropout,
+    state: Option<&Tensor<'a>>,
+    device: Device,
+) -> Result<Option<Dropout<'a>>> {
     require!((0.0..=1.0).contains(&p), "dropout_p is {p:?}; expected 0 to 1");
     let threshold = (p * f64::from(1 << 24) + 0.5) as u32;
     let factor = if p < 1.0 { (1.0 - p).recip() as f32 } else { 0.0 };
-    Ok((p > 0.0).then_some(Dropout { threshold, factor, seed, offset }))
+    let state =
+        optional_view("dropout_state", state, device, |arg| arg.dtype(&[DType::I64])?.shape(&[2]))?;
+    let [seed, offset] = match state {
+        Some(state) if device == Device::Host => [0, 1].map(|word| state.integer([word]) as u64),
+        _ => [seed, offset],
+    };
+    Ok((p > 0.0).then_some(Dropout { threshold, factor, seed, offset, state }))
 }
 
 fn dynamic_mask<'a>(

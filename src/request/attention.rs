@@ -119,8 +119,11 @@ pub struct Attention<'a> {
     pub batch_invariant: bool,
     /// Used in place of the context's own scratch.
     pub workspace: Option<Workspace<'a>>,
-    /// For training, on the CPU.
+    /// For training.
     pub dropout: Option<Dropout>,
+    /// int64 `[2]`: the dropout's seed and offset, in place of its own. The device reads them, so
+    /// each replay of a graph can have others.
+    pub dropout_state: Option<Tensor<'a>>,
     pub(crate) in_use: InUse,
 }
 
@@ -161,6 +164,7 @@ impl<'a> Attention<'a> {
             batch_invariant: false,
             workspace: None,
             dropout: None,
+            dropout_state: None,
             in_use: InUse::default(),
         }
     }
@@ -189,5 +193,6 @@ impl<'a> Attention<'a> {
         batch_invariant: bool,
         workspace: Workspace<'a>,
         dropout: Dropout,
+        dropout_state: Tensor<'a>,
     }
 }

@@ -86,6 +86,7 @@ pub struct AttentionArgs {
     pub index_block_rows: i64,
     pub index_block_keys: i64,
     pub shared_prefix: i64,
+    pub dropout_state: Descriptor,
 }
 
 #[repr(C)]

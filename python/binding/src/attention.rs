@@ -23,7 +23,7 @@ const MAX_OWN_SCRATCH: usize = 4 << 20;
 /// `scaled_dot_product_attention`, whose arguments these are.
 ///
 /// `dispatched` says that PyTorch's dispatcher has seen the tensors. With `name_only` nothing is
-/// computed, and the result is the kernel's name. `dropout` is a probability, a seed and an offset.
+/// computed, and the result is the kernel's name. `dropout` is a probability and its state.
 /// With `gradients` the call is the backward pass, and has no result.
 #[pyfunction]
 #[pyo3(signature = (
@@ -69,7 +69,7 @@ pub fn attention<'py>(
     index_block: Object,
     dispatched: bool,
     name_only: bool,
-    dropout: Option<(f64, u64, u64)>,
+    dropout: Option<(f64, Option<Bound<'py, PyAny>>)>,
     gradients: Option<Gradients>,
 ) -> PyResult<Bound<'py, PyAny>> {
     let py = query.py();
@@ -122,7 +122,9 @@ pub fn attention<'py>(
         q: call.rows("query", &q)?,
         ..Default::default()
     };
-    (args.dropout_p, args.dropout_seed, args.dropout_offset) = dropout.unwrap_or_default();
+    if let Some((p, state)) = &dropout {
+        (args.dropout_p, args.dropout_state) = (*p, call.input("dropout_state", state.as_ref())?);
+    }
     args.k = call.rows("key", &k)?;
     call.set_format("k_format", k_format)?;
     args.v = call.rows("value", &v)?;

@@ -108,7 +108,7 @@ def _for_binding(given: Given) -> Given:
     if dropout_p != 0:
         if state is None or state.shape != (2,) or state.dtype != torch.int64:
             raise ValueError(f"dropout_p is {dropout_p}; expected an int64 [2] as dropout_state")
-        given["dropout"] = dropout_p, *(word % 2**64 for word in state.tolist())
+        given["dropout"] = dropout_p, state
     return _one_start_pos(given) | {"enable_gqa": True, "dispatched": True}
 
 

@@ -59,7 +59,9 @@ class Case:
         self.align_ends()
 
     def align_ends(self):
-        self.starts = [len(keys) - len(rows) for rows, keys in zip(self.rows, self.keys, strict=True)]
+        self.starts = [
+            len(keys) - len(rows) for rows, keys in zip(self.rows, self.keys, strict=True)
+        ]
 
     def pack(self, name, lengths, margin=0):
         """`margin` tokens at either end belong to no sequence."""
@@ -145,7 +147,9 @@ class Case:
         if get("key_scores") is not None:
             scores = given["key_scores"][index, :, None, : len(span)].repeat_interleave(group, 0)
             order = scores.argsort(descending=True, stable=True, dim=-1)
-            places = visible.take_along_dim(order, -1).cumsum(-1).take_along_dim(order.argsort(), -1)
+            places = (
+                visible.take_along_dim(order, -1).cumsum(-1).take_along_dim(order.argsort(), -1)
+            )
             visible, logits = visible & (places <= given["keep"]), logits + scores
         sinks = get("sinks", q.new_full([self.heads], -torch.inf))
         sinks = sinks[:, None, None].expand(-1, len(queries), 1)
