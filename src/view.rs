@@ -151,7 +151,7 @@ impl View<'_> {
 
     /// # Safety
     /// The view is an output, and nothing else uses this row meanwhile.
-    #[inline(always)]
+    #[inline(never)]
     #[allow(clippy::mut_from_ref, reason = "threads share a view, and write disjoint rows")]
     pub unsafe fn row_mut(&self, index: [usize; 3]) -> &mut [u8] {
         assert!(self.holds(index) && (self.shape[3] == 1 || self.strides[3] == 1));

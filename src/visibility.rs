@@ -44,6 +44,7 @@ impl VisibleKeys {
     }
 
     /// From the start of one token's interval to the end of another's.
+    #[inline(never)]
     fn between(&self, from: usize, to: usize) -> Range<usize> {
         let valid = |key: i64| key.clamp(0, self.kv_len as i64) as usize;
         let start = valid(self.start + from as i64);

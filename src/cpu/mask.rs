@@ -71,61 +71,59 @@ pub fn visible_keys<V: Vector>(sequence: &Sequence) -> Range<usize> {
         return sequence.keys();
     };
     let (significant, met_negligible) =
-        trim::<V>(sequence, mask, sequence.keys(), distinct(mask, 2, 0..sequence.tokens), true);
+        trim::<V>(sequence, sequence.keys(), distinct(mask, 2, 0..sequence.tokens), true);
     // Negligible keys count for a row that sees nothing else, and take places in a dynamic mask.
     let sees_significant = |token: usize| {
         let keys = intersect(&significant, &sequence.visible.seen_by_any(token..token + 1));
-        !trim::<V>(sequence, mask, keys, token..token + 1, true).0.is_empty()
+        !trim::<V>(sequence, keys, token..token + 1, true).0.is_empty()
     };
     if !met_negligible
         || sequence.problem.dynamic_mask.is_none() && (0..sequence.tokens).all(sees_significant)
     {
         return significant;
     }
-    trim::<V>(sequence, mask, sequence.keys(), distinct(mask, 2, 0..sequence.tokens), false).0
+    trim::<V>(sequence, sequence.keys(), distinct(mask, 2, 0..sequence.tokens), false).0
 }
 
 /// Cuts from both ends of `keys` what is hidden, or `negligible_too`, for all of `tokens`. Also
 /// says whether it cut anything negligible.
+#[inline(never)]
 fn trim<V: Vector>(
     sequence: &Sequence,
-    mask: &View,
     keys: Range<usize>,
     tokens: Range<usize>,
     negligible_too: bool,
 ) -> (Range<usize>, bool) {
-    vectorized!(V, {
-        let (mut first, mut end, mut met_negligible) = (keys.end, keys.start, false);
-        // Each row is searched only outside what the rows before it have shown.
-        for token in tokens.rev() {
-            for from_start in [true, false] {
-                let limit = if from_start { first - keys.start } else { keys.end - end.max(first) };
-                let mut cut = 0;
-                for step in [256, 16, 1] {
-                    while cut < limit {
-                        let next = limit.min(cut + step);
-                        let part = if from_start {
-                            keys.start + cut..keys.start + next
-                        } else {
-                            keys.end - next..keys.end - cut
-                        };
-                        match row_coverage(mask, sequence.at(0, token), part) {
-                            Coverage::Empty => {}
-                            Coverage::Negligible if negligible_too => met_negligible = true,
-                            _ => break,
-                        }
-                        cut = next;
+    let (mut first, mut end, mut met_negligible) = (keys.end, keys.start, false);
+    // Each row is searched only outside what the rows before it have shown.
+    for token in tokens.rev() {
+        for from_start in [true, false] {
+            let limit = if from_start { first - keys.start } else { keys.end - end.max(first) };
+            let mut cut = 0;
+            for step in [256, 16, 1] {
+                while cut < limit {
+                    let next = limit.min(cut + step);
+                    let part = if from_start {
+                        keys.start + cut..keys.start + next
+                    } else {
+                        keys.end - next..keys.end - cut
+                    };
+                    match coverage_in::<V>(sequence, 0, token..token + 1, &Keys::Span(part)) {
+                        Coverage::Empty => {}
+                        Coverage::Negligible if negligible_too => met_negligible = true,
+                        _ => break,
                     }
-                }
-                if from_start {
-                    first = keys.start + cut
-                } else if cut < limit {
-                    end = keys.end - cut
+                    cut = next;
                 }
             }
+            if from_start {
+                first = keys.start + cut
+            } else if cut < limit {
+                end = keys.end - cut
+            }
         }
-        (first..end.max(first), met_negligible)
-    })
+    }
+    (first..end.max(first), met_negligible)
 }
 
 /// What the mask adds to a row's scores, at the start of `to`.

@@ -103,6 +103,7 @@ impl<'a> Arg<'a> {
         }
     }
 
+    #[inline(never)]
     fn whole_blocks(self, block_bytes: usize) -> Result<Self> {
         let Self { name, view, .. } = self;
         let (format, bytes, [pages, heads, slots, _]) = (view.dtype, view.shape[3], view.strides);

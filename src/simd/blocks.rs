@@ -62,7 +62,7 @@ impl BlockFormat for Q8 {
         let scale = largest_magnitude(values) / 127.0;
         let inverse = inverse(scale);
         for (code, value) in codes.iter_mut().zip(values) {
-            *code = (value * inverse).round() as i8 as u8;
+            *code = truncate((value * inverse).round(), -128.0, 127.0);
         }
         scale
     }
@@ -94,10 +94,13 @@ impl BlockFormat for Q4 {
     #[inline(always)]
     fn encode(values: &[f32; BLOCK_VALUES], codes: &mut [u8]) -> f32 {
         let largest = largest_magnitude(values);
-        let signed = values.iter().find(|value| largest > 0.0 && value.abs() == largest);
-        let scale = signed.unwrap_or(&largest) / -8.0;
+        let mut is_largest = 0u32;
+        for (j, value) in values.iter().enumerate() {
+            is_largest |= u32::from(largest > 0.0 && value.abs() == largest) << j;
+        }
+        let scale = values.get(is_largest.trailing_zeros() as usize).unwrap_or(&largest) / -8.0;
         let inverse = inverse(scale);
-        let code = |value: f32| ((value * inverse + 8.5) as u8).min(15);
+        let code = |value: f32| truncate(value * inverse + 8.5, 0.0, 15.0);
         for (j, byte) in codes.iter_mut().enumerate() {
             *byte = code(values[j]) | code(values[j + 16]) << 4;
         }
@@ -157,6 +160,14 @@ pub fn encode_row<F: BlockFormat>(values: &[f32], row: &mut [u8]) {
         let (scale, codes) = block.split_at_mut(SCALE_BYTES);
         scale.copy_from_slice(&f16::from_f32(F::encode(values, codes)).to_le_bytes());
     }
+}
+
+/// The low byte of a saturating cast, in which NaN gives 0. Unlike `as`, it vectorises.
+#[inline(always)]
+fn truncate(value: f32, low: f32, high: f32) -> u8 {
+    let bounded = if value.is_nan() { 0.0 } else { value.clamp(low, high) };
+    // SAFETY: the bounds are those of a byte.
+    unsafe { bounded.to_int_unchecked::<i32>() as u8 }
 }
 
 #[inline(always)]

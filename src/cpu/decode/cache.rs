@@ -193,7 +193,7 @@ impl<'a, V: Vector> CacheReader<'a, V> {
         let widener = matches!(multiplier, Multiplier::ManyRows).then(|| self.widener(false));
         assert!(widener.is_none() || rows.is_multiple_of(pack_rows::<V>()));
         let dtype = self.view.dtype;
-        self.for_each_part(Side::Keys, block, |head, keys| {
+        self.for_each_part(Side::Keys, block, &mut |head, keys| {
             let (queries, scores) = (
                 queries[head * query_len..].as_ptr().cast(),
                 scores[head * rows * BLOCK..].as_mut_ptr(),
@@ -234,7 +234,7 @@ impl<'a, V: Vector> CacheReader<'a, V> {
         assert!(!shifted || zero_points.len() >= heads * BLOCK && self.view.dtype == DType::I8);
         let widener = matches!(multiplier, Multiplier::ManyRows).then(|| self.widener(shifted));
         let dtype = self.dtype;
-        self.for_each_part(Side::Values, block, |head, values| {
+        self.for_each_part(Side::Values, block, &mut |head, values| {
             let job = WeightedSums {
                 values,
                 zero_points: zero_points.as_ptr().wrapping_add(head * BLOCK),
@@ -270,12 +270,12 @@ impl<'a, V: Vector> CacheReader<'a, V> {
 
     /// Calls `visit(first head, rows)` until all the block's heads have been described. The
     /// block's rows are readable, and so are those that round their count up to a tile.
-    #[inline(always)]
+    #[inline(never)]
     fn for_each_part(
         &mut self,
         side: Side,
         block: &KvBlock,
-        mut visit: impl FnMut(usize, CacheRows),
+        visit: &mut dyn FnMut(usize, CacheRows),
     ) {
         let (KvBlock { sequence, heads, keys, .. }, view) = (block, self.view);
         let count = keys.len().min(BLOCK);
@@ -320,8 +320,7 @@ impl<'a, V: Vector> CacheReader<'a, V> {
             }
         });
         if finite_only {
-            let copied = &mut cast_slice_mut(copy)[..count * padded_bytes];
-            vectorized!(V, { non_finite::zero(dtype, copied) });
+            non_finite::zero(dtype, &mut cast_slice_mut(copy)[..count * padded_bytes]);
         }
     }
 }

@@ -14,7 +14,7 @@ use crate::dtype::DType;
 use crate::simd::{Vector, blocks, floats, non_finite_lanes, rows};
 
 /// Replaces the elements that are not finite by zeros.
-#[inline(always)]
+#[inline(never)]
 pub fn zero(dtype: DType, bytes: &mut [u8]) {
     #[inline(always)]
     fn zero_if_all_set<T: Pod + PartialEq + BitAnd<Output = T>>(bytes: &mut [u8], bits: T) {

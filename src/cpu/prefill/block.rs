@@ -18,6 +18,7 @@ use crate::dtype::DType;
 use crate::problem::Input;
 use crate::simd::stored::{Stored, with_stored};
 use crate::simd::{Vector, blocks, floats, rows, transpose, vectorized};
+use crate::view::View;
 
 /// Which version of a block's values a product reads. See [`non_finite`].
 #[derive(Clone, Copy)]
@@ -72,7 +73,7 @@ impl<'a, V: Vector> Block<'a, V> {
         // Rows an odd number of vectors apart spread over all the cache's sets.
         let stride = |words: usize| words.div_ceil(V::LANES) | 1;
         let (value_rows, value_stride) = match prefill.pv.format {
-            Format::Bf16 => (prefill.value_rows.next_multiple_of(V::LANES), stride(BLOCK / 2)),
+            Format::Bf16 => (prefill.value_rows.next_multiple_of(2 * V::LANES), stride(BLOCK / 2)),
             _ => (BLOCK, stride(prefill.value_rows)),
         };
         Self {
@@ -191,8 +192,10 @@ impl<'a, V: Vector> Block<'a, V> {
             widen(task, &problem.k, keys, self.keys, self.key_stride);
         } else if prefill.quantizes_keys() {
             self.quantize_keys(prefill, task, keys, directions, &mut staging.quantizer);
+        } else if prefill.qk.format == Format::Bf16 {
+            load::<V, f32>(task, &problem.k.values, keys, self.keys, self.key_stride);
         } else {
-            self.copy_keys(prefill, task, keys);
+            self.copy_integer_keys(prefill, task, keys);
         }
         if prefill.pv.format == Format::Bf16 {
             self.pair_values(task, keys, staging.rows);
@@ -214,26 +217,12 @@ impl<'a, V: Vector> Block<'a, V> {
         values[keys.len() * stride..self.len * stride].fill(V::zero());
     }
 
-    /// Packs keys that are bf16 or int8 already.
-    fn copy_keys(&mut self, prefill: &Prefill<V>, task: &Task, keys: &Keys) {
-        let (input, format, vectors) =
-            (&prefill.problem.k, prefill.qk.format, prefill.depth.div_ceil(V::LANES));
-        let (to, stride, affines) = (&mut *self.keys, self.key_stride, &mut *self.affines);
-        vectorized!(V, {
-            keys.for_each(
-                &task.sequence,
-                &input.values,
-                task.heads.start,
-                #[inline(always)]
-                |nth, at, row| {
-                    let words = &mut to[nth * stride..][..vectors];
-                    if format == Format::Bf16 {
-                        rows::load::<V, f32>(row, words);
-                    } else {
-                        affines[nth] = encode::stored_integers(format, input, at, words);
-                    }
-                },
-            )
+    /// Packs keys that are int8 already.
+    fn copy_integer_keys(&mut self, prefill: &Prefill<V>, task: &Task, keys: &Keys) {
+        let (input, format, stride) = (&prefill.problem.k, prefill.qk.format, self.key_stride);
+        keys.for_each(&task.sequence, &input.values, task.heads.start, |nth, at, _| {
+            let words = &mut self.keys[nth * stride..][..stride];
+            self.affines[nth] = encode::stored_integers(format, input, at, words);
         })
     }
 
@@ -280,37 +269,53 @@ impl<'a, V: Vector> Block<'a, V> {
     /// one of channels.
     fn pair_values(&mut self, task: &Task, keys: &Keys, staging: &mut [V]) {
         let input = &task.sequence.problem.v;
-        let (vectors, stride) = (input.values.head_size().div_ceil(V::LANES), self.value_stride);
+        // A word of a bf16 cache is staged as it is, with its two channels.
+        let per_word = if input.values.dtype == DType::Bf16 { 2 } else { 1 };
+        let (vectors, stride) =
+            (input.values.head_size().div_ceil(per_word * V::LANES), self.value_stride);
         let (staging, values) = (&mut staging[..2 * V::LANES * vectors], &mut *self.values[0]);
         vectorized!(V, {
             for square in 0..keys.len().div_ceil(2 * V::LANES) {
                 let keys = keys.part(square * 2 * V::LANES..(square + 1) * 2 * V::LANES);
-                widen(task, input, &keys, staging, vectors);
                 staging[keys.len() * vectors..].fill(V::zero());
-                if input.values.dtype != DType::Bf16 {
-                    // Rounding would carry a NaN's payload out of it, and the largest f32 to
-                    // infinity.
-                    let high = V::splat(half::bf16::MAX.to_f32());
-                    for value in staging.iter_mut() {
-                        let (x, low) = (*value, V::zero() - high);
-                        let other = V::zero().if_below(x * x, x, V::splat(f32::NAN));
-                        *value = x.if_finite(high.if_below(x, high, x.max(low)), other);
-                    }
+                if per_word == 2 {
+                    load::<V, f32>(task, &input.values, &keys, staging, vectors);
+                } else {
+                    widen(task, input, &keys, staging, vectors);
+                    round_to_bf16(staging);
                 }
-                for (column, channels) in
-                    values.chunks_mut(V::LANES * stride).take(vectors).enumerate()
-                {
-                    transpose(
-                        #[inline(always)]
-                        |pair| {
-                            staging[2 * pair * vectors + column]
-                                .pack_bf16(staging[(2 * pair + 1) * vectors + column])
-                        },
-                        |channel, vector| channels[channel * stride + square] = vector,
-                    );
+                for column in 0..vectors {
+                    for half in 0..per_word {
+                        let channels =
+                            &mut values[(column * per_word * V::LANES + half) * stride + square..];
+                        let shift = 16 * half as u32;
+                        transpose(
+                            #[inline(always)]
+                            |pair| {
+                                let even = staging[2 * pair * vectors + column];
+                                let odd = staging[(2 * pair + 1) * vectors + column];
+                                even.zip_bits(odd, |even, odd| {
+                                    even >> shift & 0xffff | odd >> shift << 16
+                                })
+                            },
+                            |word, vector| channels[word * per_word * stride] = vector,
+                        );
+                    }
                 }
             }
         })
+    }
+}
+
+/// Leaves each value, as bf16, in the low half of its word.
+#[inline(always)]
+fn round_to_bf16<V: Vector>(values: &mut [V]) {
+    // Rounding would carry a NaN's payload out of it, and the largest f32 to infinity.
+    let high = V::splat(half::bf16::MAX.to_f32());
+    for value in values {
+        let (x, low) = (*value, V::zero() - high);
+        let other = V::zero().if_below(x * x, x, V::splat(f32::NAN));
+        *value = x.if_finite(high.if_below(x, high, x.max(low)), other).pack_bf16(V::zero());
     }
 }
 
@@ -318,18 +323,32 @@ impl<'a, V: Vector> Block<'a, V> {
 #[inline(never)]
 fn widen<V: Vector>(task: &Task, input: &Input, keys: &Keys, to: &mut [V], stride: usize) {
     let (cache, vectors) = (&input.values, input.values.head_size().div_ceil(V::LANES));
-    if cache.dtype.is_block_format() {
-        return keys.for_each(&task.sequence, cache, task.heads.start, |nth, _, row| {
-            blocks::widen(cache.dtype, row, 1.0, &mut to[nth * stride..][..vectors])
-        });
+    if const { V::SPECIALIZES } && cache.dtype.size() > 1 {
+        return with_stored!(cache.dtype, T, load::<V, T>(task, cache, keys, to, stride);
+            F32 f32, F16 half::f16, Bf16 half::bf16);
     }
-    with_stored!(cache.dtype, T => vectorized!(V, {
-        keys.for_each(&task.sequence, cache, task.heads.start, #[inline(always)] |nth, at, row| {
-            let to = &mut to[nth * stride..][..vectors];
-            rows::load::<V, T>(row, to);
-            if T::BYTES == 1 {
-                encode::dequantize(input, at, 1.0, to);
-            }
-        })
-    }))
+    keys.for_each(&task.sequence, cache, task.heads.start, |nth, at, row| {
+        let to = &mut to[nth * stride..][..vectors];
+        if cache.dtype.is_block_format() {
+            return blocks::widen(cache.dtype, row, 1.0, to);
+        }
+        rows::widen(cache.dtype, row, to);
+        if input.scales.is_some() {
+            encode::dequantize(input, at, 1.0, to);
+        }
+    })
+}
+
+/// These keys' rows of a cache, `stride` vectors apart. As f32, rows of any type are only copied.
+#[inline(never)]
+fn load<V: Vector, T: Stored>(task: &Task, cache: &View, keys: &Keys, to: &mut [V], stride: usize) {
+    vectorized!(V, {
+        keys.for_each(
+            &task.sequence,
+            cache,
+            task.heads.start,
+            #[inline(always)]
+            |nth, _, row| rows::load::<V, T>(row, &mut to[nth * stride..][..stride]),
+        )
+    })
 }

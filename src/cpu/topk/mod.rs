@@ -89,7 +89,7 @@ impl<'a> Selector<'a> {
             true => {
                 (evictions::kept_by_any(task, summary, self.kept), Selection::Evictions(summary))
             }
-            false => self.sweep.run::<V>(task, summary, self.kept),
+            false => self.sweep.run(task, summary, self.kept, thresholds::read_mask::<V>),
         }
     }
 

@@ -50,11 +50,14 @@ impl<'a> Sweep<'a> {
         Self { shown, seen, ever_seen, places, thresholds: arena.take(rows) }
     }
 
-    pub fn run<V: Vector>(
+    /// `read_mask` is an instance of [`read_mask`], so that this is compiled once.
+    #[inline(never)]
+    pub fn run(
         self,
         task: &Task,
         places: &'a [u32],
         kept: &'a mut [u32],
+        read_mask: fn(&View, [usize; 3], Range<usize>, &mut [u64]),
     ) -> (&'a [u32], Selection<'a>) {
         let (sequence, keep) = (&task.sequence, dynamic_mask(&task.sequence).keep);
         let (first_key, mask) = (sequence.keys().start, sequence.problem.mask.as_ref());
@@ -75,7 +78,7 @@ impl<'a> Sweep<'a> {
             let new_mask_row =
                 mask.filter(|mask| last_mask_row.replace(mask.at(at)) != Some(mask.at(at)));
             if let Some(mask) = new_mask_row {
-                read_mask::<V>(mask, at, keys.clone(), shown);
+                read_mask(mask, at, keys.clone(), shown);
             }
             if last_token.replace(token) != Some(token) || new_mask_row.is_some() {
                 let bounds = intersect(&sequence.visible.seen_by_any(token..token + 1), &keys);
@@ -153,7 +156,7 @@ impl<'a> BestPlaces<'a> {
 }
 
 /// Sets a bit of `shown` for each of `keys` that a row of the mask does not hide.
-fn read_mask<V: Vector>(mask: &View, at: [usize; 3], keys: Range<usize>, shown: &mut [u64]) {
+pub fn read_mask<V: Vector>(mask: &View, at: [usize; 3], keys: Range<usize>, shown: &mut [u64]) {
     vectorized!(V, {
         // Long runs spread the cost of finding and checking the mask's row.
         const VECTORS: usize = 64;
