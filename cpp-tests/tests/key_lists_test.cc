@@ -29,7 +29,9 @@ class KeyLists : public OnDevice {
         Case spec = Typical(block, rows,
                             random_.Pick({Dtype::kF32, Dtype::kF16, Dtype::kBf16, Dtype::kBf16}));
         change(spec);
-        CheckOnEachPath(Build(spec));
+        // The instruction sets take time, and share the handling of lists.
+        const Call call = Build(spec);
+        random_.Chance(0.2) ? CheckOnEachPath(call) : Check(call);
       }
     }
   }

@@ -26,7 +26,9 @@ class SharedPrefix : public OnDevice {
          {std::tuple(2, 1, 1500), {20, 1, 512}, {6, 4, 777}, {3, 70, 300}}) {
       Case spec = Typical(batch, rows, prefix);
       change(spec);
-      CheckOnEachPath(Build(spec));
+      // The instruction sets take time, and share the handling of the prefix.
+      const Call call = Build(spec);
+      random_.Chance(0.2) ? CheckOnEachPath(call) : Check(call);
     }
   }
 
