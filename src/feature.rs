@@ -55,6 +55,7 @@ features! {
     LogSumExp => "lse",
     KeyScores => "key_scores",
     TopK => "a keep below the cache's length",
+    KeyLists => "key_indices",
     QuantizedQueries => "an 8-bit q",
     QuantizedCache => "an 8-bit k or v",
     NarrowerCache => "a 16-bit k or v under an f32 out",
@@ -65,7 +66,6 @@ features! {
     ---
 
     Dropout => "dropout",
-    KeyLists => "key_indices",
 
     ---
 

@@ -32,10 +32,10 @@ struct BlockShape {
 // A tile's scales, in the order and the types that the products read.
 template <class S>
 struct BlockScales {
-  struct alignas(S::kBlocks < 4 ? 8 : 16) OfKey {
+  struct alignas(S::kBlocks < 3 ? 8 : 16) OfKey {
     float block[S::kBlocks];
   };
-  struct alignas(S::kBlocks < 4 ? 8 : 16) OfTwoValues {
+  struct alignas(S::kBlocks < 3 ? 8 : 16) OfTwoValues {
     __half2 block[S::kBlocks];
   };
   OfKey k[S::kKeys];
@@ -47,7 +47,7 @@ struct BlockScales {
 template <class S>
 struct BlockQueries {
   static constexpr int kBlocksPerOperand = std::is_same_v<typename S::Type, f32> ? 1 : 2;
-  uint4 steps[S::kBlocks / kBlocksPerOperand][2];
+  uint4 steps[(S::kBlocks + kBlocksPerOperand - 1) / kBlocksPerOperand][2];
 };
 
 // Takes a value of each lane's row of the scores to the lanes that hold that row of the output.
@@ -64,7 +64,12 @@ SDPA_INLINE uint2 split_pair(float first, float second) {
   return {high, pack<f16>(first - rounded.x, second - rounded.y)};
 }
 
-// A tile is S::kKeys rows of kPitch bytes, as they are stored.
+// S::kKeys rows in shared memory, as they are stored.
+struct BlockTile {
+  const char* data;
+  int pitch;
+};
+
 template <class S, class Decoder>
 class BlockProducts {
  public:
@@ -73,7 +78,8 @@ class BlockProducts {
 
   // A power of two brings the row's largest element near the top of f16's range. Returns its
   // inverse.
-  static SDPA_INLINE float load_queries(BlockQueries<S>& q, const char* row, int dim) {
+  static SDPA_INLINE float load_queries(BlockQueries<S>& q, const char* row, int32_t dtype,
+                                        int dim) {
     float values[S::kDim / 4];
     uint32_t exponent = 32;
 #pragma unroll
@@ -81,13 +87,14 @@ class BlockProducts {
       const int pair = i / 2 % 4;
       const int column =
           i / 8 * kBlockValues + Decoder::column(key_piece(pair / kPer) + i % 2, pair % kPer);
-      values[i] = i / 8 * kBlockValues < dim ? float{reinterpret_cast<const T*>(row)[column]} : 0;
+      values[i] = i / 8 * kBlockValues < dim ? read_query(row, dtype, column) : 0;
       exponent = max(exponent, __float_as_uint(values[i]) >> 23 & 0xff);
     }
     exponent = max(exponent, __shfl_xor_sync(kAllLanes, exponent, 1));
     exponent = max(exponent, __shfl_xor_sync(kAllLanes, exponent, 2));
     const float factor = __uint_as_float((2 * 127 + 14 - exponent) << 23);
     const auto pair = [&](int block, int i) {
+      if (block == S::kBlocks) return uint2{};
       return split_pair<T>(values[8 * block + 2 * i] * factor,
                            values[8 * block + 2 * i + 1] * factor);
     };
@@ -105,7 +112,7 @@ class BlockProducts {
   }
 
   // Lane i takes key i.
-  static SDPA_INLINE void gather_key_scales(BlockScales<S>& scales, const char* k) {
+  static SDPA_INLINE void gather_key_scales(BlockScales<S>& scales, BlockTile k) {
     typename BlockScales<S>::OfKey own;
 #pragma unroll
     for (int block = 0; block < S::kBlocks; ++block)
@@ -114,7 +121,7 @@ class BlockProducts {
   }
 
   // Lane i takes key i, and returns whether it has an outsize block. add_values() sees those as 0.
-  static SDPA_INLINE bool gather_value_scales(BlockScales<S>& scales, const char* v) {
+  static SDPA_INLINE bool gather_value_scales(BlockScales<S>& scales, BlockTile v) {
     f16 own[S::kBlocks];
 #pragma unroll
     for (int block = 0; block < S::kBlocks; ++block)
@@ -130,7 +137,7 @@ class BlockProducts {
   }
 
   // scores = Q * K', in the fragment's first 8 rows.
-  static SDPA_INLINE void multiply_keys(Scores& scores, const BlockQueries<S>& q, const char* k,
+  static SDPA_INLINE void multiply_keys(Scores& scores, const BlockQueries<S>& q, BlockTile k,
                                         const BlockScales<S>& scales) {
 #pragma unroll
     for (int first = 0; first < S::kKeys; first += 8) {
@@ -162,7 +169,7 @@ class BlockProducts {
   }
 
   // out += (P * V)'
-  static SDPA_INLINE void add_values(Out& out, const Scores& p, const char* v,
+  static SDPA_INLINE void add_values(Out& out, const Scores& p, BlockTile v,
                                      const BlockScales<S>& scales) {
 #pragma unroll
     for (int first = 0; first < S::kKeys; first += 16) {
@@ -178,7 +185,7 @@ class BlockProducts {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           const char* piece = piece_at(block_at(v, own + 8 * half, block), value_piece(word));
-          Decoder::decode(join_pieces(piece, piece + kPitch), codes[half]);
+          Decoder::decode(join_pieces(piece, piece + v.pitch), codes[half]);
         }
 #pragma unroll
         for (int i = 0; i < kPer; i += 2) {
@@ -191,7 +198,7 @@ class BlockProducts {
   }
 
   // Adds a key's outsize blocks in f32. A row that does not see the key has a negative weight.
-  static SDPA_INLINE void add_outsize(Out& out, const float (&weights)[2], const char* v, int key) {
+  static SDPA_INLINE void add_outsize(Out& out, const float (&weights)[2], BlockTile v, int key) {
 #pragma unroll
     for (int word = 0; word < S::kBlocks * kWords; ++word) {
       const char* block = block_at(v, key, word / kWords);
@@ -217,21 +224,29 @@ class BlockProducts {
   using T = typename S::Type;
   static constexpr bool kSplit = std::is_same_v<T, f32>;
   static constexpr int kBlocksPerOperand = BlockQueries<S>::kBlocksPerOperand;
-  static constexpr int kPitch = S::kBlocks * Decoder::kBytes;
   static constexpr int kPer = Decoder::kPerPiece;
   static constexpr int kWords = 4 / kPer;  // that give a lane its four pairs of a block
-  static_assert(kPitch % 4 == 0);
 
-  static SDPA_INLINE const char* block_at(const char* tile, int key, int block) {
-    return tile + key * kPitch + block * Decoder::kBytes;
+  static SDPA_INLINE float read_query(const char* row, int32_t dtype, int column) {
+    const T* element = reinterpret_cast<const T*>(row) + column;
+    if constexpr (kSplit) {
+      return *element;
+    } else {
+      const uint16_t bits = element->bits;
+      return dtype == kF16 ? float{__ushort_as_half(bits)} : float{__ushort_as_bfloat16(bits)};
+    }
+  }
+
+  static SDPA_INLINE const char* block_at(BlockTile tile, int key, int block) {
+    return tile.data + key * tile.pitch + block * Decoder::kBytes;
   }
 
   // The first of the two neighbouring pieces in a lane's word of K.
   static SDPA_INLINE int key_piece(int word) { return 2 * MmaLanes::quad() + 8 * word; }
 
-  static SDPA_INLINE uint32_t key_word(const char* k, int key, int block, int word) {
+  static SDPA_INLINE uint32_t key_word(BlockTile k, int key, int block, int word) {
     const char* piece = piece_at(block_at(k, key, block), key_piece(word));
-    const bool aligned = (block * Decoder::kBytes + sizeof(f16)) % 4 == 0;
+    const bool aligned = S::kBlocks % 2 == 0 && (block * Decoder::kBytes + sizeof(f16)) % 4 == 0;
     return aligned ? read<uint32_t>(piece) : join_pieces(piece, piece + 2);
   }
 

@@ -54,8 +54,8 @@ SDPA_INLINE int byte_value_column(int i) {
   return i / 8 * 16 + 4 * MmaLanes::quad() + i % 2 * 2 + i / 4 % 2;
 }
 
-template <int32_t kStored, int kDim, int N>
-SDPA_INLINE void add_byte_scores(float (&scores)[N], Tile q, Tile k) {
+template <int32_t kStored, int kDim, int kSlices, int N>
+SDPA_INLINE void add_byte_scores(float (&scores)[N], Tile q, Tile k, int slice) {
   const int row = MmaLanes::row();
   float zeros[N / 4];
 #pragma unroll
@@ -65,12 +65,12 @@ SDPA_INLINE void add_byte_scores(float (&scores)[N], Tile q, Tile k) {
     mma<f16>(&scores[4 * n], a, b.x, b.y);
   };
 #pragma unroll
-  for (int dim = 0; dim < kDim; dim += 32) {
-    const uint4 a[2] = {load_matrices(rows_first(q, 2 * dim)),
-                        load_matrices(rows_first(q, 2 * dim + 32))};
+  for (int dim = 0; dim < kDim; dim += 32 * kSlices) {
+    const uint4 a[2] = {load_matrices(rows_first(q, 2 * dim, 64 * slice)),
+                        load_matrices(rows_first(q, 2 * dim + 32, 64 * slice))};
 #pragma unroll
     for (int n = 0; n < N / 4; n += 2) {
-      const uint4 b = load_matrices(columns_first(k.from(8 * n), dim));
+      const uint4 b = load_matrices(columns_first(k.from(8 * n), dim, 32 * slice));
       add(n, a[0], b.x);
       add(n + 1, a[0], b.z);
       add(n, a[1], b.y);

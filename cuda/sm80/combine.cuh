@@ -37,10 +37,8 @@ class Combiner {
   }
 
   // The whole block calls this together, once each warp has saved its partial rows.
-  SDPA_INLINE void run(const RowTile& rows, const KvSplit& kv_split, int first_column,
-                       WarpRows warps) const {
-    const Job job = {rows, kv_split, first_column, warps,
-                     position_.partition - kv_split.first_partition};
+  SDPA_INLINE void run(const RowTile& rows, const KvSplit& kv_split, WarpRows warps) const {
+    const Job job = {rows, kv_split, warps, position_.partition - kv_split.first_partition};
     __syncthreads();
     if (kv_split.parts == 1) {
       finish(job, 0, 1, [&](int row, int column) { return of_warps(job, row, column); });
@@ -58,7 +56,6 @@ class Combiner {
   struct Job {
     const RowTile& rows;
     const KvSplit& kv_split;
-    int first_column;
     WarpRows warps;
     int own_part;
   };
@@ -81,7 +78,7 @@ class Combiner {
     for_each_piece(job, first, step, [&](int index, int column) {
       const Row row = job.rows.row(t_, index);
       char* to = job.rows.in(p_.out, row);
-      merge(index, column).template store<T>(p_, job.rows, row, to, job.first_column + column);
+      merge(index, column).template store<T>(p_, job.rows, row, to, column);
     });
   }
 

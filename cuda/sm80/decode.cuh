@@ -3,40 +3,36 @@
 #pragma once
 
 #include "combine.cuh"
-#include "decode_base.cuh"
 #include "mainloop.cuh"
 
 namespace sdpa {
 
 template <class S>
 SDPA_INLINE void decode(const Params& p, const Tiling& t, const Split& split, char* shared) {
-  constexpr bool kSliced = S::kDim > S::kColumns;
+  constexpr int kValueDim = S::kSlices * S::kColumns;
   const GridPosition position(split);
-  const int head_tile =
-      kSliced ? position.block_in_partition / t.value_slices : position.block_in_partition;
-  const int first_column = kSliced ? position.block_in_partition % t.value_slices * S::kColumns : 0;
-  const int warps = static_cast<int>(blockDim.x / 32);
-  // After the mainloop, the warps' partial rows take the place of its stages.
-  char* stages = Tile::padded(shared, S::kQueryBytes, kQueryMetadataBytes).row(t.tile_rows);
-  const Combiner<typename S::Type, S::kColumns> combiner(p, t, split, position, shared);
+  const int teams = static_cast<int>(blockDim.x / 32 / S::kSlices);
+  const Combiner<typename S::Type, kValueDim> combiner(p, t, split, position, shared);
 
-  SplitKvScheduler scheduler(p, t, t.topk, split, position.partition, head_tile % t.row_tiles);
+  const int head_tile = position.block_in_partition;
+  SplitKvScheduler<true> scheduler(p, t, split, position.partition, head_tile % t.row_tiles);
   scheduler.for_each(
       head_tile / t.row_tiles,
       [&](const RowTile& rows, const KvTileIterator& kv_iter, const KvSplit& kv_split) {
-        const int log_row_warps = 32 - __clz((rows.count - 1) / S::kRows);
-        Mainloop<S, S::kKeys> mainloop(p, t, rows, first_column, warps, 1 << log_row_warps, shared);
+        const int log_row_teams = 32 - __clz((rows.count - 1) / S::kRows);
+        Mainloop<S, S::kKeys> mainloop(p, t, rows, teams, 1 << log_row_teams, shared);
         await_earlier_kernels();
         admit_next_kernel();
         mainloop.run(kv_iter);
         __syncthreads();
-        constexpr int kPitch = Partial<S::kColumns>::kPitch;
-        const WarpRows parts = {reinterpret_cast<float*>(stages), kPitch,
-                                S::kRows * kPitch << log_row_warps, warps >> log_row_warps};
-        save_fragment<S>(parts.at(mainloop.first_row(), warp_id() >> log_row_warps), kPitch,
+        // The partial rows take the mainloop's place in shared memory.
+        constexpr int kPitch = Partial<kValueDim>::kPitch;
+        const WarpRows parts = {reinterpret_cast<float*>(shared), kPitch,
+                                S::kRows * kPitch << log_row_teams, teams >> log_row_teams};
+        save_fragment<S>(parts.at(mainloop.first_row(), mainloop.team() >> log_row_teams), kPitch,
                          rows.count - mainloop.first_row(), mainloop.softmax[0], mainloop.out[0],
-                         mainloop.out_units);
-        combiner.run(rows, kv_split, first_column, parts);
+                         mainloop.out_units, mainloop.slice());
+        combiner.run(rows, kv_split, parts);
       });
 }
 

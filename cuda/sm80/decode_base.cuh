@@ -198,9 +198,8 @@ SDPA_INLINE void base_decode(const Params& p, const Tiling& t, const Split& spli
                           WarpMainloop::kPipelineBytes / 4, kBaseDecodeWarps};
   const GridPosition position(split);
   const Combiner<typename S::Type, S::kDim> combiner(p, t, split, position, shared);
-  const TopK none = {};
 
-  SplitKvScheduler scheduler(p, t, none, split, position.partition, 0);
+  SplitKvScheduler<false> scheduler(p, t, split, position.partition, 0);
   scheduler.for_each(
       position.block_in_partition,
       [&](const RowTile& rows, const KvTileIterator& kv_iter, const KvSplit& kv_split) {
@@ -208,7 +207,7 @@ SDPA_INLINE void base_decode(const Params& p, const Tiling& t, const Split& spli
         WarpMainloop mainloop(p, t, rows, kv_iter, reinterpret_cast<char*>(own));
         mainloop.run();
         save_fragment<S>(own, parts.row_pitch, rows.count, mainloop.softmax[0], mainloop.out[0]);
-        combiner.run(rows, kv_split, 0, parts);
+        combiner.run(rows, kv_split, parts);
       });
 }
 

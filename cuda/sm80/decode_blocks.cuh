@@ -23,9 +23,12 @@ struct BlockMetadata {
 template <class S>
 class BlockDecodeMainloop {
  public:
-  static SDPA_INLINE int shared_bytes(const Params& p) {
-    const int key_bytes = S::kBlocks * (block_bytes(p.k.dtype) + block_bytes(p.v.dtype));
-    return int{sizeof(BlockMetadata<S>)} + S::kStages * S::kKeys * key_bytes;
+  static SDPA_INLINE int stage_bytes(const Tiling& t) {
+    return S::kKeys * (t.k_blocks.pitch + t.v_blocks.pitch);
+  }
+
+  static SDPA_INLINE int shared_bytes(const Tiling& t) {
+    return int{sizeof(BlockMetadata<S>)} + S::kStages * stage_bytes(t);
   }
 
   SDPA_INLINE BlockDecodeMainloop(const Params& p, const Tiling& t, const RowTile& rows,
@@ -34,49 +37,21 @@ class BlockDecodeMainloop {
         t_(t),
         rows_(rows),
         kv_iter_(kv_iter),
-        k_copier_(p.k.dtype, p.key_dim),
-        v_copier_(p.v.dtype, p.value_dim),
+        k_copier_(p.k, t.k_blocks, p.key_dim, rows.kv_head),
+        v_copier_(p.v, t.v_blocks, p.value_dim, rows.kv_head),
         metadata_(*reinterpret_cast<BlockMetadata<S>*>(shared)) {}
 
   SDPA_INLINE void run() {
-    const int own = uniform(warp_id()) * S::kKeys;
-    const int end = kv_iter_.steps.end - own;
-    MaskedTileIterator tiles(p_, t_, rows_, kv_iter_.steps, blockDim.x / 32 * S::kKeys);
     typename TwoLevelSums<S>::Totals totals;
     TwoLevelSums<S> sums(totals, kv_iter_.steps.begin);
-
-    for (BulkBarrier& barrier : metadata_.barriers) barrier.open();
-    KeyTile now = tiles.next();
-    const PageLookup first_keys = look_up(now, own);
-    KeyTile next = tiles.next();
-    PageLookup next_keys = look_up(next, own);
-    int key = now.first < end ? fetch(first_keys, 0) : -1;
-    commit_copies();
-    load_queries();
-#pragma unroll 1
-    for (unsigned round = 0; now.first < end; ++round) {
-      const int stage = static_cast<int>(round % S::kStages);
-      const KeyTile tile = now;
-      const int own_key = key;
-      now = next;
-      if (now.first < end) {
-        const PageLookup keys = next_keys;
-        next = tiles.next();
-        next_keys = look_up(next, own);
-        key = fetch(keys, stage ^ 1);
-      }
-      commit_copies();
-      await_copies<1>();
-      metadata_.barriers[stage].await(round / S::kStages % 2);
-      __syncwarp();
-      if (sums.due_before(tile.first)) {
-        gather_state();
-        sums.flush(out_, state_);
-      }
-      attend(k_tile(stage), tile.first + own, tile.masked, own_key, sums);
-      if constexpr (std::is_same_v<T, f32>) gather_state();
-      if (sums.due_by_count()) sums.flush(out_, state_);
-      __syncwarp();
+    BulkBarrier::open(metadata_.barriers);
+    await_earlier_kernels();
+    admit_next_kernel();
+    if (p_.page_size > 0 || p_.mask.data || p_.key_scores.data || p_.softcap != 0.0f ||
+        has_key_lists(p_)) {
+      run_general(sums);
+    } else {
+      run_base(sums);
     }
     for (BulkBarrier& barrier : metadata_.barriers) barrier.close();
     gather_state();
@@ -85,7 +60,7 @@ class BlockDecodeMainloop {
 
   // Writes the warp's partial rows, with the headroom that the combine expects.
   SDPA_INLINE void save(float* to, int pitch) const {
-    const float factor = power_of_two(kHeadroom - headroom<T>(rows_.sequence));
+    const float factor = power_of_two(kHeadroom - headroom<T>(rows_));
     __syncwarp();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -114,51 +89,130 @@ class BlockDecodeMainloop {
     with_decoder(cache.dtype, [&](auto decoder) { visit(BlockProducts<S, decltype(decoder)>{}); });
   }
 
-  SDPA_INLINE char* k_tile(int stage) const {
-    return reinterpret_cast<char*>(&metadata_ + 1) +
-           stage * S::kKeys * (k_copier_.pitch() + v_copier_.pitch());
+  // Where a round's copies of K and V go.
+  SDPA_INLINE char* k_stage(unsigned round) const {
+    return reinterpret_cast<char*>(&metadata_ + 1) + round % S::kStages * stage_bytes(t_);
   }
-  SDPA_INLINE char* v_tile(char* k) const { return k + S::kKeys * k_copier_.pitch(); }
+  SDPA_INLINE char* v_stage(unsigned round) const {
+    return k_stage(round) + S::kKeys * t_.k_blocks.pitch;
+  }
+  SDPA_INLINE BulkBarrier& barrier(unsigned round) const {
+    return metadata_.barriers[round % S::kStages];
+  }
 
   template <class Metadata, int N>
   static SDPA_INLINE Tile tile_of(Metadata (&rows)[N]) {
     return Tile::padded(reinterpret_cast<char*>(rows), 0, sizeof(Metadata));
   }
 
+  // A dense cache, with no score modifier but the scale. The general loop spends a quarter of its
+  // instructions on finding its tiles.
+  SDPA_INLINE void run_base(TwoLevelSums<S>& sums) {
+    const unsigned stride = blockDim.x / 32 * S::kKeys;
+    // Unsigned, since the last tiles may lie past 2^31.
+    const unsigned end = kv_iter_.steps.end;
+    const unsigned own = uniform(warp_id()) * S::kKeys;
+    unsigned first = kv_iter_.steps.begin + own;
+    const Slot slot = {rows_.sequence.kv_batch, static_cast<int>(first)};
+    const char* k = k_copier_.row(slot);
+    const char* v = v_copier_.row(slot);
+    const bool in_runs = k_copier_.is_run(k) && v_copier_.is_run(v);
+    const auto fetch = [&](unsigned from, unsigned round) {
+      if (in_runs && from + S::kKeys <= end) {
+        k_copier_.fetch_run(k_stage(round), k, barrier(round));
+        v_copier_.fetch_run(v_stage(round), v, barrier(round));
+      } else if (from < end) {
+        const bool exists = from + lane_id() < end;
+        k_copier_.fetch_scattered(k_stage(round), k + lane_id() * p_.k.row, exists, barrier(round));
+        v_copier_.fetch_scattered(v_stage(round), v + lane_id() * p_.v.row, exists, barrier(round));
+      }
+      commit_copies();
+      k += stride * p_.k.row;
+      v += stride * p_.v.row;
+    };
+    fetch(first, 0);
+    load_queries();
+    const Interval full = {kv_iter_.full.begin, min(kv_iter_.full.end, kv_iter_.steps.end)};
+#pragma unroll 1
+    for (unsigned round = 0; first < end; first += stride, ++round) {
+      fetch(first + stride, round + 1);
+      attend(round, first - own, sums, [&](Scores& scores) {
+        scale(scores);
+        if (!SDPA_RARELY(!full.covers(first, S::kKeys))) return false;
+        Interval visible = rows_.sequence.visible(rows_.row(t_, MmaLanes::row()).query);
+        visible.end = min(visible.end, kv_iter_.steps.end);
+        hide_outside(scores, first, {visible, visible});
+        return false;
+      });
+    }
+  }
+
+  SDPA_INLINE void run_general(TwoLevelSums<S>& sums) {
+    const int own = uniform(warp_id()) * S::kKeys;
+    const int end = kv_iter_.steps.end - own;
+    MaskedTileIterator tiles(p_, t_, rows_, kv_iter_, blockDim.x / 32 * S::kKeys);
+    KeyTile now = tiles.next();
+    const PageLookup first_keys = look_up(now, own);
+    KeyTile next = tiles.next();
+    PageLookup next_keys = look_up(next, own);
+    int key = now.first < end ? fetch(first_keys, 0) : -1;
+    commit_copies();
+    load_queries();
+    write_query_metadata<S>(p_, t_, rows_, 0, tile_of(metadata_.rows));
+    __syncwarp();
+    if (MmaLanes::quad() == 0) metadata_.rows[MmaLanes::row()].scale = scale_;
+#pragma unroll 1
+    for (unsigned round = 0; now.first < end; ++round) {
+      const KeyTile tile = now;
+      const int own_key = key;
+      now = next;
+      if (now.first < end) {
+        const PageLookup keys = next_keys;
+        next = tiles.next();
+        next_keys = look_up(next, own);
+        key = fetch(keys, round + 1);
+      }
+      commit_copies();
+      attend(round, tile.first, sums, [&](Scores& scores) {
+        const TileMasking masking(p_, kv_iter_, tile, tile.first + own, S::kKeys);
+        modify(scores, masking, own_key);
+        return masking.masked;
+      });
+    }
+  }
+
   // Lane i looks up the warp's i-th key of a tile.
   SDPA_INLINE PageLookup look_up(KeyTile tile, int own) const {
     const bool reached = own + lane_id() < kv_iter_.steps.end - tile.first;
-    return {p_, t_, rows_.sequence, reached ? kv_iter_.key(tile.first + own + lane_id()) : -1};
+    return {p_, t_, rows_.sequence,
+            reached ? key_at(p_, t_, rows_, kv_iter_, tile.first + own + lane_id()) : -1};
   }
 
   // Starts loading a tile, and returns the lane's key, or -1 if there is none.
-  SDPA_INLINE int fetch(const PageLookup& keys, int stage) const {
+  SDPA_INLINE int fetch(const PageLookup& keys, unsigned round) const {
     const Slot slot = keys.slot(t_);
-    char* k = k_tile(stage);
-    k_copier_.fetch(k, at(p_.k, 0, rows_.kv_head) + offset(p_.k, slot), keys.exists(p_),
-                    metadata_.barriers[stage]);
-    v_copier_.fetch(v_tile(k), at(p_.v, 0, rows_.kv_head) + offset(p_.v, slot), keys.exists(p_),
-                    metadata_.barriers[stage]);
+    k_copier_.fetch(k_stage(round), k_copier_.row(slot), keys.exists(p_), barrier(round));
+    v_copier_.fetch(v_stage(round), v_copier_.row(slot), keys.exists(p_), barrier(round));
     return keys.exists(p_) ? keys.key : -1;
   }
 
   SDPA_INLINE void load_queries() {
     const char* row = rows_.in(p_.q, rows_.row(t_, MmaLanes::row()));
     with_products(p_.k, [&](auto products) {
-      scale_ = p_.scale * products.load_queries(q_, row, p_.key_dim);
+      scale_ = p_.scale * products.load_queries(q_, row, p_.q.dtype, p_.key_dim);
     });
-    write_query_metadata<S>(p_, t_, rows_, 0, tile_of(metadata_.rows));
-    __syncwarp();
-    if (MmaLanes::quad() == 0) metadata_.rows[MmaLanes::row()].scale = scale_;
+  }
+
+  SDPA_INLINE void scale(Scores& scores) const {
+#pragma unroll
+    for (float& score : scores) score = __fmul_rn(score, scale_);
   }
 
   // Turns products into logits. Lane i passes the tile's i-th key, or -1 if there is none.
-  SDPA_INLINE void modify(Scores& scores, int first, bool masked, int key) const {
-    const bool partial = !kv_iter_.full.covers(first, S::kKeys);
-    if (!SDPA_RARELY(masked || partial || p_.softcap != 0.0f || p_.key_scores.data ||
+  SDPA_INLINE void modify(Scores& scores, TileMasking masking, int key) const {
+    if (!SDPA_RARELY(masking.may_hide() || p_.softcap != 0.0f || p_.key_scores.data ||
                      __any_sync(kAllLanes, key < 0))) {
-#pragma unroll
-      for (float& score : scores) score = __fmul_rn(score, scale_);
+      scale(scores);
       return;
     }
     const Sequence& sequence = rows_.sequence;
@@ -172,7 +226,7 @@ class BlockDecodeMainloop {
     __syncwarp();
     const FragmentMetadata<MmaLanes> metadata = {tile_of(metadata_.rows), tile_of(metadata_.k),
                                                  tile_of(metadata_.v)};
-    modify_fragment<T>(p_, t_, scores, metadata, {first, sequence.keys, masked, partial});
+    modify_fragment<T>(p_, t_, scores, metadata, masking);
   }
 
   // A bit for each of the lane's keys that its row sees.
@@ -187,7 +241,7 @@ class BlockDecodeMainloop {
 
   // Blocks of V that f16 cannot hold, among them those with a NaN or an infinite scale, are left
   // out of P·V. Each row that sees one adds it here, so that a hidden one affects no row.
-  SDPA_INLINE void add_outsize(unsigned keys, unsigned visible, const Scores& p, const char* v) {
+  SDPA_INLINE void add_outsize(unsigned keys, unsigned visible, const Scores& p, BlockTile v) {
 #pragma unroll 1
     for (keys &= __reduce_or_sync(kAllLanes, visible); keys != 0; keys &= keys - 1) {
       const int key = __ffs(static_cast<int>(keys)) - 1;
@@ -213,9 +267,20 @@ class BlockDecodeMainloop {
     }
   }
 
-  SDPA_INLINE void attend(char* k, int first, bool masked, int key, TwoLevelSums<S>& sums) {
+  // Takes in a round's tile, which begins at the block's `step`. `to_logits` applies the score
+  // modifiers, and returns whether a mask was among them.
+  template <class ToLogits>
+  SDPA_INLINE void attend(unsigned round, int step, TwoLevelSums<S>& sums, ToLogits to_logits) {
+    await_copies<1>();
+    barrier(round).await(round / S::kStages % 2);
+    __syncwarp();
+    if (sums.due_before(step)) {
+      gather_state();
+      sums.flush(out_, state_);
+    }
     BlockScales<S>& scales = metadata_.scales;
-    const char* v = v_tile(k);
+    const BlockTile k = {k_stage(round) + k_copier_.shift(), t_.k_blocks.pitch};
+    const BlockTile v = {v_stage(round) + v_copier_.shift(), t_.v_blocks.pitch};
     unsigned outsize;
     with_products(p_.v, [&](auto products) {
       outsize = __ballot_sync(kAllLanes, products.gather_value_scales(scales, v));
@@ -226,7 +291,7 @@ class BlockDecodeMainloop {
       __syncwarp();
       products.multiply_keys(scores[0], q_, k, scales);
     });
-    modify(scores[0], first, masked, key);
+    const bool masked = to_logits(scores[0]);
     // The fragment has no second 8 rows. As copies of the first they cost nothing.
 #pragma unroll
     for (int i = 0; i < S::kKeys / 2; ++i) scores[0][i] = scores[0][i & ~2];
@@ -243,6 +308,9 @@ class BlockDecodeMainloop {
     }
     if (SDPA_RARELY(outsize)) add_outsize(outsize, visible, scores[0], v);
     with_products(p_.v, [&](auto products) { products.add_values(out_[0], scores[0], v, scales); });
+    if constexpr (std::is_same_v<T, f32>) gather_state();
+    if (sums.due_by_count()) sums.flush(out_, state_);
+    __syncwarp();
   }
 
   const Params& p_;
@@ -264,23 +332,21 @@ SDPA_INLINE void block_decode(const Params& p, const Tiling& t, const Split& spl
   using WarpMainloop = BlockDecodeMainloop<S>;
   // After its mainloop, a warp's partial rows take its place in shared memory.
   const WarpRows parts = {reinterpret_cast<float*>(shared), Partial<S::kDim>::kPitch,
-                          WarpMainloop::shared_bytes(p) / 4, static_cast<int>(blockDim.x / 32)};
+                          WarpMainloop::shared_bytes(t) / 4, static_cast<int>(blockDim.x / 32)};
   const GridPosition position(split);
   const Combiner<typename S::Type, S::kDim> combiner(p, t, split, position, shared);
 
   const int head_tile = position.block_in_partition;
-  SplitKvScheduler scheduler(p, t, t.topk, split, position.partition, head_tile % t.row_tiles);
-  scheduler.for_each(
-      head_tile / t.row_tiles,
-      [&](const RowTile& rows, const KvTileIterator& kv_iter, const KvSplit& kv_split) {
-        float* own = parts.at(0, uniform(warp_id()));
-        WarpMainloop mainloop(p, t, rows, kv_iter, reinterpret_cast<char*>(own));
-        await_earlier_kernels();
-        admit_next_kernel();
-        mainloop.run();
-        mainloop.save(own, parts.row_pitch);
-        combiner.run(rows, kv_split, 0, parts);
-      });
+  SplitKvScheduler<true> scheduler(p, t, split, position.partition, head_tile % t.row_tiles);
+  scheduler.for_each(head_tile / t.row_tiles,
+                     [&](const RowTile& rows, const KvTileIterator& kv_iter,
+                         const KvSplit& kv_split) __attribute__((always_inline)) {
+                       float* own = parts.at(0, uniform(warp_id()));
+                       WarpMainloop mainloop(p, t, rows, kv_iter, reinterpret_cast<char*>(own));
+                       mainloop.run();
+                       mainloop.save(own, parts.row_pitch);
+                       combiner.run(rows, kv_split, parts);
+                     });
 }
 
 }  // namespace sdpa

@@ -10,7 +10,7 @@ namespace sdpa {
 template <class T>
 SDPA_INLINE float finish_row(const Params& p, const RowTile& rows, Row row, SoftmaxState state,
                              bool reports) {
-  const float unscale = power_of_two(headroom<T>(rows.sequence));
+  const float unscale = power_of_two(headroom<T>(rows));
   state.sum *= unscale;
   const float factor = state.finish(p, row.head);
   if (reports && p.lse.data) write(rows.in(p.lse, row), state.log_sum_exp());

@@ -6,6 +6,24 @@
 
 namespace sdpa {
 
+// Stands for f16 or bf16, whichever the output is. A kernel whose mainloop is the same for both is
+// compiled once.
+struct AnyHalf {
+  uint16_t bits;
+};
+
+// Calls visit(T{}), or for AnyHalf visit() with the type of `dtype`.
+template <class T, class Visit>
+SDPA_INLINE void with_float(int32_t dtype, Visit visit) {
+  if constexpr (!std::is_same_v<T, AnyHalf>) {
+    visit(T{});
+  } else if (dtype == kF16) {
+    visit(f16{});
+  } else {
+    visit(bf16{});
+  }
+}
+
 SDPA_INLINE int operator/(int number, const Divisor& by) {
   return static_cast<int>(__umulhi(2U * number, by.multiplier) >> by.shift);
 }

@@ -16,9 +16,14 @@ struct alignas(16) KeyMetadata {
 };
 static_assert(sizeof(KeyMetadata) == kKeyMetadataBytes);
 
-// Beside key lists a mask is the same for all rows, and is gathered with the keys.
+// Beside the dynamic mask's lists a mask is the same for all rows, and is gathered with the keys.
 SDPA_INLINE bool gathers_mask(const Params& p, const Tiling& t) {
   return p.mask.data && t.topk.lists.data;
+}
+
+template <class S>
+SDPA_INLINE bool value_is_in_key(const Tiling& t) {
+  return S::kSlices > 1 && t.value_in_key;
 }
 
 // A warp loads kCount keys of each tile, lane i the i-th. Keys past the iterator's end, or whose
@@ -27,14 +32,13 @@ template <class S, int kCount>
 class KvLoader {
  public:
   SDPA_INLINE KvLoader(const Params& p, const Tiling& t, const RowTile& rows,
-                       const KvTileIterator& kv_iter, int first_column)
+                       const KvTileIterator& kv_iter)
       : p_(p),
         t_(t),
         rows_(rows),
         kv_iter_(kv_iter),
-        first_column_(first_column),
         k_head_(at(p.k, 0, rows.kv_head)),
-        v_head_(at(p.v, 0, rows.kv_head) + first_column * stored_size(p.v)),
+        v_head_(at(p.v, 0, rows.kv_head)),
         in_granules_(
             t.whole_granules && kv_iter.listed == 0 &&
                     (p.page_size == 0 || (kv_iter.steps.begin + kv_iter.skipped) % kGranule == 0)
@@ -45,7 +49,8 @@ class KvLoader {
   // previous tile's copies, or the reads queue behind them.
   SDPA_INLINE PageLookup look_up(int first_step) const {
     const bool reached = lane_id() < min(kCount, kv_iter_.steps.end - first_step);
-    return {p_, t_, rows_.sequence, reached ? kv_iter_.key(first_step + lane_id()) : -1};
+    return {p_, t_, rows_.sequence,
+            reached ? key_at(p_, t_, rows_, kv_iter_, first_step + lane_id()) : -1};
   }
 
   SDPA_INLINE void fetch(PageLookup found, Tile k, Tile v) const {
@@ -56,13 +61,14 @@ class KvLoader {
     const unsigned present = __ballot_sync(kAllLanes, exists);
     if ((present & in_granules_) == kAllKeys) {
       copy_granules<kCount, S::kKeyBytes, kOnce>(k, k_row, p_.k.row);
-      copy_granules<kCount, S::kValueBytes, kOnce>(v, v_row, p_.v.row);
+      if (!value_is_in_key<S>(t_)) copy_granules<kCount, S::kValueBytes, kOnce>(v, v_row, p_.v.row);
     } else {
-      const int columns = min(p_.value_dim - first_column_, S::kColumns);
       copy_rows<kCount, S::kKeyBytes, S::kBytes>(k, p_.k, k_row, present,
                                                  p_.key_dim * stored_size(p_.k));
-      copy_rows<kCount, S::kValueBytes, S::kBytes>(v, p_.v, v_row, present,
-                                                   columns * stored_size(p_.v));
+      if (!value_is_in_key<S>(t_)) {
+        copy_rows<kCount, S::kValueBytes, S::kBytes>(v, p_.v, v_row, present,
+                                                     p_.value_dim * stored_size(p_.v));
+      }
     }
     if (lane_id() >= kCount) return;
 
@@ -92,8 +98,8 @@ class KvLoader {
   }
 
  private:
-  // In decode a warp has tiles to itself, and few blocks, if any, want the same keys.
-  static constexpr bool kOnce = kCount == S::kKeys;
+  // In decode a team has tiles to itself, and few blocks, if any, want the same keys.
+  static constexpr bool kOnce = kCount * S::kSlices == S::kKeys;
   static constexpr unsigned kAllKeys = kAllLanes >> (32 - kCount);
 
   static SDPA_INLINE int stored_size(const View& view) {
@@ -105,7 +111,9 @@ class KvLoader {
     if (p_.key_scores.dtype == kF32) {
       copy_async<4>(&metadata.bias, score);
     } else {
-      metadata.bias = static_cast<float>(read<typename S::Type>(score));
+      with_float<typename S::Type>(p_.key_scores.dtype, [&](auto type) {
+        metadata.bias = static_cast<float>(read<decltype(type)>(score));
+      });
     }
   }
 
@@ -121,7 +129,6 @@ class KvLoader {
   const Tiling& t_;
   const RowTile& rows_;
   const KvTileIterator& kv_iter_;
-  int first_column_;
   const char* k_head_;
   const char* v_head_;
   unsigned in_granules_;  // kAllKeys or 0

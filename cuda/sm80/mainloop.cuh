@@ -1,8 +1,9 @@
 // The mainloop of the prefill and decode kernels that take every feature.
 //
-// Shared memory holds Q and then the pipeline's stages, each a tile of K and a tile of V. Every
-// warp loads kWarpKeys keys of each tile. The warps split the rows among them, and if there are
-// more warps than the rows need, the keys of each tile too.
+// A team is a warp, or the two that share a wide head's slices. Shared memory holds Q, the
+// pipeline's stages, each a tile of K and a tile of V, and the slices' partial scores. Every team
+// loads kTeamKeys keys of each tile. The teams split the rows among them, and if there are more
+// teams than the rows need, the keys of each tile too.
 #pragma once
 
 #include "nonfinite_values.cuh"
@@ -12,7 +13,7 @@
 
 namespace sdpa {
 
-template <class S, int kWarpKeys>
+template <class S, int kTeamKeys>
 class Mainloop {
  public:
   using T = typename S::Type;
@@ -22,27 +23,29 @@ class Mainloop {
   float out[S::kFragments][S::kColumns / 2] = {};
   float out_units[2] = {};  // of the rows of `out`, if V is widened in registers
 
-  // `row_warps` is a power of two.
-  SDPA_INLINE Mainloop(const Params& p, const Tiling& t, const RowTile& rows, int first_column,
-                       int warps, int row_warps, char* shared)
+  // `row_teams` is a power of two.
+  SDPA_INLINE Mainloop(const Params& p, const Tiling& t, const RowTile& rows, int teams,
+                       int row_teams, char* shared)
       : p_(p),
         t_(t),
         rows_(rows),
-        first_column_(first_column),
         warp_(uniform(warp_id())),
-        row_warps_(row_warps),
-        tile_keys_(warps * kWarpKeys),
-        headroom_(headroom<T>(rows.sequence)),
-        q_(Tile::padded(shared, S::kQueryBytes, kQueryMetadataBytes)) {}
+        row_teams_(row_teams),
+        tile_keys_(teams * kTeamKeys),
+        headroom_(headroom<T>(rows)),
+        q_(Tile::padded(shared, S::kQueryBytes, kQueryMetadataBytes)),
+        score_slot_(warp_) {}
 
-  SDPA_INLINE int first_row() const { return (warp_ & (row_warps_ - 1)) * S::kRows; }
+  SDPA_INLINE int team() const { return static_cast<unsigned>(warp_) / S::kSlices; }
+  SDPA_INLINE int slice() const { return static_cast<unsigned>(warp_) % S::kSlices; }
+  SDPA_INLINE int first_row() const { return (team() & (row_teams_ - 1)) * S::kRows; }
 
   SDPA_INLINE void run(const KvTileIterator& kv_iter) {
     const int own = warp_ * kWarpKeys;
     const bool has_rows = first_row() < rows_.count;
-    const bool owns_rows = has_rows && warp_ < row_warps_;
-    const KvLoader<S, kWarpKeys> loader(p_, t_, rows_, kv_iter, first_column_);
-    MaskedTileIterator tiles(p_, t_, rows_, kv_iter.steps, tile_keys_);
+    const bool owns_rows = has_rows && team() < row_teams_ && slice() == 0;
+    const KvLoader<S, kWarpKeys> loader(p_, t_, rows_, kv_iter);
+    MaskedTileIterator tiles(p_, t_, rows_, kv_iter, tile_keys_);
     KeyTile next = tiles.next();
     PageLookup next_keys = loader.look_up(next.first + own);
     if (owns_rows) fetch_queries<S>(p_, t_, rows_, first_row(), q_.from(first_row()));
@@ -63,7 +66,7 @@ class Mainloop {
         const PageLookup keys = next_keys;
         next = tiles.next();
         next_keys = loader.look_up(next.first + own);
-        loader.fetch(keys, k_tile(ahead).from(own), v_tile(ahead).from(own));
+        loader.fetch(keys, own_rows(k_tile(ahead)), own_rows(v_tile(ahead)));
       }
       commit_copies();
       if (round == 1 - S::kStages && owns_rows)
@@ -74,15 +77,19 @@ class Mainloop {
 
       await_copies<S::kStages - 1>();
       if (SDPA_RARELY(t_.widens && (round == 0 || !S::kBytes)))
-        widen(round, own, round == 0 && owns_rows);
+        widen(round, round == 0 && owns_rows);
       synchronize(round == 0);
       const int keys = min(tile_keys_, kv_iter.steps.end - tile.first);
       bool has_nonfinite = false;
-      if (SDPA_RARELY(tile.masked || !kv_iter.full.covers(tile.first, keys)))
-        has_nonfinite = vote(Nonfinite::template found<kWarpKeys>(v_tile(round).from(own)));
+      // Of a list whose rows agree, only keys that they all see were loaded.
+      if (SDPA_RARELY(TileMasking(p_, kv_iter, tile, tile.first, keys).may_hide() &&
+                      !t_.lists.rows_agree)) {
+        has_nonfinite =
+            vote(Nonfinite::template found<kTeamKeys>(v_slice(round).from(team() * kTeamKeys)));
+      }
 
-      const int begin = (warp_ & -row_warps_) * kWarpKeys;
-      const int end = min(begin + row_warps_ * kWarpKeys, keys);
+      const int begin = (team() & -row_teams_) * kTeamKeys;
+      const int end = min(begin + row_teams_ * kTeamKeys, keys);
 #pragma unroll 1
       for (int key = begin; key < end && has_rows; key += S::kKeys) {
         const int first = tile.first + key;
@@ -90,12 +97,11 @@ class Mainloop {
           if constexpr (S::kBytes) scale_rows(out[0], out_units);
           sums.flush(out, softmax);
         }
-        attend(k_tile(round).from(key), v_tile(round).from(key),
-               {first, rows_.sequence.keys, tile.masked, !kv_iter.full.covers(first, S::kKeys)},
-               has_nonfinite, nonfinite, sums);
+        attend(k_tile(round).from(key), v_slice(round).from(key),
+               {p_, kv_iter, tile, first, S::kKeys}, has_nonfinite, nonfinite, sums);
         const bool more = key + S::kKeys < end || kv_iter.steps.end - tile.first > tile_keys_;
         if (more && sums.due_by_count()) sums.flush(out, softmax);
-        if (kWarpKeys < S::kKeys) break;  // it took the whole tile
+        if (kTeamKeys < S::kKeys) break;  // it took the whole tile
       }
       synchronize(false);
     }
@@ -111,38 +117,94 @@ class Mainloop {
  private:
   using Nonfinite = NonfiniteValues<S>;
   using Scores = float[S::kFragments][S::kKeys / 2];
+  static constexpr int kWarpKeys = kTeamKeys / S::kSlices;
+  // Named barriers: set_aside() has one for each team, and after those each team has its own.
+  static constexpr int kSetAsideBarriers = 1;
+  static constexpr int kTeamBarriers = kSetAsideBarriers + 8;
 
-  // A stage's tile of K or V, which starts `offset` bytes for each key into the stage.
+  SDPA_INLINE int value_bytes() const { return value_is_in_key<S>(t_) ? 0 : S::kValueBytes; }
+
+  // What lies `offset` bytes for each key into a stage.
+  SDPA_INLINE char* in_stage(int stage, int offset) const {
+    const int stage_bytes = S::kKeyBytes + value_bytes() + 2 * kKeyMetadataBytes;
+    return q_.row(t_.tile_rows) + (stage * stage_bytes + offset) * tile_keys_;
+  }
+
   SDPA_INLINE Tile tile_at(unsigned round, int offset, int row_bytes) const {
-    constexpr int kStageBytes = S::kKeyBytes + S::kValueBytes + 2 * kKeyMetadataBytes;
-    char* data = q_.row(t_.tile_rows) + (round % S::kStages * kStageBytes + offset) * tile_keys_;
+    char* data = in_stage(round % S::kStages, offset);
     if constexpr (std::is_same_v<T, f32>) return Tile::padded(data, row_bytes, kKeyMetadataBytes);
     return Tile::dense(data, row_bytes, data + row_bytes * tile_keys_);
   }
 
   SDPA_INLINE Tile k_tile(unsigned round) const { return tile_at(round, 0, S::kKeyBytes); }
+
+  // V keeps metadata of its own, even where its rows are K's.
   SDPA_INLINE Tile v_tile(unsigned round) const {
-    return tile_at(round, S::kKeyBytes + kKeyMetadataBytes, S::kValueBytes);
+    Tile v = tile_at(round, S::kKeyBytes + kKeyMetadataBytes, value_bytes());
+    if (value_is_in_key<S>(t_)) {
+      v.data = k_tile(round).data;
+      v.pitch = k_tile(round).pitch;
+    }
+    return v;
   }
 
-  // If one warp spans the rows, each warp uses just the keys that it loaded, and waits for no
-  // other.
-  SDPA_INLINE void synchronize(bool whole_block) const {
-    if (whole_block || row_warps_ > 1) {
-      __syncthreads();
+  SDPA_INLINE Tile v_slice(unsigned round) const {
+    return v_tile(round).from_byte(slice() * (S::kValueBytes / S::kSlices));
+  }
+
+  // The rows of a tile that this warp loads.
+  SDPA_INLINE Tile own_rows(Tile tile) const {
+    return kWarpKeys % 8 == 0 ? tile.from(warp_ * kWarpKeys) : tile.from_any(warp_ * kWarpKeys);
+  }
+
+  SDPA_INLINE void synchronize_team() const {
+    if constexpr (S::kSlices > 1) {
+      named_barrier(kTeamBarriers + team(), S::kSlices);
     } else {
       __syncwarp();
     }
   }
 
-  // Whether `condition` holds in any thread of the warps that share this one's keys.
+  // If one team spans the rows, each team uses just the keys that it loaded, and waits for no
+  // other.
+  SDPA_INLINE void synchronize(bool whole_block) const {
+    if (whole_block || row_teams_ > 1) {
+      __syncthreads();
+    } else {
+      synchronize_team();
+    }
+  }
+
+  // True if `condition` holds in any thread of the warps that share this one's keys.
   SDPA_INLINE bool vote(bool condition) const {
-    return row_warps_ > 1 ? any_in_block(condition) : __any_sync(kAllLanes, condition);
+    return row_teams_ * S::kSlices > 1 ? any_in_block(condition) : __any_sync(kAllLanes, condition);
+  }
+
+  // Adds the other slice's part of the scores. A warp next writes the slot that it has just read,
+  // so one barrier will do.
+  SDPA_INLINE void add_other_slice(float (&scores)[S::kKeys / 2]) {
+    constexpr int kPieces = S::kKeys / 8;
+    float4* slots = reinterpret_cast<float4*>(in_stage(S::kStages, 0)) + lane_id();
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      slots[32 * (score_slot_ * kPieces + i)] = {scores[4 * i], scores[4 * i + 1],
+                                                 scores[4 * i + 2], scores[4 * i + 3]};
+    }
+    synchronize_team();
+    score_slot_ ^= 1;
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      const float4 other = slots[32 * (score_slot_ * kPieces + i)];
+      scores[4 * i] += other.x;
+      scores[4 * i + 1] += other.y;
+      scores[4 * i + 2] += other.z;
+      scores[4 * i + 3] += other.w;
+    }
   }
 
   // Widens the 8-bit rows that this warp loaded. The scales of Q and K multiply the scores later,
   // so both stay exact.
-  SDPA_INLINE void widen(int round, int own, bool with_queries) const {
+  SDPA_INLINE void widen(int round, bool with_queries) const {
     if (with_queries) {
       call_rarely<S::kBytes>([q = q_.from(first_row()),
                               rows = min(rows_.count - first_row(), S::kRows), dtype = p_.q.dtype,
@@ -156,17 +218,17 @@ class Mainloop {
     for (int is_v = 0; is_v < 2 && !S::kBytes; ++is_v) {
       const View& tensor = is_v ? p_.v : p_.k;
       if (!is_quantized(tensor)) continue;
-      const int dim = is_v ? min(p_.value_dim - first_column_, S::kColumns) : p_.key_dim;
-      widen_rows<T, KeyMetadata>((is_v ? v_tile(round) : k_tile(round)).from(own), kWarpKeys,
-                                 tensor.dtype, dim, is_v);
+      widen_rows<typename S::Operand, KeyMetadata>(own_rows(is_v ? v_tile(round) : k_tile(round)),
+                                                   kWarpKeys, tensor.dtype,
+                                                   is_v ? p_.value_dim : p_.key_dim, is_v);
     }
   }
 
   // Marks and clears the elements of V that are not finite. The warps that have rows and share
   // these keys call this together.
   SDPA_INLINE void set_aside(Nonfinite& nonfinite, const Scores& logits, Tile v) const {
-    const int barrier = kWarpKeys < S::kKeys ? 1 : 1 + (warp_ & -row_warps_);
-    const int warps = ceil_div(rows_.count, S::kRows);
+    const int barrier = kSetAsideBarriers + (kTeamKeys < S::kKeys ? 0 : team() & -row_teams_);
+    const int warps = ceil_div(rows_.count, S::kRows) * S::kSlices;
     nonfinite.mark_logits(v, logits);
     named_barrier(barrier, warps);
     if (first_row() == 0) Nonfinite::template clear<S::kKeys>(v);
@@ -179,13 +241,14 @@ class Mainloop {
     const Tile q = q_.from(first_row());
     Scores scores = {};
     if constexpr (!S::kBytes) {
-      Products<T>::template add_scores<S::kDim>(scores, q, k);
+      Products<T>::template add_scores<S::kDim, S::kSlices>(scores, q, k, slice());
     } else {
-      add_byte_scores<S::kCache, S::kDim>(scores[0], q, k);
+      add_byte_scores<S::kCache, S::kDim, S::kSlices>(scores[0], q, k, slice());
     }
+    if constexpr (S::kSlices > 1) add_other_slice(scores[0]);
     apply_score_modifiers<S>(p_, t_, scores, q, k, v, masking);
     if (SDPA_RARELY(has_nonfinite)) set_aside(nonfinite, scores, v);
-    sums.count(scores, masking.masked || masking.partial);
+    sums.count(scores, masking.may_hide());
 
     float rescale[S::kFragments][2];
     bool rescales = false;
@@ -209,12 +272,12 @@ class Mainloop {
   const Params& p_;
   const Tiling& t_;
   const RowTile& rows_;
-  int first_column_;
   int warp_;
-  int row_warps_;
+  int row_teams_;
   int tile_keys_;
   int headroom_;
   Tile q_;
+  int score_slot_;  // where the warp next leaves its part of the scores
 };
 
 }  // namespace sdpa

@@ -1,38 +1,55 @@
-// Skips the KV tiles that the mask summary shows to be empty, and tells full tiles from partial
-// ones.
+// Skips the KV tiles that the mask summary or a key list shows to be empty, and tells full tiles
+// from partial ones.
 #pragma once
 
-#include "common/tile_iterator.cuh"
-#include "row_tile.cuh"
+#include "key_lists.cuh"
 
 namespace sdpa {
 
 struct KeyTile {
-  int first;    // step; the end of the steps if there are no more tiles
-  bool masked;  // the mask has to be read
+  int first;      // step; the end of the steps if there are no more tiles
+  bool not_full;  // by the mask, or by the caller's key list
 };
 
-// Yields the tiles of `steps` in order. Called by a whole warp.
+// Which of the modifiers that hide keys apply to some of a tile's steps.
+struct TileMasking {
+  bool masked;   // the mask has to be applied
+  bool partial;  // a key may be absent, or hidden by some row's interval or top-k threshold
+
+  SDPA_INLINE TileMasking(const Params& p, const KvTileIterator& kv_iter, KeyTile tile, int first,
+                          int count)
+      : masked(tile.not_full && p.mask.data),
+        partial((tile.not_full && has_key_lists(p)) || !kv_iter.full.covers(first, count)) {}
+
+  SDPA_INLINE bool may_hide() const { return masked || partial; }
+};
+
+// Yields the tiles of the iterator's steps in order. Called by a whole warp.
 class MaskedTileIterator {
  public:
   SDPA_INLINE MaskedTileIterator(const Params& p, const Tiling& t, const RowTile& rows,
-                                 Interval steps, int tile_keys)
-      : p_(p), t_(t), rows_(rows), steps_(steps), tile_keys_(tile_keys) {}
+                                 const KvTileIterator& kv_iter, int tile_keys)
+      : p_(p),
+        t_(t),
+        rows_(rows),
+        kv_iter_(kv_iter),
+        steps_(kv_iter.steps),
+        tile_keys_(tile_keys) {}
 
   SDPA_INLINE KeyTile next() {
-    bool masked = p_.mask.data != nullptr;
-    if (SDPA_RARELY(t_.mask_blocks.data)) {
+    bool not_full = p_.mask.data || has_key_lists(p_);
+    if (SDPA_RARELY(t_.mask_blocks.data || t_.lists.looks_ahead)) {
       while (steps_.begin < steps_.end) {
-        if (known_ == 0) look_ahead(p_, t_, rows_);
+        if (known_ == 0) look_ahead();
         const int hidden = not_empty_ == 0 ? known_ : __ffs(static_cast<int>(not_empty_)) - 1;
         advance(hidden);
         forget(hidden);
         if (not_empty_ != 0) break;
       }
-      masked = (not_full_ & 1) != 0;
+      not_full = (not_full_ & 1) != 0;
       forget(1);
     }
-    const KeyTile tile = {steps_.begin, masked};
+    const KeyTile tile = {steps_.begin, not_full};
     advance(1);
     return tile;
   }
@@ -48,35 +65,44 @@ class MaskedTileIterator {
     not_full_ = __funnelshift_rc(not_full_, 0, tiles);
   }
 
-  // Reads the summary for the next 32 tiles, lane i for the i-th.
-  SDPA_INLINE void look_ahead(const Params& p, const Tiling& t, const RowTile& rows) {
-    const View& summary = t.mask_blocks;
+  // Looks at the next 32 tiles, lane i at the i-th.
+  SDPA_INLINE void look_ahead() {
     const int skipped = lane_id() * tile_keys_;
-    const int keys = min(tile_keys_, steps_.end - steps_.begin - skipped);
-    const int heads = keys <= 0 ? 0 : (summary.head == 0 ? 1 : p.group);
-    const int last_row = (rows.sequence.first_row + rows.last_query) / kMaskBlock;
+    const int count = min(tile_keys_, steps_.end - steps_.begin - skipped);
     unsigned flags = 0;
-#pragma unroll 1
-    for (int head = 0; head < heads; ++head) {
-      const int first_key = steps_.begin + skipped;
-#pragma unroll 1
-      for (int row = (rows.sequence.first_row + rows.first_query) / kMaskBlock; row <= last_row;
-           ++row) {
-        const char* line = at(summary, rows.sequence.q_batch, rows.kv_head * p.group + head, row);
-#pragma unroll 1
-        for (int i = first_key / kMaskBlock; i <= (first_key + keys - 1) / kMaskBlock; ++i) {
-          flags |= read<uint8_t>(line + i);
-        }
-      }
+    if (count > 0) {
+      const int first = steps_.begin + skipped;
+      flags = t_.lists.looks_ahead ? summarize_list(p_, t_, rows_, kv_iter_, first, count)
+                                   : read_summary(first, count);
     }
     not_empty_ = __ballot_sync(kAllLanes, (flags & kBlockNotEmpty) != 0);
     not_full_ = __ballot_sync(kAllLanes, (flags & kBlockNotFull) != 0);
     known_ = 32;
   }
 
+  SDPA_INLINE unsigned read_summary(int first_key, int keys) const {
+    const View& summary = t_.mask_blocks;
+    const Sequence& sequence = rows_.sequence;
+    const int last_row = (sequence.first_row + rows_.last_query) / kMaskBlock;
+    unsigned flags = 0;
+#pragma unroll 1
+    for (int head = 0; head < (summary.head == 0 ? 1 : p_.group); ++head) {
+#pragma unroll 1
+      for (int row = (sequence.first_row + rows_.first_query) / kMaskBlock; row <= last_row;
+           ++row) {
+        const char* line = at(summary, sequence.q_batch, rows_.first_head + head, row);
+#pragma unroll 1
+        for (int i = first_key / kMaskBlock; i <= (first_key + keys - 1) / kMaskBlock; ++i)
+          flags |= read<uint8_t>(line + i);
+      }
+    }
+    return flags;
+  }
+
   const Params& p_;
   const Tiling& t_;
   const RowTile& rows_;
+  const KvTileIterator& kv_iter_;
   Interval steps_;
   int tile_keys_;
   int known_ = 0;  // tiles that the two bit sets describe

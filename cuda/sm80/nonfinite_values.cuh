@@ -14,7 +14,8 @@ template <class S>
 class NonfiniteValues {
   using T = typename S::Type;
   static constexpr int kBits = S::kBytes ? 8 : 8 * sizeof(T);  // of an element of V
-  static constexpr int kLaneWords = S::kValueBytes / 16;  // of a row of V, in one lane's columns
+  static constexpr int kRowBytes = S::kColumns * kBits / 8;    // of the warp's slice of V
+  static constexpr int kLaneWords = kRowBytes / 16;  // of a row of V, in one lane's columns
   static constexpr int kMarkWords = (kLaneWords + kBits - 1) / kBits;
 
  public:
@@ -54,7 +55,10 @@ class NonfiniteValues {
   // Zeroes what is not finite in the keys that found() scans.
   template <int kKeys, int kStride = 0>
   static SDPA_INLINE void clear(Tile v, int first = 0) {
-    if (S::kBytes && lane() < kKeys && !isfinite(scale(v, lane()))) scale(v, lane()) = 0;
+    if constexpr (S::kBytes) {
+      const bool has_scale = warp_id() % S::kSlices == 0 && lane() < kKeys;
+      if (has_scale && !isfinite(scale(v, lane()))) scale(v, lane()) = 0;
+    }
     if constexpr (S::kCache != kInt8) {
       for_each_piece<kKeys, kStride, true>(v, first, [](uint32_t (&words)[4]) {
 #pragma unroll
@@ -165,14 +169,14 @@ class NonfiniteValues {
     struct alignas(16) Piece {
       uint32_t words[4];
     };
-    constexpr int kLanes = kLanesPerRow<S::kValueBytes>;
+    constexpr int kLanes = kLanesPerRow<kRowBytes>;
     constexpr int kAtOnce = 32 / kLanes;
     const int own = lane();
 #pragma unroll(kWrites ? 1 : kKeys)
     for (int pass = 0; pass < kKeys / kAtOnce; ++pass) {
       const int row = first + own / kLanes + pass * (kStride == 0 ? kAtOnce : kStride);
 #pragma unroll
-      for (int i = 0; i < S::kValueBytes / 16; i += kLanes) {
+      for (int i = 0; i < kRowBytes / 16; i += kLanes) {
         Piece& place = reinterpret_cast<Piece*>(v.row(row))[i + own % kLanes];
         Piece piece = place;
         visit(piece.words);

@@ -8,11 +8,12 @@ namespace sdpa {
 // Probabilities are scaled by 2^-headroom until the epilogue, so that a row's add up to less than 1
 // and the unnormalised output cannot overflow, however large the values. With f16 values it never
 // can, so there they are raised instead, to keep a long tail of small ones above f16's subnormals.
+// A key list can have more `steps` than the sequence has keys.
 template <class T>
-SDPA_INLINE int headroom(const Sequence& sequence) {
+SDPA_INLINE int headroom(const Sequence& sequence, int steps = 0) {
   constexpr int kSpareBits = 2;      // the f32 softmax lets a probability reach e
   constexpr int kF16Headroom = -10;  // FoldedSoftmax may round a probability up by 2^4
-  const int keys = sequence.visible(sequence.queries - 1).end;
+  const int keys = max(sequence.visible(sequence.queries - 1).end, steps);
   return std::is_same_v<T, f16> ? kF16Headroom : 32 - __clz(keys) + kSpareBits;
 }
 

@@ -64,27 +64,34 @@ struct Partial {
   SDPA_INLINE void store(const Params& p, const RowTile& rows, Row row, char* to,
                          int column) const {
     const float factor = finish_row<T>(p, rows, row, state, column == 0);
-    if (SDPA_RARELY(!p.out.vectorizable)) {
-      store_pair<T, false>(to, column, p.value_dim, out.x * factor, out.y * factor);
-      store_pair<T, false>(to, column + 2, p.value_dim, out.z * factor, out.w * factor);
-    } else {
-      store_pair<T, true>(to, column, p.value_dim, out.x * factor, out.y * factor);
-      store_pair<T, true>(to, column + 2, p.value_dim, out.z * factor, out.w * factor);
-    }
+    with_float<T>(p.out.dtype, [&](auto type) {
+      using Out = decltype(type);
+      if (SDPA_RARELY(!p.out.vectorizable)) {
+        store_pair<Out, false>(to, column, p.value_dim, out.x * factor, out.y * factor);
+        store_pair<Out, false>(to, column + 2, p.value_dim, out.z * factor, out.w * factor);
+      } else {
+        store_pair<Out, true>(to, column, p.value_dim, out.x * factor, out.y * factor);
+        store_pair<Out, true>(to, column + 2, p.value_dim, out.z * factor, out.w * factor);
+      }
+    });
   }
 };
 
-// Writes the first `rows` of a warp's fragment as partial rows. `units` are the rows', for 8-bit V.
+// Writes the first `rows` of a warp's fragment as a slice of partial rows. `units` are the rows',
+// for 8-bit V.
 template <class S, class Lanes>
 SDPA_INLINE void save_fragment(float* to, int pitch, int rows, const RunningState<Lanes>& softmax,
-                               const float (&out)[S::kColumns / 2], const float (&units)[2] = {}) {
+                               const float (&out)[S::kColumns / 2], const float (&units)[2] = {},
+                               int slice = 0) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     if (8 * half >= rows) return;
     const SoftmaxState state = softmax.state(half);
     if (Lanes::row() + 8 * half >= rows) continue;
     float* row = to + (Lanes::row() + 8 * half) * pitch;
-    if (Lanes::quad() == 0) write(row + S::kColumns, float2{state.max, state.sum});
+    if (Lanes::quad() + slice == 0)
+      write(row + S::kSlices * S::kColumns, float2{state.max, state.sum});
+    row += slice * S::kColumns;
 #pragma unroll
     for (int i = 2 * half; i < S::kColumns / 2; i += S::kBytes ? 8 : 4) {
       if constexpr (S::kBytes) {

@@ -13,13 +13,12 @@ SDPA_INLINE void prefill(const Params& p, const Tiling& t) {
   await_earlier_kernels();
   WorkTile work;
   if (!find_work_tile(p, t, work)) return;
-  const RowTile rows(p, t, work.batch, work.kv_head, work.tile);
+  const RowTile rows = RowTile::find(p, t, work.batch, work.group, work.tile);
   if (rows.count <= 0) return;
 
-  const int first_column = work.slice * S::kColumns;
-  Mainloop<S, S::kKeys / kPrefillWarps> mainloop(p, t, rows, first_column, kPrefillWarps,
-                                                 kPrefillWarps, shared);
-  mainloop.run(KvTileIterator(t.topk, rows));
+  Mainloop<S, S::kKeys / kPrefillWarps> mainloop(p, t, rows, kPrefillWarps, kPrefillWarps, shared);
+  mainloop.run(find_keys(p, t, rows));
+  const int first_column = mainloop.slice() * S::kColumns;
 #pragma unroll
   for (int m = 0; m < S::kFragments; ++m) {
     const int row = mainloop.first_row() + 16 * m;

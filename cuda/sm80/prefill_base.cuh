@@ -186,7 +186,7 @@ SDPA_INLINE void base_prefill(const Params& p, const Tiling& t) {
   await_earlier_kernels();
   WorkTile work;
   if (!find_work_tile(p, t, work)) return;
-  const RowTile rows(p, t, work.batch, work.kv_head, work.tile);
+  const RowTile rows(p, t, work.batch, work.group, work.tile);
   if (rows.count <= 0) return;
   base_mainloop<S>(t, rows, ExactOperands<S>{p});
 }

@@ -154,7 +154,7 @@ SDPA_INLINE void int8_prefill(const Params& p, const Tiling& t, const Quantized&
   await_earlier_kernels();
   WorkTile work;
   if (!find_work_tile(p, t, work)) return;
-  const RowTile rows(p, t, work.batch, work.kv_head, work.tile);
+  const RowTile rows(p, t, work.batch, work.group, work.tile);
   if (rows.count <= 0) return;
   if (copies_suffice(p, z, rows.sequence, rows.kv_head, rows.first_query, rows.last_query)) {
     base_mainloop<S>(t, rows, Int8Operands<S>(p, z));

@@ -9,12 +9,13 @@
 namespace sdpa {
 
 // Where lane i points ldmatrix, for 16 rows x 32 bytes. The first order gives an A operand, or
-// transposed two B operands; the second gives two B operands.
-SDPA_INLINE const char* rows_first(Tile tile, int byte) {
-  return tile.at(lane_id() % 16, lane_id() / 16 * 16, byte);
+// transposed two B operands; the second gives two B operands. `byte` is a constant, and shares no
+// bits with `shift`.
+SDPA_INLINE const char* rows_first(Tile tile, int byte, int shift = 0) {
+  return tile.at(lane_id() % 16, lane_id() / 16 * 16 + shift, byte);
 }
-SDPA_INLINE const char* columns_first(Tile tile, int byte) {
-  return tile.at(lane_id() % 8 + lane_id() / 16 * 8, lane_id() / 8 % 2 * 16, byte);
+SDPA_INLINE const char* columns_first(Tile tile, int byte, int shift = 0) {
+  return tile.at(lane_id() % 8 + lane_id() / 16 * 8, lane_id() / 8 % 2 * 16 + shift, byte);
 }
 
 // Sixteen columns of a fragment, as an A operand.
@@ -30,17 +31,18 @@ struct Products {
   // The value column of an output fragment's element i.
   static SDPA_INLINE int column(int i) { return column_of(i) + 2 * Lanes::quad(); }
 
-  // scores += Q * K'
-  template <int kDim, class Sum, int M, int N>
-  static SDPA_INLINE void add_scores(Sum (&scores)[M][N], Tile q, Tile k) {
+  // scores += Q * K', over one slice of the dimensions.
+  template <int kDim, int kSlices = 1, class Sum, int M, int N>
+  static SDPA_INLINE void add_scores(Sum (&scores)[M][N], Tile q, Tile k, int slice = 0) {
 #pragma unroll
-    for (int byte = 0; byte < kDim * int{sizeof(T)}; byte += 32) {
+    for (int byte = 0; byte < kDim * int{sizeof(T)}; byte += 32 * kSlices) {
       uint4 a[M];
 #pragma unroll
-      for (int m = 0; m < M; ++m) a[m] = load_matrices(rows_first(q.from(16 * m), byte));
+      for (int m = 0; m < M; ++m)
+        a[m] = load_matrices(rows_first(q.from(16 * m), byte, 32 * slice));
 #pragma unroll
       for (int i = 0; i < N; i += 8) {
-        const uint4 b = load_matrices(columns_first(k.from(2 * i), byte));
+        const uint4 b = load_matrices(columns_first(k.from(2 * i), byte, 32 * slice));
 #pragma unroll
         for (int m = 0; m < M; ++m) {
           mma<T>(&scores[m][i], a[m], b.x, b.y);
@@ -102,12 +104,13 @@ struct Products<f32> {
     return i / 8 * 16 + 4 * Lanes::quad() + i / 4 % 2 * 2 + i % 2;
   }
 
-  template <int kDim, int M, int N>
-  static SDPA_INLINE void add_scores(float (&scores)[M][N], Tile q, Tile k) {
-    const Tile rows = q.from(Lanes::row());
-    const Tile keys = k.from(2 * Lanes::quad());
+  template <int kDim, int kSlices = 1, int M, int N>
+  static SDPA_INLINE void add_scores(float (&scores)[M][N], Tile q, Tile k, int slice = 0) {
+    constexpr int kSliceBytes = 4 * kDim / kSlices;
+    const Tile rows = q.from(Lanes::row()).from_byte(slice * kSliceBytes);
+    const Tile keys = k.from(2 * Lanes::quad()).from_byte(slice * kSliceBytes);
 #pragma unroll 4
-    for (int byte = 0; byte < 4 * kDim; byte += 16) {
+    for (int byte = 0; byte < kSliceBytes; byte += 16) {
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         const float4 b = read<float4>(keys.row(column_of(i)) + byte);

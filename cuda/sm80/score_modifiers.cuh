@@ -47,14 +47,6 @@ SDPA_INLINE void write_query_metadata(const Params& p, const Tiling& t, const Ro
   q.metadata<QueryMetadata>(lane_id()) = metadata;
 }
 
-// Which of the modifiers that hide keys apply to a tile.
-struct TileMasking {
-  int first_key;  // the mask's column for the tile's first key
-  int keys;       // of the sequence
-  bool masked;    // the mask has to be applied
-  bool partial;   // some row's interval or top-k threshold may hide a key
-};
-
 // Hides the keys outside each row's interval. The fragment's column 0 is `first_key`.
 template <class Lanes = MmaLanes, int N>
 SDPA_INLINE void hide_outside(float (&scores)[N], int first_key, const Interval (&visible)[2]) {
@@ -81,35 +73,6 @@ SDPA_INLINE float masked(float score, float mask) {
   return mask == -INFINITY ? -INFINITY : score + mask;
 }
 
-template <class M, class Lanes, int N>
-SDPA_INLINE void apply_mask_of(float (&scores)[N], const char* const (&rows)[2], int64_t stride,
-                               const TileMasking& masking) {
-  const int origin = masking.first_key + 2 * Lanes::quad();
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    // Columns past the last key read that key, and are hidden afterwards.
-    const char* element = rows[half_of(i)] + min(origin + column_of(i), masking.keys - 1) * stride;
-    if constexpr (std::is_same_v<M, bool>) {
-      if (read<uint8_t>(element) == 0) scores[i] = -INFINITY;
-    } else {
-      scores[i] = masked(scores[i], mask_value<M>(element));
-    }
-  }
-}
-
-// Applies a bool, f32 or T mask, given the address of key 0 in each of the lane's rows.
-template <class T, class Lanes, int N>
-SDPA_INLINE void apply_mask(float (&scores)[N], const View& mask, const char* const (&rows)[2],
-                            const TileMasking& masking) {
-  if (mask.dtype == kBool) {
-    apply_mask_of<bool, Lanes>(scores, rows, mask.column, masking);
-  } else if (mask.dtype == kF32) {
-    apply_mask_of<float, Lanes>(scores, rows, mask.column, masking);
-  } else if constexpr (!std::is_same_v<T, float>) {
-    apply_mask_of<T, Lanes>(scores, rows, mask.column, masking);
-  }
-}
-
 // The metadata of the row and of the key of element i of a lane's fragment.
 template <class Lanes>
 struct FragmentMetadata {
@@ -127,6 +90,38 @@ struct FragmentMetadata {
     return v.metadata<KeyMetadata>(2 * Lanes::quad() + column_of(i)).bias;
   }
 };
+
+template <class M, class Lanes, int N>
+SDPA_INLINE void apply_mask_of(float (&scores)[N], int64_t stride,
+                               FragmentMetadata<Lanes> metadata) {
+  const char* const rows[2] = {metadata.row(0).mask, metadata.row(2).mask};
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    // An absent key reads column 0, and is hidden whatever that holds.
+    const int key = metadata.key(i).key;
+    const char* element = rows[half_of(i)] + max(key, 0) * stride;
+    if constexpr (std::is_same_v<M, bool>) {
+      if (read<uint8_t>(element) == 0) scores[i] = -INFINITY;
+    } else {
+      scores[i] = masked(scores[i], mask_value<M>(element));
+    }
+    if (key < 0) scores[i] = -INFINITY;
+  }
+}
+
+// Applies a bool, f32 or T mask.
+template <class T, class Lanes, int N>
+SDPA_INLINE void apply_mask(float (&scores)[N], const View& mask,
+                            FragmentMetadata<Lanes> metadata) {
+  if (mask.dtype == kBool) {
+    apply_mask_of<bool>(scores, mask.column, metadata);
+  } else if (mask.dtype == kF32) {
+    apply_mask_of<float>(scores, mask.column, metadata);
+  } else if constexpr (!std::is_same_v<T, float>) {
+    with_float<T>(mask.dtype,
+                  [&](auto type) { apply_mask_of<decltype(type)>(scores, mask.column, metadata); });
+  }
+}
 
 // The modifiers that every tile needs.
 template <class Lanes, int N>
@@ -153,7 +148,7 @@ SDPA_INLINE void modify_fragment(const Params& p, const Tiling& t, float (&score
 #pragma unroll
     for (int i = 0; i < N; ++i) scores[i] = masked(scores[i], metadata.key_mask(i));
   } else if (masking.masked) {
-    apply_mask<T, Lanes>(scores, p.mask, {metadata.row(0).mask, metadata.row(2).mask}, masking);
+    apply_mask<T>(scores, p.mask, metadata);
   }
   if (masking.partial) {
 #pragma unroll
@@ -179,7 +174,7 @@ SDPA_INLINE void apply_score_modifiers(const Params& p, const Tiling& t, float (
 #pragma unroll
     for (int i = 0; i < M * N; ++i) scores[i / N][i % N] *= metadata(i / N).key(i % N).scale;
   }
-  if (SDPA_RARELY(p.softcap != 0.0f || masking.masked || masking.partial)) {
+  if (SDPA_RARELY(p.softcap != 0.0f || masking.may_hide())) {
 #pragma unroll
     for (int m = 0; m < M; ++m) modify_fragment<T>(p, t, scores[m], metadata(m), masking);
     return;

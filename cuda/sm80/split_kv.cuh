@@ -2,8 +2,7 @@
 // device memory, so every warp works that out for itself.
 #pragma once
 
-#include "common/tile_iterator.cuh"
-#include "row_tile.cuh"
+#include "key_lists.cuh"
 
 namespace sdpa {
 
@@ -19,7 +18,7 @@ struct KvSplit {
 // A block's place in the grid.
 struct GridPosition {
   int partition;
-  int block_in_partition;  // within the partition: which KV head, row tile and value slice
+  int block_in_partition;  // within the partition: which group of heads and row tile
 
   // A partition's blocks are neighbours, so that they read the same tokens at about the same time.
   // In a cluster, the neighbours have to be the splits of one row tile.
@@ -37,24 +36,26 @@ struct GridPosition {
 //  - By sequence: each is split by its own length alone, so no other sequence changes its bits.
 //  - Balanced: the sequences are laid end to end, each behind a gap that stands for the cost of
 //    starting it, and that line is cut into equal partitions.
+// kGathers: the call may have key lists, the caller's or the dynamic mask's.
+template <bool kGathers>
 class SplitKvScheduler {
  public:
-  SDPA_INLINE SplitKvScheduler(const Params& p, const Tiling& t, const TopK& topk,
-                               const Split& split, int partition, int tile)
-      : p_(p), t_(t), topk_(topk), split_(split), partition_(partition), tile_(tile) {}
+  SDPA_INLINE SplitKvScheduler(const Params& p, const Tiling& t, const Split& split, int partition,
+                               int tile)
+      : p_(p), t_(t), split_(split), partition_(partition), tile_(tile) {}
 
   // Calls visit(rows, kv_iter, kv_split) for each split, with the iterator cut to its steps. The
   // whole block calls this together.
   template <class Visit>
-  SDPA_INLINE void for_each(int kv_head, Visit visit) {
+  SDPA_INLINE void for_each(int group, Visit visit) {
     // Unless the lengths are in memory, the split can be worked out while the kernel before
     // finishes.
     if (is_ragged(p_)) await_earlier_kernels();
     const bool by_sequence = split_.splits_per_sequence.value > 0;
     KvSplit kv_split = {partition_ / split_.splits_per_sequence};
     while (by_sequence || next_balanced(kv_split)) {
-      const RowTile rows(p_, t_, kv_split.batch, kv_head, tile_);
-      KvTileIterator kv_iter(topk_, rows);
+      const RowTile rows = rows_of(kv_split.batch, group);
+      KvTileIterator kv_iter = keys_of(rows);
       if (by_sequence && !cut_sequence(granules(rows, kv_iter), kv_split)) return;
       const auto [begin, end] = kv_iter.steps;
       const unsigned last = min(kv_split.granules.end * unsigned{kGranule}, unsigned(end - begin));
@@ -66,6 +67,16 @@ class SplitKvScheduler {
   }
 
  private:
+  SDPA_INLINE RowTile rows_of(int batch, int group) const {
+    if constexpr (kGathers) return RowTile::find(p_, t_, batch, group, tile_);
+    return {p_, t_, batch, group, tile_};
+  }
+
+  SDPA_INLINE KvTileIterator keys_of(const RowTile& rows) const {
+    if constexpr (kGathers) return find_keys(p_, t_, rows);
+    return {TopK{}, rows};
+  }
+
   // A sequence's length in granules. At least 1 if it has rows in this tile, which some block has
   // to write.
   static SDPA_INLINE int granules(const RowTile& rows, const KvTileIterator& kv_iter) {
@@ -74,8 +85,8 @@ class SplitKvScheduler {
 
   SDPA_INLINE int granules(int batch) const {
     if (batch >= p_.batch) return 0;
-    const RowTile rows(p_, t_, batch, 0, tile_);
-    return granules(rows, KvTileIterator(topk_, rows));
+    const RowTile rows = rows_of(batch, 0);
+    return granules(rows, keys_of(rows));
   }
 
   // Cuts `total` granules evenly, the first splits taking one more than the last. False if this
@@ -126,7 +137,6 @@ class SplitKvScheduler {
 
   const Params& p_;
   const Tiling& t_;
-  const TopK& topk_;
   const Split& split_;
   int partition_;
   int tile_;

@@ -12,6 +12,7 @@ struct Tile {
   bool swizzled;
   char* metadata_rows;
   int metadata_pitch;
+  int phase = 0;  // of row 0 in the swizzle's pattern
 
   // Each row is followed by its metadata, which staggers the banks.
   static SDPA_INLINE Tile padded(char* data, int row_bytes, int metadata_bytes) {
@@ -26,7 +27,24 @@ struct Tile {
 
   // The rows from `index` on. In a dense tile, `index` is a multiple of 8.
   SDPA_INLINE Tile from(int index) const {
-    return {row(index), pitch, swizzled, metadata_rows + index * metadata_pitch, metadata_pitch};
+    Tile rest = *this;
+    rest.data = row(index);
+    rest.metadata_rows += index * metadata_pitch;
+    return rest;
+  }
+
+  // The same for any `index`, at the cost of a register.
+  SDPA_INLINE Tile from_any(int index) const {
+    Tile rest = from(index);
+    rest.phase += index;
+    return rest;
+  }
+
+  // The columns from a multiple of 128 bytes on.
+  SDPA_INLINE Tile from_byte(int byte) const {
+    Tile rest = *this;
+    rest.data += byte;
+    return rest;
   }
 
   SDPA_INLINE char* row(int index) const { return data + index * pitch; }
@@ -34,7 +52,7 @@ struct Tile {
   // Byte `byte + step` of a row, where the two share no bits. A constant is best passed as `step`.
   SDPA_INLINE char* at(int index, int byte, int step = 0) const {
     if (!swizzled) return row(index) + byte + step;
-    const int order = (pitch < 128 ? index / 2 & 3 : index & 7) << 4;
+    const int order = (pitch < 128 ? (index + phase) / 2 & 3 : (index + phase) & 7) << 4;
     return data + ((index * pitch + (byte ^ order)) ^ (step & 127)) + (step & ~127);
   }
 

@@ -88,7 +88,11 @@ fn definition(name: &str, template: Template, types: Types, tile: &Tile) -> Stri
         )
     };
     let prefill = |parameters: &[&str], call: &str| {
-        global("32 * kPrefillWarps", parameters, sm80_shape(types, tile) + call)
+        global(
+            &format!("32 * kPrefillWarps * {}", tile.sm80_slices()),
+            parameters,
+            sm80_shape(types, tile) + call,
+        )
     };
     let decode = |bounds: &str, function: &str| {
         let call = format!(
@@ -172,7 +176,7 @@ fn sm80_shape(types: Types, tile: &Tile) -> String {
     }
     text + &assertion(&format!("{rows_of_k}::kKeyBytes"), key_bytes)
         + &assertion("S::kValueBytes", value_bytes)
-        + &assertion("S::kColumns", tile.sm80_columns())
+        + &assertion("S::kSlices", tile.sm80_slices())
 }
 
 fn block_shape(float: Type, tile: &Tile) -> String {
@@ -192,6 +196,7 @@ fn cpp_type(element: Type) -> &'static str {
         Type::F32 => "f32",
         Type::F16 => "f16",
         Type::Bf16 => "bf16",
+        Type::Half => "AnyHalf",
         Type::Int8 => "int8_t",
         Type::Fp8 => "Fp8",
     }

@@ -108,6 +108,8 @@ pub enum Type {
     F32,
     F16,
     Bf16,
+    /// F16 or Bf16, whichever the output is.
+    Half,
     Int8,
     Fp8,
 }
@@ -116,7 +118,7 @@ impl Type {
     pub const fn size(self) -> usize {
         match self {
             Self::F32 => 4,
-            Self::F16 | Self::Bf16 => 2,
+            Self::F16 | Self::Bf16 | Self::Half => 2,
             Self::Int8 | Self::Fp8 => 1,
         }
     }
@@ -184,17 +186,18 @@ impl Tile {
     /// What each of them keeps ahead of its pipeline: the metadata of a fragment's rows and of a
     /// tile's keys, an f32 and an f16 scale for each block, and a line for the stages' barriers.
     pub fn block_metadata_bytes(&self) -> usize {
-        16 * 48 + self.keys * (2 * 16 + self.key_dim / 32 * 6) + 128
+        16 * 48 + self.keys * (2 * 16 + self.key_dim.next_power_of_two() / 32 * 6) + 128
     }
 
-    /// The channels of V that one sm80 block takes. Larger heads are sliced among blocks.
-    pub fn sm80_columns(&self) -> usize {
-        self.value_dim.min(256)
+    /// The sm80 warps among which a row's channels are sliced.
+    pub fn sm80_slices(&self) -> usize {
+        self.value_dim.div_ceil(256)
     }
 
     /// The shared memory of one row of Q, K and V on sm80, without its metadata.
     pub fn sm80_row_bytes(&self, types: Types) -> [usize; 3] {
         let [q, k, v] = types.in_shared_memory().map(Type::size);
-        [self.key_dim * q, self.key_dim * k, self.sm80_columns() * v]
+        let swizzled = |bytes: usize| bytes.next_multiple_of(bytes.min(128));
+        [self.key_dim * q, swizzled(self.key_dim * k), self.value_dim * v]
     }
 }

@@ -35,7 +35,12 @@ impl Type {
             Self::Bf16 => BF16,
             Self::Int8 => INT8,
             Self::Fp8 => FP8,
+            Self::Half => unreachable!("it stands for two types"),
         }
+    }
+
+    pub fn admits(self, dtype: i32) -> bool {
+        if self == Self::Half { [F16, BF16].contains(&dtype) } else { dtype == self.code() }
     }
 }
 
@@ -196,6 +201,12 @@ impl Params {
     /// The most rows that a sequence can have for one KV head in this launch.
     pub fn most_rows(&self) -> usize {
         self.most_queries() * self.group as usize
+    }
+
+    /// Whether V is a view of K's first channels, as in latent attention.
+    pub fn value_is_in_key(&self) -> bool {
+        let layout = |view: &View| (view.data, view.batch, view.head, view.row, view.dtype);
+        layout(&self.k) == layout(&self.v) && self.value_dim <= self.key_dim
     }
 
     /// Whether sequences may differ in length or position, which only the device can read.

@@ -66,11 +66,13 @@ impl Planner {
         let keep = problem.dynamic_mask.as_ref().map(|mask| mask.keep);
         let drops = problem.dropout.is_some();
         let options = Some((problem.precision, problem.batch_invariant, keep, drops));
-        // Of these addresses, a plan depends only on the alignment that their views record.
+        // Of these addresses, a plan depends only on the alignment that their views record, and on
+        // whether V lies in K.
         let last = &mut self.params;
+        let was_in_key = last.value_is_in_key();
         (last.q.data, last.k.data) = (params.q.data, params.k.data);
         (last.v.data, last.out.data) = (params.v.data, params.out.data);
-        if self.options != options || last != params {
+        if self.options != options || last != params || was_in_key != params.value_is_in_key() {
             (self.options, self.params) = (None, *params);
             self.plan.choose(problem, *params, device)?;
             self.options = options;
@@ -98,6 +100,12 @@ impl Plan {
                 params.most_rows()
             ));
         }
+        if let Some(keys) = params.listed_keys().filter(|&keys| keys > i32::MAX as usize / 2) {
+            return Err(error!(
+                Unsupported,
+                "each list of key_indices stands for {keys} keys; expected fewer than 2^30 on CUDA"
+            ));
+        }
         self.operands = OperandCopies::plan(params, &mut self.needs)?;
         self.operands.substitute(params, Scratch::PLANNED);
         if let Some(mask) = &problem.dynamic_mask {
@@ -105,7 +113,7 @@ impl Plan {
         }
         let features = needed_features(problem, params, &self.prepass);
         self.features = [features; 2];
-        let keys = self.prepass.most_keys(params);
+        let keys = params.listed_keys().unwrap_or_else(|| self.prepass.most_keys(params));
         let (precision, invariant) = (problem.precision, problem.batch_invariant);
         let (packed, exact) = (params.q_offsets.is_present(), precision == Precision::Exact);
         let demand = Demand { phase: Phase::Whole, precision, features, params, device };
@@ -117,7 +125,9 @@ impl Plan {
             self.decode_queries = -1;
             return Ok(());
         }
-        self.decode_queries = if packed || invariant || !exact {
+        self.decode_queries = if params.has_few_rows_per_list() {
+            i32::MAX
+        } else if packed || invariant || !exact {
             (MAX_DECODE_ROWS as i32 / params.group).max(1)
         } else if split_kv_pays(params, keys, device) {
             i32::MAX
@@ -133,7 +143,11 @@ impl Plan {
             let (params, features) = (copied.as_ref().unwrap_or(params), self.features[0]);
             let demand = Demand { phase: Phase::Prefill, precision, features, params, device };
             if !self.choose_prefill(&demand, invariant)? && !exact {
-                return Err(demand.refusal());
+                // Key lists that no 8-bit family takes stay exact, which is within the mode's bound.
+                if !params.has_key_lists() || !demand.has_kernels() {
+                    return Err(demand.refusal());
+                }
+                self.choose_prefill(&Demand { precision: Precision::Exact, ..demand }, invariant)?;
             }
         } else if !exact {
             // A precision that the device lacks is refused whatever the number of rows.

@@ -79,7 +79,7 @@ impl Prepass {
         let heads = params.kv_heads as usize * params.group as usize;
         let pairs = (params.query_batches() * heads * queries).saturating_mul(keys);
         // Beside key lists the mask is gathered with the keys.
-        let gathered = self.lists();
+        let gathered = self.lists() || params.key_lists.indices.is_present();
         if gathered || mask.column == 0 || keys < SUMMARY_MIN_KEYS || pairs < SUMMARY_MIN_PAIRS {
             return Ok(());
         }

@@ -124,11 +124,11 @@ impl Demand<'_> {
         match types {
             Types::Float(float) => exact && out.dtype == float.code(),
             Types::ByteCache { out: float, cache } => {
-                exact && out.dtype == float.code() && [k.dtype, v.dtype] == [cache.code(); 2]
+                exact && float.admits(out.dtype) && [k.dtype, v.dtype] == [cache.code(); 2]
             }
             Types::Blocks(float) => {
                 let in_blocks = |view: &View| view.block_bytes().is_some();
-                exact && out.dtype == float.code() && in_blocks(k) && in_blocks(v)
+                exact && float.admits(out.dtype) && in_blocks(k) && in_blocks(v)
             }
             Types::Quantized { qk, pv } => match self.precision {
                 Precision::Exact => false,

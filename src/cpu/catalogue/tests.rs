@@ -239,7 +239,7 @@ fn run_feature(cpu: &mut Cpu, feature: Feature, rows: usize) -> Features {
 #[test]
 fn every_feature_is_served_in_prefill_and_in_decode() {
     for isa in Isa::present() {
-        for feature in Features::NONE.with(Feature::ALL).with(&[Feature::KeyLists]).iter() {
+        for &feature in Feature::ALL {
             for (rows, family) in [(2, Family::Decode), (64, Family::Prefill)] {
                 assert!(run_feature(&mut cpu(isa, "intel"), feature, rows).contains(feature));
                 let used = USED.take();

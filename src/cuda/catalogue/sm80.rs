@@ -14,7 +14,8 @@ const SM80_GENERAL: Features = COMMON
     .union(ANY_INPUTS)
     .with(&[Pages, PagesNotBy16, PagesNotBy8])
     .with(&[Mask, PerRowMask, UnalignedMask])
-    .with(&[Softcap, KeyScores, TopK, TopKByRow, UnalignedOutput, BatchInvariant]);
+    .with(&[KeyScores, TopK, TopKByRow, KeyLists])
+    .with(&[Softcap, UnalignedOutput, BatchInvariant]);
 
 pub const FAMILIES: &[Family] = &[
     Family {
@@ -46,7 +47,7 @@ pub const FAMILIES: &[Family] = &[
             sm80(64, [32, 64], 2),
             sm80(128, [32, 32], 2),
             sm80(256, [16, 32], 2),
-            sm80(512, [16, 32], 1),
+            wide([16, 32], 1),
         ],
     },
     Family {
@@ -80,27 +81,32 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "sm80_block_decode",
         template: Sm80BlockDecode,
-        types: &[Blocks(F16), Blocks(Bf16), Blocks(F32)],
+        types: &[Blocks(Half), Blocks(F32)],
         supports: SM80_GENERAL
             .outside(Features::NONE.with(&[QuantizedQueries, QuantizedCache, ZeroPoints]))
             .with(&[BlockCache]),
         requires: Features::NONE.with(&[BlockCache]),
         pads_heads: true,
-        tiles: &[sm80(64, [8, 32], 2), sm80(128, [8, 32], 2), sm80(256, [8, 32], 2)],
+        tiles: &[
+            sm80(64, [8, 32], 2),
+            sm80(96, [8, 32], 2),
+            sm80(128, [8, 32], 2),
+            sm80(256, [8, 32], 2),
+        ],
     },
     Family {
         name: "sm80_decode",
         template: Sm80Decode,
-        types: &[
-            ByteCache { out: F16, cache: Int8 },
-            ByteCache { out: F16, cache: Fp8 },
-            ByteCache { out: Bf16, cache: Int8 },
-            ByteCache { out: Bf16, cache: Fp8 },
-        ],
+        types: &[ByteCache { out: Half, cache: Int8 }, ByteCache { out: Half, cache: Fp8 }],
         supports: SM80_GENERAL,
         requires: Features::NONE,
         pads_heads: true,
-        tiles: &[sm80(64, [16, 32], 2), sm80(128, [16, 32], 2), sm80(256, [16, 16], 2)],
+        tiles: &[
+            sm80(64, [16, 32], 2),
+            sm80(128, [16, 32], 2),
+            sm80(256, [16, 16], 2),
+            wide([16, 16], 3),
+        ],
     },
     Family {
         name: "sm80_decode",
@@ -113,7 +119,7 @@ pub const FAMILIES: &[Family] = &[
             sm80(64, [16, 32], 2),
             sm80(128, [16, 16], 2),
             sm80(256, [16, 16], 2),
-            sm80(512, [16, 16], 2),
+            wide([16, 16], 2),
         ],
     },
     Family {
@@ -127,11 +133,16 @@ pub const FAMILIES: &[Family] = &[
             sm80(64, [16, 16], 2),
             sm80(128, [16, 16], 1),
             sm80(256, [16, 16], 1),
-            sm80(512, [16, 16], 1),
+            wide([16, 8], 1),
         ],
     },
 ];
 
 const fn sm80(dim: usize, [rows, keys]: [usize; 2], stages: usize) -> Tile {
     Tile { key_dim: dim, value_dim: dim, rows, keys, stages, cycles: 0 }
+}
+
+/// The largest heads, which are latent attention's.
+const fn wide(shape: [usize; 2], stages: usize) -> Tile {
+    Tile { value_dim: 512, ..sm80(576, shape, stages) }
 }

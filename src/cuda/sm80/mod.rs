@@ -1,5 +1,6 @@
 //! Plans and launches the portable kernels, for compute capability 8.0 and later.
 
+mod key_lists;
 mod tiling;
 
 mod class_prefill;

@@ -29,21 +29,26 @@ impl Prefill {
         needs: &mut Needs,
     ) -> Result<Option<Self>> {
         let Some(kernel) = variant.kernels_for(params).next() else { return Ok(None) };
-        let Some((rows, shared_bytes)) = block(&kernel, device) else { return Ok(None) };
+        let Some((rows, shared_bytes)) = block(&kernel, params, device) else { return Ok(None) };
         let mut quantizer = None;
         if let Types::Quantized { qk, pv } = kernel.types {
             let Some(plan) = Quantizer::plan(params, qk, pv, false, needs) else { return Ok(None) };
             quantizer = Some(plan);
         }
         let mut tiling = Tiling::new(params, &kernel, rows);
-        let heads = params.query_batches() * params.kv_heads as usize;
-        let row_tiles = params.tiles(params.group as usize, rows);
-        let blocks = heads * row_tiles * tiling.value_slices.value as usize;
-        let shape = Shape::new(blocks, 32 * WARPS, shared_bytes)?;
+        let heads = params.query_batches() * params.tile_groups();
+        let row_tiles = match (params.has_key_lists(), params.q_offsets.is_present()) {
+            (false, _) => params.tiles(params.group as usize, rows),
+            (true, false) => tiling.row_tiles.value as usize,
+            (true, true) => params.tiles(tiling.lists.tiles.value as usize, 1),
+        };
+        let threads = 32 * WARPS * kernel.tile.sm80_slices();
+        let shape = Shape::new(heads * row_tiles, threads, shared_bytes)?;
         let key_bytes = (params.key_dim + params.value_dim) as usize * params.k.element_size();
         let heads_in_l2 = device.l2_bytes * 2 / 3 / (params.typical_keys() * key_bytes).max(1);
         tiling.row_tiles = Divisor::new(row_tiles);
-        tiling.section = heads_in_l2.clamp(1, heads) as i32;
+        tiling.section =
+            (heads_in_l2 * tiling.groups_per_kv_head.value as usize).clamp(1, heads) as i32;
         Ok(Some(Self { function: kernel.function, quantizer, shape, tiling }))
     }
 
@@ -70,7 +75,7 @@ impl Prefill {
 }
 
 /// The rows of a block and its shared memory, if the device has that much.
-fn block(kernel: &Kernel, device: &Device) -> Option<(usize, usize)> {
+fn block(kernel: &Kernel, params: &Params, device: &Device) -> Option<(usize, usize)> {
     let (rows, keys) = (WARPS * kernel.tile.rows, kernel.tile.keys);
     let fits = |&(_, bytes): &(usize, usize)| bytes <= device.shared_bytes;
     if matches!(kernel.family.template, Template::Sm80BasePrefill) {
@@ -79,7 +84,9 @@ fn block(kernel: &Kernel, device: &Device) -> Option<(usize, usize)> {
         return Some((rows, keys * (k + v) + rows * (q + KEY_METADATA_BYTES as usize)))
             .filter(fits);
     }
-    // Where shared memory is short, half the warps get no rows and only help to load K and V.
-    let with_bytes = |rows| (rows, kernel.query_bytes(rows) + kernel.pipeline_bytes(keys));
-    [rows, rows / 2].into_iter().map(with_bytes).find(fits)
+    // Where shared memory is short, some warps get no rows and only help to load K and V.
+    let pipeline = kernel.pipeline_bytes(params, keys);
+    let with_bytes =
+        |rows| (rows, kernel.query_bytes(rows) + pipeline + kernel.exchange_bytes(rows));
+    [rows, rows / 2, rows / 4].into_iter().map(with_bytes).find(fits)
 }

@@ -27,15 +27,29 @@ pub struct Case {
     pub byte_dtype: DType,
     /// Of K and V under `BlockCache` or `NarrowerCache`. One may be `byte_dtype` or `dtype`.
     pub cache_formats: [DType; 2],
+    /// V is a view of K's first channels, where they have one type.
+    pub latent: bool,
+    /// Under `KeyLists`.
+    pub lists: Lists,
     pub precision: Precision,
     pub features: Features,
+}
+
+/// The shape of a case's key lists.
+#[derive(Clone, Copy, Debug)]
+pub struct Lists {
+    /// As [`Attention::index_block`].
+    pub block: (usize, usize),
+    /// 1, the KV heads or the query heads.
+    pub heads: usize,
+    pub dtype: DType,
 }
 
 /// A tensor, with each element as a function of its offset in memory.
 #[derive(Clone)]
 pub struct Array {
     pub dtype: DType,
-    shape: Vec<usize>,
+    pub shape: Vec<usize>,
     strides: Vec<usize>,
     pub element: Rc<dyn Fn(usize) -> f64>,
 }
@@ -93,6 +107,7 @@ pub struct Arrays {
     pub page_table: Option<Array>,
     pub sinks: Option<Array>,
     pub key_scores: Option<Array>,
+    pub key_indices: Option<Array>,
 }
 
 /// From 0 to `count - 1`.
@@ -124,7 +139,11 @@ impl Case {
         if [Mask, KeyScores, Pages].into_iter().any(|other| features.contains(other)) {
             features = features.without(PackedKeys);
         }
-        let dims = [(40, 24), (64, 64), (96, 96), (128, 128), (192, 128), (256, 256), (512, 320)];
+        if features.contains(KeyScores) {
+            features = features.without(KeyLists);
+        }
+        let narrow = [(40, 24), (64, 64), (96, 96), (128, 128), (192, 128), (256, 256)];
+        let dims = [&narrow[..], &[(512, 320), (512, 512), (576, 512)]].concat();
         let (key_dim, value_dim): (usize, usize) = rng.choice(dims).unwrap();
         let (key_dim, value_dim) = match features.contains(BlockCache) {
             true => (key_dim.next_multiple_of(32), value_dim.next_multiple_of(32)),
@@ -147,10 +166,22 @@ impl Case {
             cache_formats[rng.usize(..2)] = dtype;
         }
         let eight_bit = [Precision::Int8, Precision::Int8Fp8, Precision::Fp8];
+        let latent = key_dim >= 512 && rng.bool();
+        let (kv_heads, group) = match latent {
+            true => (1, rng.choice([3, 16, 40]).unwrap()),
+            false => (rng.choice([1, 2, 4]).unwrap(), rng.choice([1, 3, 4]).unwrap()),
+        };
+        let blocks = [(1, 1), (1, 1), (1, 128), (3, 5), (50, 24), (64, 64), (128, 128), (200, 1)];
+        let (list_rows, block_keys) = rng.choice(blocks).unwrap();
+        let lists = Lists {
+            block: (if features.contains(PackedQueries) { 1 } else { list_rows }, block_keys),
+            heads: rng.choice([1, kv_heads, kv_heads * group]).unwrap(),
+            dtype: rng.choice(DType::INDICES).unwrap(),
+        };
         Self {
             batch: rng.choice([1, 3, 5]).unwrap(),
-            kv_heads: rng.choice([1, 2, 4]).unwrap(),
-            group: rng.choice([1, 3, 4]).unwrap(),
+            kv_heads,
+            group,
             queries: rng.choice([1, 5, 70, 300, 570]).unwrap(),
             keys: rng.choice([304, 608, 1520]).unwrap(),
             key_dim,
@@ -158,6 +189,8 @@ impl Case {
             dtype,
             byte_dtype,
             cache_formats,
+            latent,
+            lists,
             precision: *eight_bit.get(rng.usize(..12)).unwrap_or(&Precision::Exact),
             features,
         }
@@ -175,6 +208,11 @@ impl Case {
             false => [of(QuantizedCache); 2],
         };
         [of(QuantizedQueries), k, v]
+    }
+
+    pub fn value_is_in_key(&self) -> bool {
+        let [_, k, v] = self.input_types();
+        self.latent && k == v
     }
 
     /// The float type whose error bound the result has.
@@ -243,9 +281,13 @@ impl Case {
         let [q, k, v] = self.input_types();
         let q = self.input(1, [q_batch, heads, tokens, self.key_dim], q);
         let mut k = self.input(2, [pool, kv_heads, slots, self.key_dim], k);
-        let v = self.input(3, [pool, kv_heads, slots, self.value_dim], v);
+        let mut v = self.input(3, [pool, kv_heads, slots, self.value_dim], v);
         if self.has(BroadcastInputs) {
             k.values.strides[1] = 0;
+        }
+        if self.value_is_in_key() {
+            v.values = Array { shape: v.values.shape, ..k.values.clone() };
+            (v.scales, v.zero_points) = (k.scales.clone(), k.zero_points.clone());
         }
         let mask = || {
             let rows = if self.has(PerRowMask) { tokens } else { 1 };
@@ -279,7 +321,23 @@ impl Case {
                 let element = |offset| (offset * 769 % 2048) as f64 / 1024.0;
                 Array::new(DType::F32, &[batch, kv_heads, keys], element)
             }),
+            key_indices: when(KeyLists, &|| self.key_indices(q_batch, tokens)),
         }
+    }
+
+    /// Lists in no order, with repeats, -1 and indices past the cache. Some name no block.
+    fn key_indices(&self, batch: usize, tokens: usize) -> Array {
+        let Lists { block: (rows, keys), heads, dtype } = self.lists;
+        let (places, blocks) = (3 + 170 / keys, self.keys.div_ceil(keys) as u64);
+        // Its low half alone would name block 1.
+        let far = if dtype == DType::I64 { (1i64 << 32) + 1 } else { i32::MAX.into() };
+        let index = move |offset| match noise(6, offset, 16) as usize {
+            _ if offset / places % 11 == 7 => -1.0,
+            0 | 1 => -1.0,
+            2 => far as f64,
+            _ => noise(7, offset, blocks + 1),
+        };
+        Array::new(dtype, &[batch, heads, tokens.div_ceil(rows), places], index)
     }
 
     /// A tensor in a block format, whose elements are bytes.
@@ -328,12 +386,12 @@ impl Case {
         arrays: &Arrays,
         place: &dyn Fn(&Array) -> u64,
     ) -> Attention<'static> {
-        let tensor = |array: &Array| {
+        let tensor_at = |array: &Array, address: u64| {
             let Array { dtype, shape, strides, .. } = array;
             // SAFETY: the caller's promise.
-            unsafe { Tensor::from_raw(place(array) as _, *dtype, Device::Cuda, shape, strides) }
-                .unwrap()
+            unsafe { Tensor::from_raw(address as _, *dtype, Device::Cuda, shape, strides) }.unwrap()
         };
+        let tensor = |array: &Array| tensor_at(array, place(array));
         let output = |array: &Array| {
             let Array { dtype, shape, strides, .. } = array;
             // SAFETY: the caller's promise.
@@ -341,7 +399,10 @@ impl Case {
                 .unwrap()
         };
         let optional = |array: &Option<Array>| array.as_ref().map(tensor);
-        let [q, k, v] = arrays.inputs.each_ref().map(|input| tensor(&input.values));
+        let [q, k, v] = arrays.inputs.each_ref().map(|input| &input.values);
+        let k_address = place(k);
+        let v_address = if self.value_is_in_key() { k_address } else { place(v) };
+        let (q, k, v) = (tensor(q), tensor_at(k, k_address), tensor_at(v, v_address));
         let mut call = Attention::new(q, k, v, output(&arrays.out));
         for (operand, input) in
             [&mut call.q, &mut call.k, &mut call.v].into_iter().zip(&arrays.inputs)
@@ -359,6 +420,8 @@ impl Case {
         call.sinks = optional(&arrays.sinks);
         call.key_scores = optional(&arrays.key_scores);
         call.keep = self.has(KeyScores).then_some(if self.has(TopK) { KEEP } else { self.keys });
+        call.key_indices = optional(&arrays.key_indices);
+        call.index_block = if self.has(KeyLists) { self.lists.block } else { (1, 1) };
         call.is_causal = self.has(RightBound);
         call.window_left = self.has(LeftBound).then_some(WINDOW_LEFT as i64);
         call.softcap = self.has(Softcap).then_some(SOFTCAP);

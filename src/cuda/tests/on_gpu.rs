@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use cudarc::driver::sys;
 
-use super::case::{Array, Case};
+use super::case::{Array, Case, Lists};
 use super::coverage::{assert_all_reached, seeded_plans};
 use super::reference;
 use crate::backend::Backend;
@@ -19,6 +19,7 @@ use crate::cuda::runtime::device::Limits;
 use crate::cuda::runtime::device::tests::RTX_4090;
 use crate::cuda::runtime::driver::{call, device_count};
 use crate::cuda::runtime::scratch::Needs;
+use crate::feature::Feature;
 use crate::problem::AttentionProblem;
 use crate::{DType, E4m3, Precision, bf16, f16};
 
@@ -54,6 +55,7 @@ fn upload(array: &Array) -> u64 {
             DType::F16 => bytes.extend(f16::from_f32(value as f32).to_le_bytes()),
             DType::Bf16 => bytes.extend(bf16::from_f32(value as f32).to_le_bytes()),
             DType::I32 => bytes.extend((value as i32).to_le_bytes()),
+            DType::I64 => bytes.extend((value as i64).to_le_bytes()),
             DType::E4m3 => bytes.push(E4m3::from_f32(value as f32).0),
             DType::Q8_0 | DType::Q4_0 => bytes.push(value as u8),
             _ => bytes.push(value as i8 as u8),
@@ -161,7 +163,13 @@ fn run_the_catalogue(limits: &[Limits]) {
             let before = covered.len();
             for kernel in &planned.kernels {
                 let variant = format!("{} {:?}", kernel.family.name, kernel.types);
-                covered.insert(format!("{:?}", kernel.function.name));
+                let name = kernel.function.name;
+                covered.insert(format!("{name:?} {:?} {}", case.dtype, case.value_is_in_key()));
+                if case.has(Feature::KeyLists) {
+                    let Lists { block, heads, .. } = case.lists;
+                    let family = kernel.family.name;
+                    covered.insert(format!("{family} {block:?} {}", heads > case.kv_heads));
+                }
                 covered.extend(
                     planned.serves_with(kernel).iter().map(|it| format!("{variant} {it:?}")),
                 );

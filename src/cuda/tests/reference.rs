@@ -34,6 +34,18 @@ impl Input {
     }
 }
 
+/// The keys below `length` that a row's list names, as often as it names them; without lists, all.
+fn candidates(case: &Case, arrays: &Arrays, row: [usize; 3], length: usize) -> Vec<usize> {
+    let Some(indices) = &arrays.key_indices else { return (0..length).collect() };
+    let ([batch, head, token], (rows, keys)) = (row, case.lists.block);
+    let list_head = head * case.lists.heads / (case.kv_heads * case.group);
+    (0..indices.shape[3])
+        .map(|place| indices.at(&[batch, list_head, token / rows, place]))
+        .filter(|&block| block >= 0.0)
+        .flat_map(|block| block as usize * keys..length.min((block as usize + 1) * keys))
+        .collect()
+}
+
 pub fn row(case: &Case, arrays: &Arrays, sequence: usize, head: usize, query: usize) -> Row {
     let own = |array: &Option<Array>| array.as_ref().map(|it| it.at(&[sequence]) as usize);
     let index = own(&arrays.q_offsets).map_or([sequence, head, query], |at| [0, head, at + query]);
@@ -58,7 +70,7 @@ pub fn row(case: &Case, arrays: &Arrays, sequence: usize, head: usize, query: us
     let mask = |key| arrays.mask.as_ref().map_or(0.0, |it| it.at(&[index[0], head, index[2], key]));
     let score = |key| arrays.key_scores.as_ref().map_or(0.0, |it| it.at(&[sequence, kv_head, key]));
 
-    let mut keys: Vec<_> = (0..length)
+    let mut keys: Vec<_> = (candidates(case, arrays, index, length).into_iter())
         .filter(|&key| !case.has(RightBound) || key as i64 <= position)
         .filter(|&key| !case.has(LeftBound) || (key + WINDOW_LEFT) as i64 >= position)
         .filter(|&key| mask(key) != f64::NEG_INFINITY)

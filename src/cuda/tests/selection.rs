@@ -1,6 +1,6 @@
 //! Selection, from descriptions of GPUs.
 
-use super::case::Case;
+use super::case::{Case, Lists};
 use super::coverage::{assert_all_reached, plan, seeded_plans};
 use crate::cuda::declaration::Phase;
 use crate::cuda::runtime::device::tests::{A100, H100, RTX_4090};
@@ -68,6 +68,8 @@ const PREFILL: Case = Case {
     dtype: DType::Bf16,
     byte_dtype: DType::I8,
     cache_formats: [DType::Q8_0, DType::Q4_0],
+    latent: false,
+    lists: Lists { block: (1, 1), heads: 1, dtype: DType::I32 },
     precision: Precision::Exact,
     features: Features::NONE,
 };
@@ -91,6 +93,7 @@ fn common_calls_get_the_cheapest_family() {
     expect(H100, 1, &[Lengths, Pages], "sm80_base_decode");
     expect(H100, 1, &[Softcap], "sm80_decode");
     expect(H100, 1, &[BlockCache, Pages, Mask, MaskOfOtherType], "sm80_block_decode");
+    expect(A100, 570, &[KeyLists], "sm80_decode");
     expect(H100, 570, &[BlockCache], "sm90_base");
 }
 

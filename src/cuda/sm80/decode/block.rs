@@ -2,13 +2,17 @@
 
 use crate::cuda::declaration::{MAX_DECODE_WARPS, Template};
 use crate::cuda::kernel::Kernel;
-use crate::cuda::params::{BASE_DECODE_WARPS, BLOCK_VALUES, Params};
+use crate::cuda::params::{BASE_DECODE_WARPS, BlockRows, GRANULE, Params};
 use crate::cuda::runtime::device::Device;
 
 /// The most rows that one block takes.
 pub const MAX_DECODE_ROWS: usize = 64;
 /// The warps that a multiprocessor has registers for.
 const RESIDENT_WARPS: usize = 8;
+/// The warp schedulers of a multiprocessor.
+const SCHEDULERS: usize = 4;
+/// The most blocks in a cluster.
+pub(super) const MAX_CLUSTER: usize = 8;
 /// The buffer of a cluster reduction starts with its barrier.
 const CLUSTER_BARRIER_BYTES: usize = 16;
 
@@ -24,13 +28,19 @@ pub(super) struct Block {
 }
 
 impl Block {
-    /// For sequences of up to `rows` rows. `None` if the kernel cannot take them on this device.
-    pub fn new(kernel: Kernel, params: &Params, rows: usize, device: &Device) -> Option<Self> {
+    /// For sequences, or key lists, of up to so many rows and keys. `None` if the kernel cannot
+    /// take them on this device.
+    pub fn new(
+        kernel: Kernel,
+        params: &Params,
+        [rows, keys]: [usize; 2],
+        device: &Device,
+    ) -> Option<Self> {
         match kernel.family.template {
             Template::Sm80BaseDecode { multi_token: false } if params.most_queries() > 1 => None,
             Template::Sm80BaseDecode { .. } => Self::base(kernel, rows, device),
-            Template::Sm80BlockDecode => Self::on_block_formats(kernel, params, device),
-            _ => Self::largest(kernel, rows, device),
+            Template::Sm80BlockDecode => Self::on_block_formats(kernel, params, keys, device),
+            _ => Self::largest(kernel, params, rows, device),
         }
     }
 
@@ -47,31 +57,53 @@ impl Block {
         (rows <= tile.rows && resident > 0).then_some(block)
     }
 
-    /// One tile of rows, and as many warps as fit, each with a pipeline of rows as they are stored.
-    fn on_block_formats(kernel: Kernel, params: &Params, device: &Device) -> Option<Self> {
+    /// One tile of rows, and up to as many warps as fit, each with a pipeline of its own.
+    fn on_block_formats(
+        kernel: Kernel,
+        params: &Params,
+        keys: usize,
+        device: &Device,
+    ) -> Option<Self> {
         let tile = kernel.tile;
-        let blocks = tile.key_dim / BLOCK_VALUES as usize;
-        let key_bytes = blocks * (params.k.block_bytes()? + params.v.block_bytes()?);
+        let pitch = |cache, dim| BlockRows::new(cache, dim, &kernel).pitch as usize;
+        let key_bytes = pitch(&params.k, params.key_dim) + pitch(&params.v, params.value_dim);
         let warp_bytes = tile.block_metadata_bytes() + tile.stages * tile.keys * key_bytes;
-        let warps = tile.block_decode_warps(kernel.types).min(device.shared_bytes / warp_bytes);
+        let most = tile.block_decode_warps(kernel.types).min(device.shared_bytes / warp_bytes);
+        // A short sequence is quickest spread over a whole cluster, with a scheduler for each warp.
+        let short = keys <= MAX_CLUSTER * SCHEDULERS * tile.keys;
+        let warps = if short { most.min(SCHEDULERS) } else { most };
         let shared_bytes = warps * warp_bytes;
-        (warps > 0).then_some(Self { kernel, warps, rows: tile.rows, shared_bytes, resident: 1 })
+        let resident = device.resident_blocks(shared_bytes).min(most.checked_div(warps)?);
+        Some(Self { kernel, warps, rows: tile.rows, shared_bytes, resident })
     }
 
-    fn largest(kernel: Kernel, rows: usize, device: &Device) -> Option<Self> {
-        let tile = kernel.tile;
-        let mut blocks = (0..=MAX_DECODE_WARPS.ilog2()).rev().map(|log_warps| {
-            let warps = 1 << log_warps;
-            let rows =
-                rows.next_power_of_two().clamp(tile.rows, MAX_DECODE_ROWS.min(warps * tile.rows));
-            // The warps' partial rows take the pipeline's place once the mainloop is over.
-            let pipeline = kernel.pipeline_bytes(warps * tile.keys);
-            let partials = kernel.partial_bytes(warps * tile.rows);
-            let shared_bytes = kernel.query_bytes(rows) + pipeline.max(partials);
+    /// As many teams of warps as fit, and then as many rows.
+    fn largest(kernel: Kernel, params: &Params, rows: usize, device: &Device) -> Option<Self> {
+        let (tile, slices) = (kernel.tile, kernel.tile.sm80_slices());
+        let block = |teams: usize, rows: usize| {
+            let mainloop = kernel.query_bytes(rows)
+                + kernel.pipeline_bytes(params, teams * tile.keys)
+                + kernel.exchange_bytes(teams * tile.rows);
+            // The teams' partial rows take the mainloop's place once it is over.
+            let shared_bytes = mainloop.max(kernel.partial_bytes(teams * tile.rows));
+            let warps = teams * slices;
             let resident = device.resident_blocks(shared_bytes).min(RESIDENT_WARPS / warps);
             Self { kernel, warps, rows, shared_bytes, resident }
+        };
+        let rows = rows.next_power_of_two().clamp(tile.rows, MAX_DECODE_ROWS);
+        // A wide head's Q is as large as the keys of several teams.
+        let fewest_rows = if slices > 1 { tile.rows } else { rows };
+        let mut blocks = halvings(MAX_DECODE_WARPS / slices, 1).flat_map(|teams| {
+            let most = teams * tile.rows;
+            halvings(rows.min(most), fewest_rows.min(most)).map(move |rows| block(teams, rows))
         });
         blocks.find(|block| block.resident > 0)
+    }
+
+    /// The granules of keys in one tile of the mainloop.
+    pub fn step_granules(&self) -> usize {
+        let tile = self.kernel.tile;
+        (self.warps / tile.sm80_slices() * tile.keys).div_ceil(GRANULE as usize)
     }
 
     /// The buffer in which one block of a cluster receives every split of the rows that it finishes,
@@ -81,4 +113,9 @@ impl Block {
         let most = (1..=splits).map(|splits| rows.div_ceil(1 << splits.ilog2()) * splits).max();
         CLUSTER_BARRIER_BYTES + self.kernel.partial_bytes(most.unwrap_or(0))
     }
+}
+
+/// Powers of two, from `most` down to `least`.
+fn halvings(most: usize, least: usize) -> impl Iterator<Item = usize> {
+    (least.ilog2()..=most.ilog2()).rev().map(|log| 1 << log)
 }

@@ -33,17 +33,17 @@ impl Decode {
         device: &Device,
         needs: &mut Needs,
     ) -> Result<Option<Self>> {
-        let rows = params.most_rows();
-        let block_rows = if invariant { MAX_DECODE_ROWS } else { rows };
+        let list_rows = params.list_rows().unwrap_or(usize::MAX);
+        let rows = params.most_rows().min(list_rows);
+        let sizes =
+            if invariant { [MAX_DECODE_ROWS.min(list_rows), usize::MAX] } else { [rows, keys] };
         let kernel = variant.kernels_for(params).next();
-        let Some(block) = kernel.and_then(|kernel| Block::new(kernel, params, block_rows, device))
+        let Some(block) = kernel.and_then(|kernel| Block::new(kernel, params, sizes, device))
         else {
             return Ok(None);
         };
         let tiling = Tiling::new(params, &block.kernel, block.rows);
-        let blocks_per_partition = params.kv_heads as usize
-            * tiling.row_tiles.value as usize
-            * tiling.value_slices.value as usize;
+        let blocks_per_partition = params.tile_groups() * tiling.row_tiles.value as usize;
         let granules = keys.div_ceil(GRANULE as usize).max(1);
         let mut split = if invariant {
             split_kv::invariant(params, granules)
@@ -57,7 +57,7 @@ impl Decode {
         if split.cluster_buffer != 0 {
             shape.cluster = split.splits_per_sequence.value as u32;
             shape.shared_bytes += block.cluster_buffer_bytes(params, shape.cluster as usize) as u32;
-        } else if split.splits_per_sequence.value != 1 {
+        } else if split.splits_per_sequence.value != 1 && split.partitions > 1 {
             split.partial_rows = rows.min(block.rows) as i32;
             let partial_rows = 2 * blocks * split.partial_rows as usize;
             split.partials = needs.reserve(block.kernel.partial_bytes(partial_rows));

@@ -1,14 +1,13 @@
 //! How a decode call's keys are split among blocks: see cuda/sm80/split_kv.cuh.
 
-use super::block::Block;
-use crate::cuda::params::{Divisor, GRANULE, Params, Split};
+use super::block::{Block, MAX_CLUSTER};
+use crate::cuda::params::{Divisor, Params, Split};
 use crate::cuda::runtime::device::Device;
 
 /// Starting and finishing a sequence takes a block about as long as this many granules of keys.
 const SEQUENCE_GRANULES: usize = 32;
 /// Beyond this many splits, one block takes longer to combine them than more of them would save.
 const MAX_SPLITS: usize = 64;
-const MAX_CLUSTER: usize = 8;
 /// A split of up to this many granules takes less time than combining outside a cluster would add.
 /// With more than 16 rows, combining is slower still.
 const SHORT_SPLIT: usize = 16;
@@ -17,7 +16,9 @@ const INVARIANT_SPLITS: usize = 16;
 const INVARIANT_GRANULES: usize = 32;
 
 pub fn invariant(params: &Params, granules: usize) -> Split {
-    by_sequence(params, granules, INVARIANT_SPLITS, INVARIANT_GRANULES)
+    // With key lists a sequence may have any number of rows, too many to keep for each split.
+    let splits = if params.has_key_lists() { 1 } else { INVARIANT_SPLITS };
+    by_sequence(params, granules, splits, INVARIANT_GRANULES)
 }
 
 /// The same number of splits for every sequence.
@@ -33,7 +34,7 @@ fn by_sequence(params: &Params, granules: usize, splits: usize, min_granules: us
     }
 }
 
-/// A partition's blocks take the same keys, for different heads, row tiles or slices of V.
+/// A partition's blocks take the same keys, for different heads or row tiles.
 pub fn quickest(
     params: &Params,
     granules: usize,
@@ -43,7 +44,7 @@ pub fn quickest(
 ) -> Split {
     let batch = params.batch as usize;
     let resident_partitions = (device.sm_count * block.resident / blocks_per_partition).max(1);
-    let step_granules = block.warps * block.kernel.tile.keys / GRANULE as usize;
+    let step_granules = block.step_granules();
     let uniform = batch == 1 || !params.is_ragged();
     if uniform && batch <= resident_partitions {
         // More splits than give nearly every multiprocessor a block only lengthen the combine.
