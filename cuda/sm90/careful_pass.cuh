@@ -27,7 +27,7 @@ class CarefulWorkTile {
 
   // Multiplies Q in shared memory by query_unit(). It comes before the first add().
   SDPA_INLINE void rescale_queries() {
-    if constexpr (Config::kRescalesOperands) {
+    if constexpr (Config::kRescalesQueries) {
       const __nv_bfloat162 unit = __float2bfloat162_rn(query_unit<Config>(call_.params));
       auto* const pairs = reinterpret_cast<__nv_bfloat162*>(&shared_.q);
 #pragma unroll 2
@@ -62,7 +62,7 @@ class CarefulWorkTile {
     softmax_.exponentiate(scores, scale);
     softmax_.add(scores);
     if (SDPA_RARELY(metadata.flushes()))
-      long_rows_.flush(work_, metadata, pv_.finish(shared_), softmax_, scale.unfolded);
+      long_rows_.flush(metadata, pv_.finish(shared_), softmax_, scale.unfolded);
     const float unit = power_of_two(-headroom());
     scale_rows(scores, {unit, unit});
     pv_.set_probabilities(scores);
@@ -83,7 +83,8 @@ class CarefulWorkTile {
     for (int half = 0; half < 2; ++half) {
       const Row row(call_.schedule, work_, first_row() + 8 * half);
       if (!row.exists || (half == 0 ? is_nan[0] : is_nan[1])) continue;
-      nonfinite_.restore(half, row.in(p.out, work_), p.out.dtype);
+      nonfinite_.restore(half, output_row<Config>(call_, work_, row, half),
+                         is_split<Config>(work_) ? kF32 : p.out.dtype);
     }
     __syncwarp();
   }
@@ -94,7 +95,7 @@ class CarefulWorkTile {
   // Probabilities are divided by 2 to this power, so that their sum is under 1 and P·V cannot
   // overflow. With f16 values it never can.
   SDPA_INLINE int headroom() const {
-    if (!Config::kRescalesOperands) return 0;
+    if (std::is_same_v<typename Config::Value, f16>) return 0;
     return static_cast<int>(Softmax::kLimit) + 33 - __clz(work_.sequence.keys);
   }
 
@@ -122,13 +123,15 @@ SDPA_INLINE void careful_pass(const Call& call, Shared<Config>& shared, int grou
     shared.work_pipeline.wait(count);
     if (shared.work(count).tiles == 0) return;
     shared.q_pipeline.wait(count);
+    modifier.prepare_queries(shared.work(count));
     CarefulWorkTile<Config> tile(call, shared, shared.work(count), long_rows);
     tile.rescale_queries();
 #pragma unroll 1
     for (bool last = false; !last; ++step) {
       shared.k_pipeline.wait(step);
       shared.v_pipeline.wait(step);
-      const TileMetadata metadata = shared.metadata[shared.k_pipeline.stage(step)];
+      if (consumers_fence<Config>(call)) fence_async_proxy();
+      const TileMetadata metadata = shared.metadata_of(step);
       tile.add(modifier, metadata, group, step);
       shared.v_pipeline.release_after_loads(step);
       shared.k_pipeline.release_by_lane(step);
@@ -185,7 +188,7 @@ SDPA_INLINE void unquantized_pass(const Call& call, Shared<Config>& shared, int 
   for (; index != shared.queue.kEnd; index = shared.queue.after(call.schedule, index)) {
     sync_consumers<Config::kConsumers>();
     if (warp_id() == 0) {
-      const WorkTile next = work_tile_at<Config::kKeys>(call.params, call.schedule, index);
+      const WorkTile next = work_tile_at<Config::kKeys>(call, index);
       if (elect_one()) work = next;
     }
     sync_consumers<Config::kConsumers>();

@@ -10,9 +10,11 @@ namespace sdpa::hopper {
 
 enum Family {
   kBaseFamily,
-  kKeyBiasFamily,  // adds the dynamic mask's key scores to the logits
-  kGatherFamily,   // adds key scores too, and gathers the keys that top-k selection keeps
-  kGeneralFamily,  // adds softcap, masks, pages and a scale of 0 or less
+  kKeyBiasFamily,   // adds the dynamic mask's key scores to the logits
+  kGatherFamily,    // adds key scores too, and gathers the keys that top-k selection keeps
+  kPagedFamily,     // adds pages, bool masks, key lists and split-KV to the base family
+  kWideningFamily,  // the same on an 8-bit cache
+  kGeneralFamily,   // has pages and split-KV, softcap, any mask and a scale of 0 or less
 };
 
 template <class KeyType, class ValueType, int kKeyColumns, int kValueColumns, int kBlockRows,
@@ -22,35 +24,45 @@ struct Config {
   using Value = ValueType;  // of the probabilities too
   static constexpr int kKeyBytes = sizeof(Key);
   static constexpr int kValueBytes = sizeof(Value);
+  static constexpr int kStoredBytes = kFamily == kWideningFamily ? 1 : kKeyBytes;  // of the cache
   static constexpr int kValueDim = kValueColumns;
   static constexpr int kRows = kBlockRows;
   static constexpr int kKeys = kTileKeys;
   static constexpr bool kGather = kFamily == kGatherFamily;
   static constexpr bool kKeyBias = kFamily == kKeyBiasFamily || kGather;
   static constexpr bool kGeneral = kFamily == kGeneralFamily;
+  static constexpr bool kWidens = kFamily == kWideningFamily;
+  static constexpr bool kMaskBits = kFamily == kPagedFamily || kWidens;
+  static constexpr bool kPaged = kMaskBits || kGeneral;  // it has the PagedProducer
+  static constexpr bool kLoadsRows = kMaskBits && kKeyColumns == kValueColumns;
   static constexpr bool kQuantized = kKeyBytes == 1;
   static constexpr bool kFp8Values = kValueBytes == 1;
-  static constexpr bool kAnyOutputType = kQuantized;  // else the output has Value's type
+  static constexpr bool kAnyOutputType = kQuantized || kWidens;  // else the output has Value's type
   static constexpr bool kCareful = false;
-  static constexpr bool kRescalesOperands = false;
+  static constexpr bool kRescalesQueries = false;
+  // Values for each key lie in K's stage, which is then free only after the score modifiers.
+  static constexpr bool kReadsKeyStage = kKeyBias || kWidens;
 
   using QueryTile = Tile<kRows, kKeyColumns * kKeyBytes>;
   using KeyTile = Tile<kKeys, kKeyColumns * kKeyBytes>;
   using ValueTile = Tile<kKeys, kValueDim * kValueBytes>;
-  using MaskTile = Tile<kGeneral ? 64 : 8, kGeneral ? kKeys * sizeof(float) : kSlabBytes>;
-  using TileIterator =
-      std::conditional_t<kGeneral, NonEmptyTiles<kKeys>,
-                         std::conditional_t<kGather, GatheredTiles<kKeys>, EveryTile>>;
+  using CodeTile = Tile<kKeys, kKeyColumns>;  // of an 8-bit K or V, before it is widened
+  using MaskTile = Tile<64, kKeys * sizeof(float)>;
+  using TileIterator = std::conditional_t<kGather, GatheredTiles<kKeys>, EveryTile>;
 
   static constexpr int kGroups = kRows / 64;
   static constexpr int kConsumers = kGroups * kWarpgroup;
-  static constexpr int kThreads = kConsumers + kWarpgroup;
-  static constexpr int kProducerRegisters = kGroups == 3 ? 32 : (kFamily == kBaseFamily ? 24 : 40);
+  static constexpr int kThreads = kConsumers + (kWidens ? 2 : 1) * kWarpgroup;
+  static constexpr int kWideningRegisters = 48;
+  static constexpr int kProducerRegisters =
+      kWidens ? 48 : (kGroups == 3 ? 32 : (kFamily == kBaseFamily ? 24 : 40));
   static constexpr int kConsumerRegisters =
-      kGroups == 3 ? 160 : (kFamily == kBaseFamily ? 240 : 232);
+      kWidens && kGroups == 2 ? 208 : (kGroups == 3 ? 160 : (kFamily == kBaseFamily ? 240 : 232));
 
   // Small KV tiles need more pipeline stages in flight.
   static constexpr int kStages = sizeof(KeyTile) > 16 * 1024 ? 2 : (kFp8Values ? 3 : 4);
+  // Of 8-bit tiles on their way to be widened.
+  static constexpr int kStagingStages = sizeof(QueryTile) > 32 * 1024 ? 1 : 2;
 
   // Three warpgroups have no registers for the scores beside the probabilities and a wide output,
   // so their mainloop does not overlap a warpgroup's own softmax and products.
@@ -64,6 +76,19 @@ struct Config {
       !kInOrder && kFragmentRegisters + (kGeneral ? 48 : 36) <= kConsumerRegisters;
 };
 
+// The producer warps that share a tile of K, and of V.
+template <class Config>
+SDPA_INLINE int loader_warps(const Schedule& schedule) {
+  return Config::kMaskBits && (schedule.loads_rows || schedule.piece_keys != 0) ? 2 : 1;
+}
+
+// Whether cp.async writes the tiles that wgmma reads. A proxy fence in the loading warps would wait
+// for their later copies too, so it is the consumers that fence.
+template <class Config>
+SDPA_INLINE bool consumers_fence(const Call& call) {
+  return Config::kLoadsRows && !Config::kWidens && call.schedule.loads_rows;
+}
+
 // The careful pass of a kernel. In 16 bits it has the kernel's own layout in shared memory, and an
 // 8-bit kernel's is in bf16.
 template <class Kernel>
@@ -75,7 +100,7 @@ struct CarefulConfig
   static constexpr bool kAnyOutputType = Kernel::kAnyOutputType;
   static constexpr bool kCareful = true;
   // bf16 has the range of f32, so its products can overflow where the result would not.
-  static constexpr bool kRescalesOperands = !std::is_same_v<typename Kernel::Key, f16>;
+  static constexpr bool kRescalesQueries = !std::is_same_v<typename Kernel::Key, f16>;
   static constexpr bool kQueryInRegisters = false;
 };
 

@@ -96,6 +96,30 @@ SDPA_INLINE float largest_trusted_logit(const Call& call) {
   return kLargestFoldedExponent / 2;
 }
 
+template <class Config>
+SDPA_INLINE bool is_split(const WorkTile& work) {
+  return Config::kPaged && work.slot >= 0;
+}
+
+// Where one of the lane's two rows goes: to `out`, or in f32 to the combine.
+template <class Config>
+SDPA_INLINE char* output_row(const Call& call, const WorkTile& work, const Row& row, int half) {
+  return is_split<Config>(work)
+             ? at(call.schedule.split.partials, work.slot, 0, first_row() + 8 * half)
+             : row.in(call.params.out, work);
+}
+
+// Whether causality, the window and the length leave a row none of the work tile's keys.
+template <class Config>
+SDPA_INLINE bool sees_nothing(const Call& call, const WorkTile& work, const Row& row) {
+  Interval keys = work.sequence.visible(row.query);
+  if (is_split<Config>(work) && !call.params.key_lists.indices.data) {
+    keys = {max(keys.begin, work.first_key<Config::kKeys>(work.tiles - 1)),
+            min(keys.end, work.key_end)};
+  }
+  return keys.size() <= 0;
+}
+
 // Adds the sink, writes the log-sum-exp, and returns the factor that normalises the row.
 template <class Config>
 SDPA_INLINE float finish_row(const Call& call, const WorkTile& work, Row row, SoftmaxState state) {
@@ -127,13 +151,25 @@ SDPA_INLINE bool epilogue(const Call& call, const WorkTile& work, float (&output
   for (int half = 0; half < 2; ++half) {
     factors[half] = states[half].sum == 0.0f ? 0.0f : __fdividef(1.0f, states[half].sum);
   }
-  if (SDPA_RARELY(p.lse.data || p.sinks.data)) {
+  if (is_split<Config>(work)) {
+    if (MmaLanes::quad() < 2) {
+      const SoftmaxState state = lane_id() % 2 ? states[1] : states[0];
+      write(at(call.schedule.split.states, work.slot, 0, first_row() + lane_id() % 2 * 8),
+            float2{state.max, state.sum});
+    }
+  } else if (SDPA_RARELY(p.lse.data || p.sinks.data)) {
     // Even lanes finish the first row, and odd lanes the second.
     const bool odd = lane_id() % 2;
     const float factor =
         finish_row<Config>(call, work, odd ? rows[1] : rows[0], odd ? states[1] : states[0]);
     factors[0] = __shfl_sync(kAllLanes, factor, 0, 2);
     factors[1] = __shfl_sync(kAllLanes, factor, 1, 2);
+  }
+
+  if (Config::kWidens && !call.schedule.v_scales_by_key && work.sequence.keys > 0) {
+    const float scale = read<float>(at(p.v_scale, work.sequence.kv_batch, work.kv_head));
+#pragma unroll
+    for (float& factor : factors) factor = factor == 0.0f ? 0.0f : factor * scale;
   }
 
   bool finite = true;
@@ -145,20 +181,21 @@ SDPA_INLINE bool epilogue(const Call& call, const WorkTile& work, float (&output
       const Row& row = rows[half];
       // The branch also keeps the first row's stores ahead of the second's arithmetic.
       if (!__any_sync(kAllLanes, row.exists)) continue;
-      finite &=
-          write_row<decltype(type), kSaturate>(row.in(p.out, work), row.exists ? p.value_dim : 0,
-                                               output, half, factors[half] * unit) |
-          !row.exists;
+      finite &= write_row<decltype(type), kSaturate>(output_row<Config>(call, work, row, half),
+                                                     row.exists ? p.value_dim : 0, output, half,
+                                                     factors[half] * unit) |
+                !row.exists;
     }
   };
-  if constexpr (!Config::kAnyOutputType) {
+  if (is_split<Config>(work) ||
+      (Config::kAnyOutputType && !Config::kWidens && p.out.dtype == kF32)) {
+    write_rows(f32());
+  } else if constexpr (!Config::kAnyOutputType) {
     write_rows(typename Config::Value());
   } else if (p.out.dtype == kBf16) {
     write_rows(bf16());
-  } else if (p.out.dtype == kF16) {
-    write_rows(f16());
   } else {
-    write_rows(f32());
+    write_rows(f16());
   }
   if (Config::kCareful) return false;
 
@@ -170,7 +207,7 @@ SDPA_INLINE bool epilogue(const Call& call, const WorkTile& work, float (&output
   // A sum of 0 is right for a row that sees no key. Otherwise all its logits have overflowed.
   const auto empty = [&](int half) {
     return states[half].sum == 0.0f &&
-           (work.sequence.visible(rows[half].query).size() <= 0 || p.mask.data);
+           (sees_nothing<Config>(call, work, rows[half]) || p.mask.data);
   };
   return !__all_sync(kAllLanes, finite && (trusted(0) || empty(0)) && (trusted(1) || empty(1)));
 }

@@ -69,8 +69,7 @@ class Mainloop {
           pv_.promote(shared_, metadata_);
         } while (!(metadata_.flags & (TileMetadata::kLast | TileMetadata::kFlush)));
         if (SDPA_RARELY(metadata_.flushes())) {
-          long_rows.flush(shared_.work(work_tiles_), metadata_, pv_.finish(shared_), softmax_,
-                          modifier_.unfolded());
+          long_rows.flush(metadata_, pv_.finish(shared_), softmax_, modifier_.unfolded());
         }
       }
       Softmax finished = softmax_;
@@ -81,6 +80,7 @@ class Mainloop {
       };
       ++work_tiles_;
       if (!begin_work()) {
+        fence_rows<true>();
         issue_values();
         await_values();
         return finish();
@@ -95,6 +95,7 @@ class Mainloop {
   template <bool kFirst, bool kWithValues>
   SDPA_INLINE bool overlapped_step() {
     await_keys();
+    fence_rows<kWithValues>();
     ping_pong_.take();
     issue_scores();
     if (kWithValues) issue_values();
@@ -109,7 +110,14 @@ class Mainloop {
 
   SDPA_INLINE void await_keys() {
     shared_.k_pipeline.wait(steps_);
-    metadata_ = shared_.metadata[shared_.k_pipeline.stage(steps_)];
+    metadata_ = shared_.metadata_of(steps_);
+  }
+
+  template <bool kWithValues>
+  SDPA_INLINE void fence_rows() {
+    if (!consumers_fence<Config>(call_)) return;
+    if (kWithValues) shared_.v_pipeline.wait(steps_ - 1);
+    fence_async_proxy();
   }
 
   SDPA_INLINE void issue_scores() {
@@ -119,7 +127,7 @@ class Mainloop {
   template <int kLaterProducts>
   SDPA_INLINE void await_scores() {
     await_products<kLaterProducts>(scores_);
-    if (!Config::kKeyBias) shared_.k_pipeline.release_by_lane(steps_);
+    if (!Config::kReadsKeyStage) shared_.k_pipeline.release_by_lane(steps_);
     if (!Config::kQueryInRegisters && metadata_.last()) shared_.q_pipeline.release(work_tiles_);
   }
 
@@ -128,8 +136,7 @@ class Mainloop {
   template <bool kFirst>
   SDPA_INLINE bool exponentiate() {
     const Scale scale = modifier_.apply(scores_, shared_.work(work_tiles_), metadata_, steps_);
-    // A key bias lies in K's stage, which is free only now.
-    if (Config::kKeyBias) shared_.k_pipeline.release_by_lane(steps_);
+    if (Config::kReadsKeyStage) shared_.k_pipeline.release_by_lane(steps_);
     const bool moved = softmax_.template update<kFirst>(scores_, scale, rescale_);
     if (Config::kInOrder && moved) pv_.rescale(rescale_, shared_);
     softmax_.exponentiate(scores_, scale);
@@ -149,6 +156,7 @@ class Mainloop {
     softmax_ = {};
     modifier_.begin_work(work);
     shared_.q_pipeline.wait(work_tiles_);
+    modifier_.prepare_queries(work);
     if constexpr (Config::kQueryInRegisters) {
       qk_.load_queries(shared_);
       shared_.q_pipeline.release_after_loads(work_tiles_);

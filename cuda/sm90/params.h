@@ -8,6 +8,28 @@
 namespace sdpa {
 
 constexpr int32_t kHopperSharedBytes = 232448;
+constexpr int32_t kCombineThreads = 512;
+
+// One part of a split work tile, as the combine needs it.
+struct SplitRecord {
+  int32_t batch;  // its first row is at [batch, first_head, first_token] of out
+  int32_t first_token;
+  int32_t first_head;
+  int32_t rows;
+  int32_t part;
+  int32_t parts;  // 0: the slot is not in use
+};
+
+// Split-KV, as stream_k.cuh schedules it. Each thread block has two slots for its results.
+struct SplitKv {
+  int32_t partitions;  // 0: work tiles are whole, and come from the tile counter
+  int32_t partition_blocks;
+  int32_t packs;      // of heads in a group
+  int32_t most_keys;  // that a work tile visits
+  char* records;      // a SplitRecord for each slot
+  View partials;      // [slot, -, row]: the normalised output, in f32
+  View states;        // [slot, -, row]: a SoftmaxState
+};
 
 // How a call is cut into work tiles. A work tile is one block of query tokens of one unit, and a
 // unit is `pack` query heads of one KV head and one sequence (GQA packing).
@@ -15,6 +37,7 @@ struct Schedule {
   uint32_t* tile_counter;   // counts the work tiles handed out; 0 between launches
   uint32_t* careful_links;  // a word for each work tile; null if no block takes more than one
   View mask_blocks;         // the mask's summary, if one was made
+  View mask_bits;           // a bool mask with a bit for each key, indexed as it is
   int32_t work_tiles;
   int32_t blocks;  // query blocks in each unit
   int32_t units;
@@ -27,7 +50,13 @@ struct Schedule {
   int32_t piece_keys;     // keys in one TMA copy; 0: a whole KV tile
   int32_t key_alignment;  // KV tiles start at multiples of this power of two
   float scale_over_cap;
-  int32_t unfolded;  // the softmax is given finished logits; see Scale
+  int32_t unfolded;    // the softmax is given finished logits; see Scale
+  int32_t mask_rows;   // in one TMA copy of the mask
+  int32_t loads_rows;  // K and V are copied by cp.async, and have no tensor maps
+  // An 8-bit cache's scales vary within a head of a sequence.
+  int32_t k_scales_by_key;
+  int32_t v_scales_by_key;
+  SplitKv split;
 };
 
 // The kernel's argument. The tensor maps of K and V are [batch or page, head, key, column], and Q's
@@ -42,6 +71,7 @@ struct Call {
   Schedule schedule;
   Quantized quantized;
   TopK topk;
+  uint32_t page_inverse;  // (2^32 - 1) / page_size
 };
 
 }  // namespace sdpa

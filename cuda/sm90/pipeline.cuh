@@ -110,6 +110,11 @@ SDPA_INLINE void sync_consumers() {
   asm volatile("bar.sync %0, %1;" ::"n"(kConsumersBarrier), "n"(kThreads) : "memory");
 }
 
+SDPA_INLINE void sync_warpgroup(int group) {
+  __syncwarp();
+  asm volatile("bar.sync %0, %1;" ::"r"(kConsumersBarrier + 1 + group), "n"(kWarpgroup) : "memory");
+}
+
 // Synchronises the consumers, and returns whether any of them met the condition.
 template <int kThreads>
 SDPA_INLINE bool any_consumer(bool condition) {

@@ -4,6 +4,7 @@
 
 #include "common/fragment.cuh"
 #include "common/tanh.cuh"
+#include "f16_queries.cuh"
 #include "shared_storage.cuh"
 #include "softmax.cuh"
 
@@ -32,7 +33,7 @@ SDPA_INLINE void softcap_tanh(float (&scores)[N], float scale, bool precise) {
 // its size as it can, so that Q·K does not overflow unless the logit does.
 template <class Config>
 SDPA_INLINE float query_unit(const Params& p) {
-  if (!Config::kRescalesOperands) return 1.0f;
+  if (!Config::kRescalesQueries) return 1.0f;
   const float size = fminf(fmaxf(fabsf(p.scale), FLT_MIN), 1.0f);
   return copysignf(__uint_as_float(__float_as_uint(size) & 0x7f800000), p.scale);
 }
@@ -60,19 +61,22 @@ SDPA_INLINE float2 mask_pair(const char* address) {
 }
 
 template <class M, bool kCareful, int N, class MaskTile>
-SDPA_INLINE void add_mask_as(float (&scores)[N], float scale, bool one_row, const MaskTile& tile) {
-  const int row = one_row ? 0 : warp_id() % 4 * 16 + MmaLanes::row();
-  const char* rows[2] = {reinterpret_cast<const char*>(tile.slabs[0][row]),
-                         reinterpret_cast<const char*>(tile.slabs[0][one_row ? 0 : row + 8])};
+SDPA_INLINE void add_mask_as(float (&scores)[N], float scale, const int (&lines)[2],
+                             const MaskTile& tile) {
   // A lane's offset and a column's share no bits, so both can be swizzled with one xor.
-  uint32_t own = row % 8 * 16 ^ 2 * MmaLanes::quad() * sizeof(M);
-  asm volatile("" : "+r"(own));  // or the offsets would all be kept in registers
+  uint32_t own[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    own[half] =
+        lines[half] * kSlabBytes + (lines[half] % 8 * 16 ^ 2 * MmaLanes::quad() * sizeof(M));
+    asm volatile("" : "+r"(own[half]));  // or the offsets would all be kept in registers
+  }
 #pragma unroll
   for (int i = 0; i < N; i += 2) {
     const uint32_t column = column_of(i) * sizeof(M);
     const uint32_t offset =
-        (own ^ column % kSlabBytes) + column / kSlabBytes * sizeof(tile.slabs[0]);
-    const float2 pair = mask_pair<M>(rows[half_of(i)] + offset);
+        (own[half_of(i)] ^ column % kSlabBytes) + column / kSlabBytes * sizeof(tile.slabs[0]);
+    const float2 pair = mask_pair<M>(reinterpret_cast<const char*>(tile.slabs) + offset);
     scores[i] = add_bias<kCareful>(scores[i], scale, pair.x);
     scores[i + 1] = add_bias<kCareful>(scores[i + 1], scale, pair.y);
   }
@@ -80,13 +84,19 @@ SDPA_INLINE void add_mask_as(float (&scores)[N], float scale, bool one_row, cons
 
 // scores = scores * scale + mask, for a mask of bool, f32 or T.
 template <class T, bool kCareful, int N, class MaskTile>
-SDPA_INLINE void add_mask(float (&scores)[N], float scale, const View& mask, const MaskTile& tile) {
+SDPA_INLINE void add_mask(float (&scores)[N], float scale, const Call& call, const MaskTile& tile) {
+  const View& mask = call.params.mask;
+  const auto line = [&](int row) {
+    return mask.row == 0 ? 0
+                         : Row::token(call.schedule, row) - Row::token(call.schedule, row & -64);
+  };
+  const int lines[2] = {line(first_row()), line(first_row() + 8)};
   if (mask.dtype == kBool) {
-    add_mask_as<bool, kCareful>(scores, scale, mask.row == 0, tile);
+    add_mask_as<bool, kCareful>(scores, scale, lines, tile);
   } else if (mask.dtype == kF32) {
-    add_mask_as<f32, kCareful>(scores, scale, mask.row == 0, tile);
+    add_mask_as<f32, kCareful>(scores, scale, lines, tile);
   } else {
-    add_mask_as<T, kCareful>(scores, scale, mask.row == 0, tile);
+    add_mask_as<T, kCareful>(scores, scale, lines, tile);
   }
 }
 
@@ -148,34 +158,76 @@ SDPA_INLINE void hide_dropped(float (&scores)[N], const TopKTile& top_k, const S
   }
 }
 
-// Bit j of `missing` hides columns 8j to 8j + 7.
+// Multiplies each score by its key's value in Shared::key_bias, where `own` is the lane's first
+// four.
 template <int N>
-SDPA_INLINE void hide_missing(float (&scores)[N], uint32_t missing) {
-  if (missing == 0) return;
+SDPA_INLINE void scale_by_key(float (&scores)[N], const float4* own) {
 #pragma unroll
-  for (int i = 0; i < N; ++i) {
-    if (missing >> (i / 4) & 1) scores[i] = -INFINITY;
+  for (int first = 0; first < N; first += 8) {
+    const float4 four = own[first / 2];
+    const float scales[8] = {four.x, four.y, four.x, four.y, four.z, four.w, four.z, four.w};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) scores[first + i] *= scales[i];
   }
 }
 
-// Hides what causality, the window or the length hides. Most tiles need neither loop.
+// A row's bits of a bool mask, for the 32 keys from `first_key` on. Those of keys that do not exist
+// may be anything.
+SDPA_INLINE uint32_t mask_word(const Call& call, const WorkTile& work, Row row, int first_key) {
+  row.query = min(row.query, work.sequence.queries - 1);
+  const auto* words = reinterpret_cast<const uint32_t*>(row.in(call.schedule.mask_bits, work));
+  const auto word = [&](int index) { return words[clamp(index, 0, (call.params.keys - 1) >> 5)]; };
+  return __funnelshift_r(word(first_key >> 5), word((first_key >> 5) + 1), first_key);
+}
+
+// Hides the keys that are on no page, and if `masked` those that a bool mask hides. Each lane of a
+// quad looks up 32 keys.
+template <int N>
+SDPA_INLINE void hide_by_bits(float (&scores)[N], const Call& call, const WorkTile& work,
+                              int first_key, const TileLayout& layout, bool masked) {
+  int row = first_row();
+  asm volatile("" : "+r"(row));  // or the rows' addresses would be kept in registers
+  uint32_t hidden[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    hidden[half] = layout.missing[MmaLanes::quad()];
+    if (masked) {
+      hidden[half] |= ~mask_word(call, work, {call.schedule, work, row + 8 * half},
+                                 first_key + 32 * MmaLanes::quad());
+    }
+  }
+#pragma unroll
+  for (int first = 0; first < N; first += 16) {
+    const auto own = [&](int half) {
+      return __shfl_sync(kAllLanes, hidden[half], first / 16, 4) >> 2 * MmaLanes::quad();
+    };
+    const uint32_t bits[2] = {own(0), own(1)};
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      if (bits[half_of(i)] >> column_of(i) & 1) scores[first + i] = -INFINITY;
+    }
+  }
+}
+
+// Hides what causality, the window or the length hides. `gap` is that of KvTile.
 template <int N>
 SDPA_INLINE void hide_edges(float (&scores)[N], float hidden, const TileMetadata& metadata,
-                            const Schedule& schedule, const WorkTile& work, int row) {
-  if (!metadata.has_edge()) return;
+                            const Schedule& schedule, const WorkTile& work, int row, int gap) {
   const Interval visible[2] = {work.sequence.visible(Row(schedule, work, row).query),
                                work.sequence.visible(Row(schedule, work, row + 8).query)};
-  const int origin = metadata.first_key + 2 * MmaLanes::quad();
+  const auto origin = [&](int i) {
+    return metadata.first_key + 2 * MmaLanes::quad() + (i >= N / 2 ? gap : 0);
+  };
   if (metadata.flags & TileMetadata::kRightEdge) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      if (column_of(i) >= visible[half_of(i)].end - origin) scores[i] = hidden;
+      if (column_of(i) >= visible[half_of(i)].end - origin(i)) scores[i] = hidden;
     }
   }
   if (metadata.flags & TileMetadata::kLeftEdge) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      if (column_of(i) < visible[half_of(i)].begin - origin) scores[i] = hidden;
+      if (column_of(i) < visible[half_of(i)].begin - origin(i)) scores[i] = hidden;
     }
   }
 }
@@ -200,6 +252,27 @@ class ScoreModifier {
     }
   }
 
+  // Called once Q has landed. Beside an 8-bit cache, the warp rewrites its rows as f16.
+  SDPA_INLINE void prepare_queries(const WorkTile& work) {
+    if constexpr (Config::kWidens) {
+      const Params& p = call_.params;
+      float scale = p.scale * kLog2e;
+      if (!call_.schedule.k_scales_by_key && work.sequence.keys > 0)
+        scale *= read<float>(at(p.k_scale, work.sequence.kv_batch, work.kv_head));
+#pragma unroll 1
+      for (int row = first_row(); row <= first_row() + 8; row += 8) {
+        const float unit = rewrite_as_f16(shared_.q, row, p.q.dtype == kBf16, scale);
+        // A factor of 0 would make a hidden score NaN.
+        if (MmaLanes::quad() == 0) shared_.row_factors[row] = fmaf(unit, fabsf(scale), FLT_MIN);
+      }
+      __syncwarp();
+      if constexpr (!Config::kQueryInRegisters) {
+        fence_async_proxy();
+        sync_warpgroup(group_);
+      }
+    }
+  }
+
   // Called while Q·K runs. `step` counts the KV tiles that have passed through K's pipeline.
   SDPA_INLINE void prefetch(uint32_t step) {
     if constexpr (Config::kKeyBias) key_bias_.begin(own_key_bias(step));
@@ -208,8 +281,16 @@ class ScoreModifier {
   SDPA_INLINE Scale apply(Scores& scores, const WorkTile& work, const TileMetadata& metadata,
                           uint32_t step) {
     const Scale scale = make_logits(scores, metadata, step);
-    if constexpr (!Config::kGather) {
-      hide_edges(scores, ScoresOf<Config>::hidden(), metadata, call_.schedule, work, first_row());
+    if constexpr (Config::kPaged) {
+      const bool masked = Config::kMaskBits && metadata.flags & TileMetadata::kMasked;
+      if (SDPA_RARELY(masked || metadata.misses_keys()))
+        hide_by_bits(scores, call_, work, metadata.first_key, shared_.layout_of(step), masked);
+    }
+    if (!Config::kGather && metadata.has_edge()) {
+      int gap = 0;
+      if constexpr (Config::kMaskBits) gap = shared_.layout_of(step).gap;
+      hide_edges(scores, ScoresOf<Config>::hidden(), metadata, call_.schedule, work, first_row(),
+                 gap);
     }
     return scale;
   }
@@ -219,12 +300,15 @@ class ScoreModifier {
  private:
   SDPA_INLINE Scale make_logits(Scores& scores, const TileMetadata& metadata, uint32_t step) {
     const Params& p = call_.params;
-    const float rest = Config::kRescalesOperands ? __frcp_rn(query_unit<Config>(p)) : 1.0f;
+    const float rest = Config::kRescalesQueries ? __frcp_rn(query_unit<Config>(p)) : 1.0f;
     const float scale = p.scale * rest;
     if constexpr (Config::kQuantized) {
       const float2 rows = shared_.row_scales[threadIdx.x];
       // A factor of 0 would make a hidden score NaN.
       return {{fmaf(rows.x, metadata.scale, FLT_MIN), fmaf(rows.y, metadata.scale, FLT_MIN)}};
+    } else if constexpr (Config::kWidens) {
+      if (call_.schedule.k_scales_by_key) scale_by_key(scores, own_key_bias(step));
+      return {{shared_.row_factors[first_row()], shared_.row_factors[first_row() + 8]}};
     } else if constexpr (Config::kKeyBias) {
       key_bias_.add_to<Config::kCareful>(scores, scale * key_bias_unit(Config::kCareful),
                                          own_key_bias(step));
@@ -249,13 +333,12 @@ class ScoreModifier {
       }
       if (metadata.flags & TileMetadata::kMasked) {
         shared_.mask_pipelines[group_].wait(masks_);
-        add_mask<typename Config::Key, Config::kCareful>(scores, factor, p.mask,
+        add_mask<typename Config::Key, Config::kCareful>(scores, factor, call_,
                                                          shared_.mask[group_]);
         shared_.mask_pipelines[group_].release_after_loads(masks_++);
       } else if (unfolded()) {
         scale_rows(scores, {factor, factor});
       }
-      hide_missing(scores, metadata.missing);
       factor = unfolded() ? 1.0f : factor * kLog2e;
       return {{factor, factor}, unfolded()};
     }

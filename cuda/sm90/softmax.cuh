@@ -233,14 +233,14 @@ class CarefulSoftmax : public LazySoftmax<FloatScores, P, kExponents, true> {
     // Finished logits are only subtracted from one another, which is exact at any size.
     const float limit = kExponents || scale.unfolded ? FLT_MAX : kLargestFoldedExponent;
     const float2 lane_max = FloatScores::maximum(scores);
-    factor_ = scale.factor[0];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
+      factor_[half] = scale.factor[half];
       const float best = fmaxf(best_[half], row_max(half == 0 ? lane_max.x : lane_max.y));
-      const float center = best != -INFINITY && fabsf(best * factor_) > limit ? best : 0.0f;
+      const float center = best != -INFINITY && fabsf(best * factor_[half]) > limit ? best : 0.0f;
       float& max = this->max_[half];
       if (best_[half] != -INFINITY)
-        max = fmaxf(fmaf(center_[half] - center, factor_, max), -FLT_MAX);
+        max = fmaxf(fmaf(center_[half] - center, factor_[half], max), -FLT_MAX);
       best_[half] = best;
       center_[half] = center;
     }
@@ -260,21 +260,21 @@ class CarefulSoftmax : public LazySoftmax<FloatScores, P, kExponents, true> {
     for (int half = 0; half < 2; ++half) {
       // A row that had seen nothing had no center yet.
       if (totals.max[half] == -FLT_MAX) continue;
-      totals.max[half] = fmaf(totals.center[half] - center_[half], factor_, totals.max[half]);
+      totals.max[half] = fmaf(totals.center[half] - center_[half], factor_[half], totals.max[half]);
     }
     return CarefulSoftmax::LazySoftmax::add_totals(totals, unfolded);
   }
 
   SDPA_INLINE SoftmaxState state(int half, bool unfolded) const {
     SoftmaxState state = CarefulSoftmax::LazySoftmax::state(half, unfolded);
-    state.max = fmaf(center_[half], factor_ * kLn2, state.max);
+    state.max = fmaf(center_[half], factor_[half] * kLn2, state.max);
     return state;
   }
 
  private:
   float best_[2] = {-INFINITY, -INFINITY};  // each row's largest score so far
   float center_[2] = {0.0f, 0.0f};          // that score, or 0 while it is of ordinary size
-  float factor_ = 0.0f;
+  float factor_[2] = {0.0f, 0.0f};
 };
 
 }  // namespace sdpa::hopper

@@ -22,9 +22,27 @@ SDPA_INLINE Place place_of(const Schedule& s, unsigned index) {
           static_cast<int>(s.blocks - 1 - rank / width)};
 }
 
+// Gives a work tile that has queries its KV tiles. With kLists they may be steps through a key
+// list.
+template <int kKeys, bool kLists>
+SDPA_INLINE void lay_tiles(const Call& call, WorkTile& work) {
+  const Schedule& s = call.schedule;
+  const KeyLists& lists = call.params.key_lists;
+  const int last_query = work.last_query(s);
+  const Interval keys = kLists && lists.indices.data
+                            ? Interval{0, lists.places * lists.keys}
+                            : work.sequence.seen_by_any(work.first_query, last_query);
+  work.open = work.sequence.seen_by_all(work.first_query, last_query);
+  work.key_end = (keys.end + s.key_alignment - 1) & -s.key_alignment;
+  // Rows that see nothing still pass through one hidden tile, to have their zeros written.
+  work.tiles = ceil_div(max(work.key_end - keys.begin, 1), kKeys);
+}
+
 // The work tile of an index. It has no KV tiles if it has no queries. Called by a whole warp.
-template <int kKeys>
-SDPA_INLINE WorkTile work_tile_at(const Params& p, const Schedule& s, unsigned index) {
+template <int kKeys, bool kLists = false>
+SDPA_INLINE WorkTile work_tile_at(const Call& call, unsigned index) {
+  const Params& p = call.params;
+  const Schedule& s = call.schedule;
   auto [unit, block] = place_of(s, index);
   int batch = static_cast<int>(static_cast<unsigned>(unit) / s.sequence_units);
   const int first_head = (unit - batch * s.sequence_units) * s.pack;
@@ -32,14 +50,7 @@ SDPA_INLINE WorkTile work_tile_at(const Params& p, const Schedule& s, unsigned i
 
   const int kv_head = static_cast<int>(static_cast<unsigned>(first_head) / p.group);
   WorkTile work{Sequence(p, max(batch, 0)), first_head, kv_head, block * s.block_tokens};
-  if (batch < 0 || work.first_query >= work.sequence.queries) return work;
-
-  const int last_query = work.last_query(s);
-  const Interval keys = work.sequence.seen_by_any(work.first_query, last_query);
-  work.open = work.sequence.seen_by_all(work.first_query, last_query);
-  work.key_end = (keys.end + s.key_alignment - 1) & -s.key_alignment;
-  // Rows that see nothing still pass through one hidden tile, to have their zeros written.
-  work.tiles = ceil_div(max(work.key_end - keys.begin, 1), kKeys);
+  if (batch >= 0 && work.first_query < work.sequence.queries) lay_tiles<kKeys, kLists>(call, work);
   return work;
 }
 

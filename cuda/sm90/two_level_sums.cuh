@@ -19,11 +19,10 @@ struct TwoLevelSums {
 
   // Comes between the softmax and the P·V of a KV tile that has kFlush.
   template <class Softmax>
-  SDPA_INLINE void flush(const WorkTile& work, const TileMetadata& metadata, float (&sums)[kSums],
-                         Softmax& running, bool unfolded) {
+  SDPA_INLINE void flush(const TileMetadata& metadata, float (&sums)[kSums], Softmax& running,
+                         bool unfolded) {
     TwoLevelSums& self = in_memory();
-    if (metadata.first_key != work.first_key<Config::kKeys>(kTilesPerFlush))
-      self.add_to(sums, running, unfolded);
+    if (!(metadata.flags & TileMetadata::kFirstFlush)) self.add_to(sums, running, unfolded);
 #pragma unroll
     for (int i = 0; i < kSums; i += 4) {
       self.totals[i / 4] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};

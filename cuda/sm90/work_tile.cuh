@@ -21,6 +21,7 @@ struct WorkTile {
   int key_end;
   int tiles;      // KV tiles; 0 tells the block that no work is left
   Interval open;  // keys that every row sees
+  int slot = -1;  // for the results of a split; -1 if the work tile is whole
 
   template <int kKeys>
   SDPA_INLINE int first_key(int tile) const {

@@ -5,14 +5,14 @@ use std::{fs, io};
 
 use crate::catalogue::families;
 use crate::declaration::{
-    Architecture, Class, Family, MAX_DECODE_WARPS, Template, Tile, Type, Types,
+    Architecture, Class, Family, MAX_DECODE_WARPS, Sm90Family, Template, Tile, Type, Types,
 };
 use crate::toolkit::{Chips, Unit};
 
 /// The name of a kernel's `__global__` function.
 pub fn kernel_name(family: &Family, types: Types, tile: &Tile) -> String {
     let types = match types {
-        Types::Float(float) | Types::Blocks(float) => lower(float),
+        Types::Float(float) | Types::Blocks(float) | Types::Widened(float) => lower(float),
         Types::ByteCache { out: first, cache: second }
         | Types::Quantized { qk: first, pv: second } => lower(first) + "_" + &lower(second),
     };
@@ -53,7 +53,10 @@ pub fn units(folder: &Path, wanted: impl Fn(&str) -> bool) -> io::Result<Vec<Uni
 
 fn file_name(family: &Family, types: Types) -> String {
     match types {
-        Types::Float(out) | Types::Blocks(out) | Types::ByteCache { out, .. } => {
+        Types::Float(out)
+        | Types::Blocks(out)
+        | Types::Widened(out)
+        | Types::ByteCache { out, .. } => {
             format!("{}_{}.cu", family.name, lower(out))
         }
         Types::Quantized { .. } => format!("{}.cu", family.name),
@@ -102,7 +105,7 @@ fn definition(name: &str, template: Template, types: Types, tile: &Tile) -> Stri
     };
     match (template, types) {
         (Template::Sm90Prefill(family), _) => global(
-            &format!("{}, 1", tile.sm90_threads()),
+            &format!("{}, 1", tile.sm90_threads(family)),
             &["Call call"],
             sm90_config(family, types, tile) + "attend<C>(call);",
         ),
@@ -126,7 +129,7 @@ fn definition(name: &str, template: Template, types: Types, tile: &Tile) -> Stri
 
 fn class_definition(name: &str, class: &Class, types: Types, tile: &Tile) -> String {
     let elements = match types {
-        Types::Float(float) | Types::Blocks(float) => vec![float],
+        Types::Float(float) | Types::Blocks(float) | Types::Widened(float) => vec![float],
         Types::ByteCache { out: first, cache: second }
         | Types::Quantized { qk: first, pv: second } => vec![first, second],
     };
@@ -149,18 +152,19 @@ fn class_definition(name: &str, class: &Class, types: Types, tile: &Tile) -> Str
 }
 
 /// Defines `C`, and asserts what the host assumes of it.
-fn sm90_config(family: &str, types: Types, tile: &Tile) -> String {
+fn sm90_config(family: Sm90Family, types: Types, tile: &Tile) -> String {
     let [_, key, value] = types.in_shared_memory().map(cpp_type);
     let Tile { key_dim, value_dim, rows, keys, stages, .. } = *tile;
-    format!("using C = Config<{key}, {value}, {key_dim}, {value_dim}, {rows}, {keys}, {family}>;\n")
-        + &assertion("C::kThreads", tile.sm90_threads())
+    format!(
+        "using C = Config<{key}, {value}, {key_dim}, {value_dim}, {rows}, {keys}, k{family:?}Family>;\n"
+    ) + &assertion("C::kThreads", tile.sm90_threads(family))
         + &assertion("C::kStages", stages)
 }
 
 /// Defines `S`, and asserts the sizes from which the host works out a block's shared memory.
 fn sm80_shape(types: Types, tile: &Tile) -> String {
     let (float, cache, rows_of_k) = match types {
-        Types::Float(float) => (float, float, "S"),
+        Types::Float(float) | Types::Widened(float) => (float, float, "S"),
         Types::Blocks(float) => return block_shape(float, tile),
         Types::ByteCache { out, cache } => (out, cache, "S"),
         Types::Quantized { pv, .. } => (pv, pv, "Int8Operands<S>"),

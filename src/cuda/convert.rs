@@ -20,6 +20,9 @@ const FULL_GRID: usize = 4096;
 /// One long sequence among many short ones still gets this many thread blocks.
 const MIN_PARTS: usize = 32;
 
+/// A mask of this size stays in L2 from its copy until it is read.
+const SMALL_MASK_BYTES: usize = 1 << 24;
+
 /// A larger head, with its remainders, would be too large for any kernel.
 const MAX_SPLIT_DIM: i32 = 256;
 
@@ -33,14 +36,6 @@ pub fn features_of(params: &Params) -> Features {
         .with_if(BlockCache, k.block_bytes().is_some() || v.block_bytes().is_some())
 }
 
-/// A tensor in scratch, whose rows start at multiples of 16 bytes.
-fn reserve(needs: &mut Needs, rows: [usize; 3], columns: usize, dtype: i32) -> View {
-    let size = View { dtype, ..View::default() }.element_size();
-    let view = needs.reserve_rows(rows, (columns * size).next_multiple_of(16));
-    let vectorizable = (columns * size).is_multiple_of(16).into();
-    View { column: size as i64, dtype, vectorizable, ..view }
-}
-
 /// Whether a copy of K in the output's type would be rounded.
 fn copy_rounds_keys(params: &Params) -> bool {
     params.out.dtype != F32 && params.k.dtype != params.out.dtype
@@ -52,6 +47,7 @@ fn parts(work: usize, groups: usize) -> usize {
 }
 
 /// A tensor's copy, as an offset into the scratch.
+#[derive(Clone, Copy)]
 pub struct TensorCopy {
     pub view: View,
     /// Without its tensors.
@@ -67,7 +63,7 @@ impl TensorCopy {
         packed: Option<(View, usize)>,
         needs: &mut Needs,
     ) -> Result<Self> {
-        let view = reserve(needs, [batches, heads, rows], columns, dtype);
+        let view = needs.reserve_tensor([batches, heads, rows], columns, dtype);
         let (offsets, batches) = packed.unwrap_or((View::default(), batches));
         let pieces = heads * rows * columns.div_ceil(CONVERT_COLUMNS as usize);
         let parts = parts(pieces.div_ceil(CONVERT_THREADS as usize), batches);
@@ -89,6 +85,23 @@ impl TensorCopy {
             q_offsets.is_present().then_some((q_offsets, batch as usize)),
             needs,
         )
+    }
+
+    /// Without the dimensions in which the mask is broadcast.
+    fn of_mask(params: &Params, dtype: i32, needs: &mut Needs) -> Result<Self> {
+        let mask = params.mask;
+        let unless_broadcast = |stride, size| if stride == 0 { 1 } else { size };
+        let extent = [
+            unless_broadcast(mask.batch, params.query_batches()),
+            unless_broadcast(mask.head, (params.kv_heads * params.group) as usize),
+            unless_broadcast(mask.row, params.queries as usize),
+            unless_broadcast(mask.column, params.keys as usize),
+        ];
+        let mut copy = Self::plan(extent, dtype, None, needs)?;
+        if mask.column == 0 {
+            copy.view.column = 0;
+        }
+        Ok(copy)
     }
 
     /// # Safety
@@ -138,20 +151,20 @@ impl OperandCopies {
             copies.key_scores = Some(TensorCopy::plan(extent, F32, None, needs)?);
         }
         if other_half(&mask) {
-            let unless_broadcast = |stride, size| if stride == 0 { 1 } else { size };
-            let extent = [
-                unless_broadcast(mask.batch, params.query_batches()),
-                unless_broadcast(mask.head, (params.kv_heads * params.group) as usize),
-                unless_broadcast(mask.row, params.queries as usize),
-                unless_broadcast(mask.column, params.keys as usize),
-            ];
-            let mut copy = TensorCopy::plan(extent, F32, None, needs)?;
-            if mask.column == 0 {
-                copy.view.column = 0;
-            }
-            copies.mask = Some(copy);
+            copies.mask = Some(TensorCopy::of_mask(params, F32, needs)?);
         }
         Ok(copies)
+    }
+
+    /// These copies, and one of the mask with aligned rows. `None` if that would cost more than it
+    /// saves, as a large mask that is read only once would.
+    pub fn with_aligned_mask(&self, params: &Params, needs: &mut Needs) -> Result<Option<Self>> {
+        let (mask, before) = (params.mask, needs.bytes());
+        let copy = TensorCopy::of_mask(params, mask.dtype, needs)?;
+        let is_shared = (mask.head == 0 && params.kv_heads * params.group > 1)
+            || (mask.batch == 0 && params.query_batches() > 1);
+        let pays = is_shared || needs.bytes() - before <= SMALL_MASK_BYTES;
+        Ok((pays && self.mask.is_none()).then_some(Self { mask: Some(copy), ..*self }))
     }
 
     pub fn kernel(&self) -> Option<Function> {
@@ -230,7 +243,7 @@ impl CacheCopy {
             if !gathers && !is_foreign(view) {
                 return View::default();
             }
-            let copy = reserve(needs, rows, dim as usize, dtype);
+            let copy = needs.reserve_tensor(rows, dim as usize, dtype);
             View { batch: if packed { copy.row } else { copy.batch }, ..copy }
         };
         let parts = parts(keys.div_ceil(CONVERT_KEYS as usize), batch * heads);

@@ -23,8 +23,7 @@ pub struct Family {
 /// Decides the C++ function that the build instantiates, and the planner that launches it.
 #[derive(Clone, Copy, Debug)]
 pub enum Template {
-    /// With the name of a `Family` of cuda/sm90/config.cuh.
-    Sm90Prefill(&'static str),
+    Sm90Prefill(Sm90Family),
     Sm80BasePrefill,
     Sm80Prefill,
     Sm80BaseDecode {
@@ -34,6 +33,17 @@ pub enum Template {
     Sm80BlockDecode,
     Sm80Decode,
     Class(&'static Class),
+}
+
+/// The `Family` of cuda/sm90/config.cuh.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sm90Family {
+    Base,
+    KeyBias,
+    Gather,
+    Paged,
+    Widening,
+    General,
 }
 
 /// A C++ class template that is a whole kernel. Its parameters are the C++ types of [`Types`], in
@@ -131,6 +141,9 @@ pub enum Types {
     Float(Type),
     /// Exact, for an output of type `out`, with K and V left as `cache` until they are in registers.
     ByteCache { out: Type, cache: Type },
+    /// Exact, for a 16-bit output, with K and V of any 8-bit types. They are widened in shared
+    /// memory: K to f16, and V to this type.
+    Widened(Type),
     /// Exact, for an output of this type, with K and V in any two block formats.
     Blocks(Type),
     /// An 8-bit precision: Q·K and P·V on copies in these types. The tensors may have any type.
@@ -143,6 +156,7 @@ impl Types {
         match self {
             Self::Float(float) => [float; 3],
             Self::ByteCache { out, cache } => [out, cache, cache],
+            Self::Widened(value) => [Type::F16, Type::F16, value],
             Self::Blocks(out) => [out, Type::Int8, Type::Int8],
             Self::Quantized { qk, pv } => [qk, qk, pv],
         }
@@ -173,9 +187,9 @@ pub const MAX_DECODE_WARPS: usize = 8;
 
 // The build asserts each of these sizes against the kernel's own.
 impl Tile {
-    /// The consumer warpgroups and their producer.
-    pub const fn sm90_threads(&self) -> usize {
-        (self.rows / WARPGROUP_ROWS + 1) * 128
+    /// The consumer warpgroups, their producer, and one that widens.
+    pub fn sm90_threads(&self, family: Sm90Family) -> usize {
+        (self.rows / WARPGROUP_ROWS + 1 + usize::from(family == Sm90Family::Widening)) * 128
     }
 
     /// The most warps in a block of the `Sm80BlockDecode` template: as many as have registers.

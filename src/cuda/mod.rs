@@ -25,6 +25,8 @@ mod selection;
 mod backward;
 mod plan;
 
+mod shared_prefix;
+
 #[cfg(test)]
 mod tests;
 
@@ -38,17 +40,19 @@ use crate::problem::{
     AppendProblem, AttentionProblem, BackwardProblem, KeyScoresProblem, MergeProblem,
 };
 use params::Params;
-use plan::{Plan, Planner};
+use plan::{Launches, Planner};
 use runtime::context::Context;
 use runtime::device::Limits;
 use runtime::launch::{Launcher, Queue};
 use runtime::pool::Pool;
 use runtime::scratch::Scratch;
+use shared_prefix::SharedPrefix;
 
 pub struct Cuda {
     launcher: Launcher,
     pool: Pool,
     planner: Planner,
+    shared_prefix: SharedPrefix,
 }
 
 // SAFETY: the driver's handles are not tied to a thread, and every call enters the context.
@@ -61,7 +65,12 @@ impl Cuda {
 
     fn with_limits(ordinal: Option<usize>, limits: Limits) -> Result<Self> {
         let launcher = Launcher::new(Context::new(ordinal, limits)?);
-        Ok(Self { launcher, pool: Pool::default(), planner: Planner::default() })
+        Ok(Self {
+            launcher,
+            pool: Pool::default(),
+            planner: Planner::default(),
+            shared_prefix: SharedPrefix::default(),
+        })
     }
 
     /// # Safety
@@ -71,30 +80,40 @@ impl Cuda {
         unsafe { self.launcher.set_stream(stream.cast()) }
     }
 
-    fn plan(&mut self, problem: &AttentionProblem) -> Result<&mut Plan> {
-        self.planner.plan(problem, &Params::new(problem), &self.launcher.context().device)
+    /// Plans the call, and hands its launches to `then`.
+    fn with_plan<T>(
+        &mut self,
+        problem: &AttentionProblem,
+        then: impl FnOnce(&mut dyn Launches, &mut Params, &Launcher, &mut Pool) -> Result<T>,
+    ) -> Result<T> {
+        let Self { launcher, pool, planner, shared_prefix } = self;
+        let (params, device) = (&mut Params::new(problem), &launcher.context().device);
+        match shared_prefix.plan(problem, params, device)? {
+            Some(mut passes) => then(&mut passes, params, launcher, pool),
+            None => then(planner.plan(problem, params, device)?, params, launcher, pool),
+        }
     }
 
     /// Does all that can fail ahead of a launch, and then the launch if `launches`.
     fn run(&mut self, problem: &AttentionProblem, launches: bool) -> Result<()> {
-        let queue = &queue_for(&self.launcher, &problem.out)?;
-        let params = &mut Params::new(problem);
-        let plan = self.planner.plan(problem, params, &self.launcher.context().device)?;
-        plan.load(queue)?;
-        let scratch = match &problem.workspace {
-            Some(workspace) => Scratch::lent(workspace, plan.needs)?,
-            None => self.pool.get(queue, plan.needs)?,
-        };
-        if !launches {
-            return Ok(());
-        }
-        // SAFETY: the scratch is for this plan, and the problem's tensors outlive the queued work.
-        unsafe {
-            if problem.workspace.is_some() {
-                scratch.clear(plan.needs, queue)?;
+        self.with_plan(problem, |plan, params, launcher, pool| {
+            let queue = &queue_for(launcher, &problem.out)?;
+            plan.load(queue)?;
+            let scratch = match &problem.workspace {
+                Some(workspace) => Scratch::lent(workspace, plan.needs())?,
+                None => pool.get(queue, plan.needs())?,
+            };
+            if !launches {
+                return Ok(());
             }
-            plan.launch(params, queue, scratch)
-        }
+            // SAFETY: the scratch is for this plan, and the problem's tensors outlive the queued work.
+            unsafe {
+                if problem.workspace.is_some() {
+                    scratch.clear(plan.needs(), queue)?;
+                }
+                plan.launch(params, queue, scratch)
+            }
+        })
     }
 }
 
@@ -108,11 +127,13 @@ fn queue_for<'a>(launcher: &'a Launcher, tensor: &crate::view::View) -> Result<Q
 
 impl Backend for Cuda {
     fn kernel_name(&mut self, problem: &AttentionProblem) -> Result<&'static CStr> {
-        Ok(self.plan(problem)?.kernels().next().map_or(c"none", |kernel| kernel.name))
+        self.with_plan(problem, |plan, _, _, _| {
+            Ok(plan.main_kernel().map_or(c"none", |it| it.name))
+        })
     }
 
     fn workspace_size(&mut self, problem: &AttentionProblem) -> Result<usize> {
-        Ok(self.plan(problem)?.needs.workspace_size())
+        self.with_plan(problem, |plan, _, _, _| Ok(plan.needs().workspace_size()))
     }
 
     fn prepare(&mut self, problem: &AttentionProblem) -> Result<()> {

@@ -1,7 +1,7 @@
 //! The launches of one attention call: its pre-passes, then prefill, decode or both.
 
 use super::convert::{CacheCopy, OperandCopies};
-use super::declaration::{Architecture, Phase, Template};
+use super::declaration::{Phase, Template};
 use super::params::{Call, F32, Params};
 use super::prepass::Prepass;
 use super::runtime::compiled::Function;
@@ -12,9 +12,29 @@ use super::selection::{Demand, needed_features};
 use super::sm80::{Decode, MAX_DECODE_ROWS};
 use super::{latent, sm80, sm90};
 use crate::error::{Result, error};
-use crate::feature::Features;
+use crate::feature::{Feature, Features};
 use crate::problem::AttentionProblem;
 use crate::request::Precision;
+
+/// Up to this many rows for a KV head fit one tile of the decode kernels.
+const FEW_ROWS: i32 = 16;
+
+/// The launches of a call, once they are planned.
+pub trait Launches {
+    fn needs(&self) -> Needs;
+
+    /// The kernel that does most of the work.
+    fn main_kernel(&self) -> Option<Function>;
+
+    /// Loads all the kernels, so that a call which cannot run them fails before it launches any.
+    fn load(&mut self, queue: &Queue) -> Result<()>;
+
+    /// # Safety
+    /// This was planned for the parameters, their memory is still valid, and `scratch` meets
+    /// [`Self::needs`].
+    unsafe fn launch(&mut self, params: &mut Params, queue: &Queue, scratch: Scratch)
+    -> Result<()>;
+}
 
 enum Prefill {
     Sm90(sm90::Prefill),
@@ -125,7 +145,18 @@ impl Plan {
             self.decode_queries = -1;
             return Ok(());
         }
-        self.decode_queries = if params.has_few_rows_per_list() {
+        // The Hopper kernels split keys themselves, so they leave decode only its fewest rows.
+        let few_queries = FEW_ROWS / params.group;
+        self.decode_queries = if packed { few_queries } else { 0 };
+        let splits = exact && !invariant && problem.dynamic_mask.is_none();
+        if splits && device.has_sm90_kernels && params.queries > few_queries {
+            params.with_more_than(self.decode_queries);
+            self.choose_hopper(problem, params, device)?;
+        }
+        let features = self.features[1];
+        self.decode_queries = if self.prefill.is_some() {
+            self.decode_queries
+        } else if params.has_few_rows_per_list() {
             i32::MAX
         } else if packed || invariant || !exact {
             (MAX_DECODE_ROWS as i32 / params.group).max(1)
@@ -137,7 +168,7 @@ impl Plan {
 
         // Under an 8-bit precision decode stays exact: quantising a cache takes longer than reading it.
         let has_prefill = params.queries > self.decode_queries && (exact || params.keys > 0);
-        if has_prefill {
+        if has_prefill && self.prefill.is_none() {
             let params = params.with_more_than(self.decode_queries);
             let copied = self.copy_cache(problem, params, Phase::Prefill)?;
             let (params, features) = (copied.as_ref().unwrap_or(params), self.features[0]);
@@ -159,7 +190,7 @@ impl Plan {
         if self.prefill.is_none() {
             self.decode_queries = i32::MAX;
         }
-        if self.prefill.is_none() || packed {
+        if self.prefill.is_none() || (packed && self.decode_queries > 0) {
             let (params, precision) = (params.with_up_to(self.decode_queries), Precision::Exact);
             let demand = Demand { phase: Phase::Decode, precision, features, params, device };
             if !self.choose_decode(&demand, keys, invariant)? {
@@ -173,6 +204,37 @@ impl Plan {
             }
         }
         self.prepass.summarize(params.with_up_to(i32::MAX), &mut self.needs)
+    }
+
+    /// Looks for a Hopper kernel. If one takes the call only with a copy of its mask, points `params`
+    /// at that.
+    fn choose_hopper(
+        &mut self,
+        problem: &AttentionProblem,
+        params: &mut Params,
+        device: &Device,
+    ) -> Result<()> {
+        let is_hopper = |template| matches!(template, Template::Sm90Prefill(_));
+        let (phase, precision, features) = (Phase::Prefill, Precision::Exact, self.features[0]);
+        let demand = Demand { phase, precision, features, params, device };
+        if self.choose_prefill_among(&demand, false, is_hopper)?
+            || !features.contains(Feature::UnalignedMask)
+        {
+            return Ok(());
+        }
+        let needs = self.needs;
+        if let Some(operands) = self.operands.with_aligned_mask(params, &mut self.needs)? {
+            let mut aligned = *params;
+            operands.substitute(&mut aligned, Scratch::PLANNED);
+            let features = needed_features(problem, &aligned, &self.prepass);
+            let demand = Demand { features, params: &aligned, ..demand };
+            if self.choose_prefill_among(&demand, false, is_hopper)? {
+                (*params, self.operands, self.features) = (aligned, operands, [features; 2]);
+                return Ok(());
+            }
+        }
+        self.needs = needs;
+        Ok(())
     }
 
     /// If the cache is of a type that needs it, plans its copy for `phase` to read, and returns
@@ -202,25 +264,36 @@ impl Plan {
     }
 
     fn choose_prefill(&mut self, demand: &Demand, invariant: bool) -> Result<bool> {
+        self.choose_prefill_among(demand, invariant, |_| true)
+    }
+
+    fn choose_prefill_among(
+        &mut self,
+        demand: &Demand,
+        invariant: bool,
+        wanted: impl Fn(Template) -> bool,
+    ) -> Result<bool> {
         let Demand { params, device, .. } = *demand;
         let Self { prepass, needs, prefill, .. } = self;
         demand.try_cheapest(|variant| {
             let template = variant.family.template;
-            *prefill = match template.architecture() {
+            *prefill = match template {
+                _ if !wanted(template) => None,
                 _ if template.phase() == Phase::Whole => {
                     latent::Plan::new(variant, params, invariant, device, needs)
                         .map(Prefill::Latent)
                 }
-                _ if matches!(template, Template::Class(_)) => {
+                Template::Class(_) => {
                     sm80::ClassPrefill::plan(variant, params, device).map(Prefill::Class)
                 }
-                Architecture::Sm90 => {
-                    sm90::Prefill::plan(variant, params, prepass, invariant, device, needs)
-                        .map(Prefill::Sm90)
+                Template::Sm90Prefill(family) => {
+                    let plan = sm90::Prefill::plan(
+                        variant, family, params, prepass, invariant, device, needs,
+                    );
+                    prepass.packs_bits = plan.as_ref().is_some_and(|plan| plan.reads_mask_bits);
+                    plan.map(Prefill::Sm90)
                 }
-                Architecture::Sm80 => {
-                    sm80::Prefill::plan(variant, params, device, needs)?.map(Prefill::Sm80)
-                }
+                _ => sm80::Prefill::plan(variant, params, device, needs)?.map(Prefill::Sm80),
             };
             Ok(prefill.is_some())
         })
@@ -239,11 +312,24 @@ impl Plan {
         let quantizing = quantizer.into_iter().flat_map(|quantizer| quantizer.kernels());
         let converting = self.cache_copy.iter().flat_map(CacheCopy::kernels);
         let converting = converting.chain(self.operands.kernel());
-        attention.chain(quantizing).chain(converting).chain(self.prepass.kernels())
+        let combining = match &self.prefill {
+            Some(Prefill::Sm90(plan)) => plan.combine_kernel(),
+            _ => None,
+        };
+        attention.chain(combining).chain(quantizing).chain(converting).chain(self.prepass.kernels())
+    }
+}
+
+impl Launches for Plan {
+    fn needs(&self) -> Needs {
+        self.needs
     }
 
-    /// Loads all the kernels, so that a call which cannot run them fails before it launches any.
-    pub fn load(&mut self, queue: &Queue) -> Result<()> {
+    fn main_kernel(&self) -> Option<Function> {
+        self.kernels().next()
+    }
+
+    fn load(&mut self, queue: &Queue) -> Result<()> {
         if !self.is_loaded {
             self.kernels().try_for_each(|kernel| queue.prepare(kernel))?;
             self.is_loaded = true;
@@ -251,10 +337,7 @@ impl Plan {
         Ok(())
     }
 
-    /// # Safety
-    /// [`Planner::plan`] gave this for the parameters, their memory is still valid, and `scratch`
-    /// meets [`Self::needs`].
-    pub unsafe fn launch(
+    unsafe fn launch(
         &mut self,
         params: &mut Params,
         queue: &Queue,

@@ -18,6 +18,8 @@ const SUMMARY_MIN_KEYS: usize = 256;
 pub struct Prepass {
     select: Option<Select>,
     summary: Option<Summary>,
+    /// The summary is to be made whatever the call's size, and to pack the mask into bits.
+    pub packs_bits: bool,
 }
 
 struct Select {
@@ -29,6 +31,7 @@ struct Select {
 struct Summary {
     shape: Shape,
     blocks: View,
+    bits: Option<View>,
     /// Heads, rows and columns of mask blocks.
     extent: [u32; 3],
 }
@@ -74,13 +77,15 @@ impl Prepass {
 
     /// Plans the summary of the mask, if there is one and the call is large enough.
     pub fn summarize(&mut self, params: &Params, needs: &mut Needs) -> Result<()> {
+        let packs_bits = self.packs_bits;
         let Params { mask, queries, keys, .. } = *params;
         let (queries, keys, block) = (queries as usize, keys as usize, MASK_BLOCK as usize);
         let heads = params.kv_heads as usize * params.group as usize;
         let pairs = (params.query_batches() * heads * queries).saturating_mul(keys);
         // Beside key lists the mask is gathered with the keys.
-        let gathered = self.lists() || params.key_lists.indices.is_present();
-        if gathered || mask.column == 0 || keys < SUMMARY_MIN_KEYS || pairs < SUMMARY_MIN_PAIRS {
+        let gathered = self.lists() || params.has_key_lists();
+        let is_small = keys < SUMMARY_MIN_KEYS || pairs < SUMMARY_MIN_PAIRS;
+        if !packs_bits && (gathered || mask.column == 0 || is_small) {
             return Ok(());
         }
         let unless_broadcast = |stride, size| if stride == 0 { 1 } else { size };
@@ -93,6 +98,10 @@ impl Prepass {
         self.summary = Some(Summary {
             shape: Shape::new(lines.iter().product::<usize>() * columns, 4 * block, 0)?,
             blocks: needs.reserve_rows(lines, columns),
+            bits: packs_bits.then(|| {
+                let rows = [lines[0], lines[1], unless_broadcast(mask.row, queries)];
+                needs.reserve_rows(rows, columns * block / 8)
+            }),
             extent: [lines[1], lines[2], columns].map(|count| count as u32),
         });
         Ok(())
@@ -136,6 +145,12 @@ impl Prepass {
         self.summary.as_ref().map_or_else(View::default, |summary| scratch.place(summary.blocks))
     }
 
+    /// Absent unless the summary packs bits.
+    pub fn mask_bits(&self, scratch: Scratch) -> View {
+        let bits = self.summary.as_ref().and_then(|summary| summary.bits);
+        bits.map_or_else(View::default, |bits| scratch.place(bits))
+    }
+
     /// # Safety
     /// This plan was made for `params`, and `scratch` meets its needs.
     pub unsafe fn launch(&self, params: &Params, queue: &Queue, scratch: Scratch) -> Result<()> {
@@ -149,9 +164,10 @@ impl Prepass {
                 )
             }?;
         }
-        if let Some(Summary { shape, blocks, extent: [heads, rows, columns] }) = &self.summary {
-            let blocks = scratch.place(*blocks).data;
-            let arguments = [arg(params), arg(&blocks), arg(heads), arg(rows), arg(columns)];
+        if let Some(Summary { shape, blocks, extent: [heads, rows, columns], .. }) = &self.summary {
+            let (blocks, bits) = (scratch.place(*blocks).data, self.mask_bits(scratch));
+            let arguments =
+                [arg(params), arg(&blocks), arg(heads), arg(rows), arg(columns), arg(&bits)];
             // SAFETY: the caller's promise.
             unsafe { queue.launch(SUMMARIZE_MASK, *shape, &arguments) }?;
         }

@@ -3,7 +3,7 @@
 use super::convert::{self, CONVERTIBLE};
 use super::declaration::{Architecture, Family, Phase, Type, Types};
 use super::kernel::Variant;
-use super::params::{Params, View};
+use super::params::{F16, F32, FP8, INT8, Params, View};
 use super::prepass::Prepass;
 use super::runtime::device::Device;
 use super::sm90;
@@ -21,6 +21,9 @@ pub fn needed_features(problem: &AttentionProblem, params: &Params, prepass: &Pr
         .features()
         .outside(CONVERTIBLE)
         .union(convert::features_of(params))
+        // The passes of a shared prefix have these, whatever the problem has.
+        .with_if(Feature::Lengths, params.kv_lens.is_present())
+        .with_if(Feature::LogSumExp, params.lse.is_present())
         // Causality or a window can leave no row more keys than it may keep.
         .without(Feature::TopK)
         .with_if(Feature::TopK, prepass.selects())
@@ -125,6 +128,13 @@ impl Demand<'_> {
             Types::Float(float) => exact && out.dtype == float.code(),
             Types::ByteCache { out: float, cache } => {
                 exact && float.admits(out.dtype) && [k.dtype, v.dtype] == [cache.code(); 2]
+            }
+            Types::Widened(value) => {
+                let in_bytes = |view: &View| [INT8, FP8].contains(&view.dtype);
+                // Unless V has to be multiplied by its scales, f16 holds it exactly.
+                let scaled = sm90::scales_vary(self.params, &self.params.v_scale);
+                let needed = if scaled { out.dtype } else { F16 };
+                exact && out.dtype != F32 && in_bytes(k) && in_bytes(v) && value.code() == needed
             }
             Types::Blocks(float) => {
                 let in_blocks = |view: &View| view.block_bytes().is_some();

@@ -2,8 +2,8 @@
 
 use super::super::declaration::Template::*;
 use super::super::declaration::Type::*;
-use super::super::declaration::Types::Quantized;
-use super::super::declaration::{Family, Tile};
+use super::super::declaration::Types::{Quantized, Widened};
+use super::super::declaration::{Family, Sm90Family, Tile};
 use super::{ANY_SCALE, COMMON, HALVES, ON_COPIES};
 use crate::feature::Feature::*;
 use crate::feature::Features;
@@ -11,10 +11,15 @@ use crate::feature::Features;
 /// A mask that all rows and heads share, in any layout.
 const KEY_MASK: Features = Features::NONE.with(&[Mask, UnalignedMask]);
 
+/// Their masks are bool, and the blocks of their key lists are multiples of half a tile.
+const PAGED: Features = COMMON
+    .with(&[Pages, PagesNotBy16, PagesNotBy8, KeyLists, BatchInvariant])
+    .with(&[Mask, PerRowMask, UnalignedMask]);
+
 pub const FAMILIES: &[Family] = &[
     Family {
         name: "sm90_base",
-        template: Sm90Prefill("kBaseFamily"),
+        template: Sm90Prefill(Sm90Family::Base),
         types: HALVES,
         supports: COMMON.with(&[BatchInvariant]),
         requires: Features::NONE,
@@ -35,7 +40,7 @@ pub const FAMILIES: &[Family] = &[
     // two families. Neither can therefore be batch-invariant.
     Family {
         name: "sm90_key_bias",
-        template: Sm90Prefill("kKeyBiasFamily"),
+        template: Sm90Prefill(Sm90Family::KeyBias),
         types: HALVES,
         supports: COMMON.union(KEY_MASK).with(&[KeyScores]),
         requires: Features::NONE.with(&[KeyScores]),
@@ -52,7 +57,7 @@ pub const FAMILIES: &[Family] = &[
     },
     Family {
         name: "sm90_gather",
-        template: Sm90Prefill("kGatherFamily"),
+        template: Sm90Prefill(Sm90Family::Gather),
         types: HALVES,
         supports: COMMON.union(KEY_MASK).with(&[KeyScores, TopK]),
         requires: Features::NONE.with(&[KeyScores, TopK]),
@@ -64,8 +69,38 @@ pub const FAMILIES: &[Family] = &[
         ],
     },
     Family {
+        name: "sm90_paged",
+        template: Sm90Prefill(Sm90Family::Paged),
+        types: HALVES,
+        supports: PAGED,
+        requires: Features::NONE,
+        pads_heads: true,
+        tiles: &[
+            sm90([64, 64], [64, 128], 4, 1500),
+            sm90([64, 64], [128, 128], 4, 1890),
+            sm90([128, 128], [64, 128], 2, 1800),
+            sm90([128, 128], [128, 128], 2, 2300),
+            sm90([192, 128], [128, 128], 2, 2700),
+            sm90([256, 256], [128, 64], 2, 2070),
+        ],
+    },
+    Family {
+        name: "sm90_widening",
+        template: Sm90Prefill(Sm90Family::Widening),
+        types: &[Widened(F16), Widened(Bf16)],
+        supports: PAGED.with(&[QuantizedCache]),
+        requires: Features::NONE.with(&[QuantizedCache]),
+        pads_heads: true,
+        tiles: &[
+            sm90([64, 64], [128, 128], 4, 2100),
+            sm90([128, 128], [64, 128], 2, 1900),
+            sm90([128, 128], [128, 128], 2, 2700),
+            sm90([256, 256], [128, 64], 2, 2600),
+        ],
+    },
+    Family {
         name: "sm90_general",
-        template: Sm90Prefill("kGeneralFamily"),
+        template: Sm90Prefill(Sm90Family::General),
         types: HALVES,
         supports: COMMON.union(ANY_SCALE).with(&[
             Pages,
@@ -86,7 +121,7 @@ pub const FAMILIES: &[Family] = &[
     },
     Family {
         name: "sm90_quantized",
-        template: Sm90Prefill("kBaseFamily"),
+        template: Sm90Prefill(Sm90Family::Base),
         types: &[Quantized { qk: Int8, pv: Bf16 }],
         supports: ON_COPIES,
         requires: Features::NONE,
@@ -95,7 +130,7 @@ pub const FAMILIES: &[Family] = &[
     },
     Family {
         name: "sm90_quantized",
-        template: Sm90Prefill("kBaseFamily"),
+        template: Sm90Prefill(Sm90Family::Base),
         types: &[Quantized { qk: Int8, pv: Fp8 }, Quantized { qk: Fp8, pv: Fp8 }],
         supports: ON_COPIES,
         requires: Features::NONE,

@@ -38,6 +38,14 @@ impl Needs {
         }
     }
 
+    /// The same with a type, and with rows that start at multiples of 16 bytes.
+    pub fn reserve_tensor(&mut self, rows: [usize; 3], columns: usize, dtype: i32) -> View {
+        let size = View { dtype, ..View::default() }.element_size();
+        let view = self.reserve_rows(rows, (columns * size).next_multiple_of(16));
+        let vectorizable = (columns * size).is_multiple_of(16).into();
+        View { column: size as i64, dtype, vectorizable, ..view }
+    }
+
     pub fn bytes(&self) -> usize {
         self.bytes
     }

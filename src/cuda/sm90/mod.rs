@@ -5,27 +5,33 @@ mod tma;
 
 mod schedule;
 
-pub use schedule::can_fold;
+pub use schedule::{can_fold, scales_vary};
 pub use tma::{can_map_inputs, can_map_mask, input_layouts};
 
-use super::declaration::{Types, WARPGROUP_ROWS};
+use super::declaration::{Sm90Family, Types};
 use super::kernel::Variant;
-use super::params::{BYTE_TILE, Call, HOPPER_SHARED_BYTES, Params, Schedule};
+use super::params::{
+    BOOL, BYTE_TILE, COMBINE_THREADS, Call, HOPPER_SHARED_BYTES, Params, Schedule, SplitKv,
+};
 use super::prepass::Prepass;
 use super::quantize::Quantizer;
-use super::runtime::compiled::Function;
+use super::runtime::compiled::{COMBINE_SPLITS, Function};
 use super::runtime::device::Device;
 use super::runtime::launch::{Queue, Shape, arg};
 use super::runtime::scratch::{Needs, Scratch};
 use crate::error::Result;
-use schedule::{MAX_COUNT, loads_mask};
-use tile_choice::Choice;
+use schedule::{MAX_COUNT, can_load_rows};
+use tile_choice::{Choice, Limits};
 use tma::Layout;
 
 pub struct Prefill {
     pub function: Function,
     pub quantizer: Option<Quantizer>,
+    /// The kernel reads its bool mask as the bits that the summary packs.
+    pub reads_mask_bits: bool,
     shape: Shape,
+    /// The combine's, if the keys are split.
+    combine: Option<Shape>,
     tile_keys: usize,
     /// The offset in scratch of the careful queue's links, if a block can take several work tiles.
     careful_links: Option<u64>,
@@ -35,9 +41,10 @@ pub struct Prefill {
 }
 
 impl Prefill {
-    /// `None` if the variant has no tile for the head sizes, or a count is out of the kernels' range.
+    /// `None` if the variant has no tile for the call, or a count is out of the kernels' range.
     pub fn plan(
         variant: Variant,
+        family: Sm90Family,
         params: &Params,
         prepass: &Prepass,
         invariant: bool,
@@ -47,19 +54,46 @@ impl Prefill {
         if !(1..=MAX_COUNT).contains(&params.keys) {
             return None;
         }
-        // A block's tile of the mask is one row, or consecutive rows of one head.
-        let packable = match params.mask.row == 0 && params.mask.head == 0 {
-            false => 1,
+        let reads_mask_bits =
+            params.mask.is_present() && matches!(family, Sm90Family::Paged | Sm90Family::Widening);
+        let lists = &params.key_lists;
+        if reads_mask_bits && (params.mask.dtype != BOOL || params.has_key_lists()) {
+            return None;
+        }
+        let packable = match params.group as usize {
+            _ if params.has_key_lists() && lists.heads_per_list == 1 => 1,
+            // A block's tile of the mask has consecutive rows of one head.
+            _ if params.mask.head != 0 && !reads_mask_bits => 1,
             // A block may not straddle two top-k lists, so its tokens are a power of two.
-            true if prepass.lists() => 1 << params.group.trailing_zeros(),
-            true => params.group as usize,
+            group if prepass.lists() => 1 << group.trailing_zeros(),
+            group => group,
         };
-        let choice = Choice::new(variant, params, packable, device, invariant)?;
+        // The base family leaves a call that is better split to the paged one.
+        let splits = !matches!(family, Sm90Family::KeyBias | Sm90Family::Gather)
+            && !matches!(variant.types, Types::Quantized { .. });
+        let choice = Choice::new(variant, params, Limits { packable, splits, invariant }, device)?;
+        if family == Sm90Family::Base && choice.partition_blocks.is_some() {
+            return None;
+        }
         let (function, tile) = (choice.kernel.function, choice.kernel.tile);
-        let mut schedule = Schedule::new(params, choice, device)?;
+        let mut schedule = Schedule::new(params, family, choice, device)?;
+        let listed = lists.places as usize * lists.keys as usize;
+        if !(lists.keys as usize).is_multiple_of(tile.keys / 2)
+            || listed > MAX_COUNT as usize
+            || (schedule.loads_rows != 0
+                && (tile.key_dim != tile.value_dim || !can_load_rows(params)))
+        {
+            return None;
+        }
         let work_tiles = schedule.work_tiles as usize;
-        let blocks = work_tiles.min(device.sm_count);
-        let shape = Shape::new(blocks, tile.sm90_threads(), HOPPER_SHARED_BYTES as usize).ok()?;
+        let (mut blocks, mut combine) = (work_tiles.min(device.sm_count), None);
+        if let Some(partition_blocks) = choice.partition_blocks {
+            schedule.split = SplitKv::new(params, choice, partition_blocks, device, needs);
+            blocks = schedule.split.partitions as usize * partition_blocks;
+            combine = Shape::new(2 * blocks, COMBINE_THREADS as usize, 0).ok();
+        }
+        let shape =
+            Shape::new(blocks, tile.sm90_threads(family), HOPPER_SHARED_BYTES as usize).ok()?;
 
         let mut quantizer = None;
         if let Types::Quantized { qk, pv } = variant.types {
@@ -71,18 +105,24 @@ impl Prefill {
             quantizer = Some(Quantizer::plan(params, qk, pv, may_borrow_v, needs)?);
             schedule.key_alignment = BYTE_TILE;
         }
-        needs.counters = needs.counters.max(usize::from(work_tiles > blocks));
-        let careful_links =
-            (work_tiles > blocks).then(|| needs.reserve(work_tiles * size_of::<u32>()));
+        let counts = work_tiles > blocks && combine.is_none();
+        needs.counters = needs.counters.max(usize::from(counts));
+        let careful_links = counts.then(|| needs.reserve(work_tiles * size_of::<u32>()));
         Some(Self {
             function,
             quantizer,
+            reads_mask_bits,
             shape,
+            combine,
             tile_keys: tile.keys,
             careful_links,
             schedule,
             has_maps: false,
         })
+    }
+
+    pub fn combine_kernel(&self) -> Option<Function> {
+        self.combine.map(|_| COMBINE_SPLITS)
     }
 
     /// # Safety
@@ -99,9 +139,12 @@ impl Prefill {
         // A copy of the mask moves with the scratch.
         self.has_maps &= call.params.mask.data == params.mask.data;
         (call.params, call.schedule, call.topk) = (*params, self.schedule, prepass.topk(scratch));
+        call.page_inverse = u32::MAX / params.page_size.max(1) as u32;
         call.schedule.tile_counter = scratch.counters;
         call.schedule.careful_links = self.careful_links.map_or(0, |offset| scratch.bytes + offset);
         call.schedule.mask_blocks = prepass.mask_blocks(scratch);
+        call.schedule.mask_bits = prepass.mask_bits(scratch);
+        call.schedule.split = self.schedule.split.placed(scratch);
         match &self.quantizer {
             Some(quantizer) => {
                 call.quantized = quantizer.copies(scratch);
@@ -116,24 +159,28 @@ impl Prefill {
             if let Some(quantizer) = &self.quantizer {
                 quantizer.launch(params, &call.quantized, queue)?;
             }
-            queue.launch(self.function, self.shape, &[arg(call)])
+            queue.launch(self.function, self.shape, &[arg(call)])?;
+            let Some(shape) = self.combine else { return Ok(()) };
+            queue.launch(COMBINE_SPLITS, shape, &[arg(params), arg(&call.schedule)])
         }
     }
 }
 
 impl Call {
     fn make_maps(&mut self, [q, k, v]: [Layout; 3], tile_keys: usize) -> Result<()> {
-        let Schedule { pack, block_tokens, piece_keys, .. } = self.schedule;
+        let Schedule { pack, block_tokens, piece_keys, mask_rows, loads_rows, .. } = self.schedule;
         let keys = if piece_keys == 0 { tile_keys } else { piece_keys as usize };
         q.with_heads_inside_rows().encode([pack as usize, block_tokens as usize], &mut self.q)?;
+        if loads_rows != 0 {
+            return Ok(());
+        }
         k.encode([keys, 1], &mut self.k)?;
         v.encode([keys, 1], &mut self.v)?;
         if piece_keys != 0 {
             v.encode([1, 1], &mut self.v_row)?;
         }
-        if loads_mask(&self.params) {
-            let rows = if self.params.mask.row == 0 { 1 } else { WARPGROUP_ROWS };
-            tma::mask_layout(&self.params).encode([rows, 1], &mut self.mask)?;
+        if mask_rows != 0 {
+            tma::mask_layout(&self.params).encode([mask_rows as usize, 1], &mut self.mask)?;
         }
         Ok(())
     }
@@ -142,6 +189,9 @@ impl Call {
     fn move_maps(&mut self) -> Result<()> {
         let Params { q, k, v, .. } = &self.params;
         tma::point_at(q, &mut self.q)?;
+        if self.schedule.loads_rows != 0 {
+            return Ok(());
+        }
         tma::point_at(k, &mut self.k)?;
         tma::point_at(v, &mut self.v)?;
         if self.schedule.piece_keys == 0 { Ok(()) } else { tma::point_at(v, &mut self.v_row) }

@@ -1,9 +1,11 @@
 //! How a call is cut into work tiles, for the kernels' persistent tile scheduler.
 
-use super::tile_choice::Choice;
+use super::tile_choice::{Choice, block_keys};
 use super::tma::ALIGNMENT;
-use crate::cuda::params::{Params, Schedule};
+use crate::cuda::declaration::{Sm90Family, WARPGROUP_ROWS};
+use crate::cuda::params::{Params, Schedule, SplitKv, SplitRecord, View};
 use crate::cuda::runtime::device::Device;
+use crate::cuda::runtime::scratch::{Needs, Scratch};
 
 /// Leaves room for a tile past the last key, and for the tile counter to pass the last work tile.
 pub const MAX_COUNT: i32 = i32::MAX - 1024;
@@ -12,24 +14,44 @@ const MAX_PIECE: i32 = 32;
 
 impl Schedule {
     /// `None` if there are too many work tiles to count.
-    pub(super) fn new(params: &Params, choice: Choice, device: &Device) -> Option<Self> {
-        let masked = loads_mask(params);
+    pub(super) fn new(
+        params: &Params,
+        family: Sm90Family,
+        choice: Choice,
+        device: &Device,
+    ) -> Option<Self> {
+        let masked = loads_mask(params, family);
         let (units, pack) = (choice.units, choice.pack as i32);
-        let blocks = params.tiles(1, choice.block_tokens());
+        let blocks = params.tiles(1, choice.block_tokens);
         let work_tiles = units.checked_mul(blocks).filter(|&count| count <= MAX_COUNT as usize)?;
 
         // Work tiles of unequal length are sorted over as many heads as L2 can hold beside Q and
         // the output. Equal ones gain nothing from that.
         let head_bytes = params.typical_keys() * (params.key_dim + params.value_dim) as usize * 2;
-        let cached =
-            if params.has_right != 0 { device.l2_bytes / 4 / head_bytes.max(1) } else { 1 };
+        let cached = if params.has_right != 0 || params.mask.row != 0 {
+            device.l2_bytes / 4 / head_bytes.max(1)
+        } else {
+            1
+        };
         let section_units = (cached.max(1) * (params.group / pack) as usize).min(units);
 
+        let loads_rows = params.page_size % 8 != 0;
         // An aligned tile can overhang the valid length, which only a copy in pieces can check.
+        let has_lists = params.has_key_lists();
+        let has_lengths = params.kv_lens.is_present() || params.k_offsets.is_present();
         let piece_keys = match params.page_size {
-            0 if masked && params.kv_lens.is_present() => MAX_PIECE,
+            _ if loads_rows => 0,
+            0 if (masked || has_lists) && has_lengths => MAX_PIECE,
+            0 if !(params.key_lists.keys as usize).is_multiple_of(choice.kernel.tile.keys) => {
+                MAX_PIECE
+            }
             0 => 0,
             size => MAX_PIECE.min(1 << size.trailing_zeros()),
+        };
+        // A warpgroup's rows may begin and end within a token.
+        let mask_rows = match params.mask.row {
+            0 => 1,
+            _ => (WARPGROUP_ROWS.div_ceil(choice.pack) + 1).min(WARPGROUP_ROWS),
         };
         let factor = if params.softcap == 0.0 { params.scale } else { params.softcap };
         Some(Self {
@@ -41,20 +63,69 @@ impl Schedule {
             sequence_units: (units / params.query_batches()) as i32,
             pack,
             pack_inverse: 65536_u32.div_ceil(pack as u32) as i32,
-            block_tokens: choice.block_tokens() as i32,
+            block_tokens: choice.block_tokens as i32,
             piece_keys,
             // A bool mask has a byte for each key, so its tiles start where TMA can.
             key_alignment: piece_keys.max(if masked { ALIGNMENT } else { 1 }),
             scale_over_cap: params.scale / params.softcap,
             unfolded: (masked || !can_fold(factor)).into(),
+            mask_rows: if masked { mask_rows as i32 } else { 0 },
+            loads_rows: loads_rows.into(),
+            k_scales_by_key: scales_vary(params, &params.k_scale).into(),
+            v_scales_by_key: scales_vary(params, &params.v_scale).into(),
             ..Self::default()
         })
     }
 }
 
-/// Whether TMA loads tiles of a mask. Beside key scores, a mask becomes part of the key bias.
-pub fn loads_mask(params: &Params) -> bool {
-    params.mask.is_present() && !params.key_scores.is_present()
+impl SplitKv {
+    /// It holds offsets into the scratch until [`Self::placed`].
+    pub(super) fn new(
+        params: &Params,
+        choice: Choice,
+        partition_blocks: usize,
+        device: &Device,
+        needs: &mut Needs,
+    ) -> Self {
+        let partitions = device.sm_count / partition_blocks;
+        let slots = 2 * partitions * partition_blocks;
+        let rows = [slots, 1, choice.kernel.tile.rows];
+        Self {
+            partitions: partitions as i32,
+            partition_blocks: partition_blocks as i32,
+            packs: params.group / choice.pack as i32,
+            most_keys: block_keys(params, params.most_keys(), choice.block_tokens).max(1) as i32,
+            records: needs.reserve(slots * size_of::<SplitRecord>()),
+            partials: needs.reserve_rows(rows, params.value_dim as usize * size_of::<f32>()),
+            states: needs.reserve_rows(rows, 2 * size_of::<f32>()),
+        }
+    }
+
+    pub(super) fn placed(self, scratch: Scratch) -> Self {
+        let [partials, states] = [self.partials, self.states].map(|view| scratch.place(view));
+        Self { records: scratch.bytes + self.records, partials, states, ..self }
+    }
+}
+
+/// Whether the row loader's 32-bit offsets, in pieces of 16 bytes, reach all of K and V.
+pub fn can_load_rows(params: &Params) -> bool {
+    let slots = if params.page_size == 0 { params.keys } else { params.page_size };
+    [&params.k, &params.v].into_iter().all(|view| {
+        let extents =
+            [(view.batch, params.pool_pages), (view.head, params.kv_heads), (view.row, slots)];
+        let last = extents.map(|(stride, size)| i128::from(stride) * i128::from(size - 1));
+        last.iter().sum::<i128>() / 16 < i128::from(u32::MAX)
+    })
+}
+
+/// Whether the scales of an 8-bit K or V can differ between the keys of a sequence's head.
+pub fn scales_vary(params: &Params, scales: &View) -> bool {
+    scales.row != 0 || (params.page_size != 0 && scales.batch != 0)
+}
+
+/// Whether TMA loads tiles of a mask. The other families read it as bits, or as a key bias.
+fn loads_mask(params: &Params, family: Sm90Family) -> bool {
+    params.mask.is_present() && family == Sm90Family::General
 }
 
 /// Whether the softmax can take scores before they are multiplied by `factor`.

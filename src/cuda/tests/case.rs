@@ -29,6 +29,10 @@ pub struct Case {
     pub cache_formats: [DType; 2],
     /// V is a view of K's first channels, where they have one type.
     pub latent: bool,
+    /// The mask is bool, unless it has to be of another float type.
+    pub bool_mask: bool,
+    /// An 8-bit tensor has a scale for each head, and not for each token.
+    pub head_scales: bool,
     /// Under `KeyLists`.
     pub lists: Lists,
     pub precision: Precision,
@@ -193,6 +197,8 @@ impl Case {
             lists,
             precision: *eight_bit.get(rng.usize(..12)).unwrap_or(&Precision::Exact),
             features,
+            bool_mask: rng.bool() && !features.contains(MaskOfOtherType),
+            head_scales: rng.usize(..3) == 0,
         }
     }
 
@@ -291,10 +297,13 @@ impl Case {
         }
         let mask = || {
             let rows = if self.has(PerRowMask) { tokens } else { 1 };
+            // A bool's element is what it adds to a score.
+            let bias = if self.bool_mask { 0.0 } else { -0.5 };
             let element =
-                |offset| [f64::NEG_INFINITY, 0.0, 0.0, -0.5][noise(4, offset, 4) as usize];
+                move |offset| [f64::NEG_INFINITY, 0.0, 0.0, bias][noise(4, offset, 4) as usize];
             let other = if dtype == DType::F16 { DType::Bf16 } else { DType::F16 };
             let dtype = if self.has(MaskOfOtherType) { other } else { dtype };
+            let dtype = if self.bool_mask { DType::Bool } else { dtype };
             Array::new(dtype, &[q_batch, 1, rows, keys], element)
                 .with_pitch(keys + usize::from(self.has(UnalignedMask)))
         };
@@ -366,7 +375,8 @@ impl Case {
         let unit = if quantized { 1.0 } else { 0.25 };
         let values =
             Array::new(dtype, &shape, move |offset| (noise(salt, offset, 15) - 7.0) * unit);
-        let rows = &shape[..3];
+        let rows =
+            &if self.head_scales { [1, shape[1], 1] } else { [shape[0], shape[1], shape[2]] };
         // With only a few scales the values would lie on a lattice, which e4m3 rounds far better or
         // worse than real data.
         let scale = move |offset| (48.0 + noise(salt + 8, offset, 33)) / 256.0;

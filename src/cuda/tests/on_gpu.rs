@@ -57,6 +57,7 @@ fn upload(array: &Array) -> u64 {
             DType::I32 => bytes.extend((value as i32).to_le_bytes()),
             DType::I64 => bytes.extend((value as i64).to_le_bytes()),
             DType::E4m3 => bytes.push(E4m3::from_f32(value as f32).0),
+            DType::Bool => bytes.push(u8::from(value == 0.0)),
             DType::Q8_0 | DType::Q4_0 => bytes.push(value as u8),
             _ => bytes.push(value as i8 as u8),
         }
@@ -165,6 +166,7 @@ fn run_the_catalogue(limits: &[Limits]) {
                 let variant = format!("{} {:?}", kernel.family.name, kernel.types);
                 let name = kernel.function.name;
                 covered.insert(format!("{name:?} {:?} {}", case.dtype, case.value_is_in_key()));
+                covered.insert(format!("{variant} {} {}", case.bool_mask, case.head_scales));
                 if case.has(Feature::KeyLists) {
                     let Lists { block, heads, .. } = case.lists;
                     let family = kernel.family.name;

@@ -72,6 +72,8 @@ const PREFILL: Case = Case {
     lists: Lists { block: (1, 1), heads: 1, dtype: DType::I32 },
     precision: Precision::Exact,
     features: Features::NONE,
+    bool_mask: false,
+    head_scales: false,
 };
 
 #[test]
@@ -86,7 +88,11 @@ fn common_calls_get_the_cheapest_family() {
     expect(H100, 570, &[RightBound, PackedQueries, PackedKeys], "sm90_base");
     expect(H100, 570, &[KeyScores], "sm90_key_bias");
     expect(H100, 570, &[KeyScores, TopK], "sm90_gather");
-    expect(H100, 570, &[Pages], "sm90_general");
+    expect(H100, 570, &[Pages], "sm90_paged");
+    expect(H100, 570, &[Pages, PagesNotBy8], "sm90_paged");
+    expect(H100, 570, &[Pages, QuantizedCache], "sm90_widening");
+    expect(H100, 570, &[Mask, PerRowMask, UnalignedMask], "sm90_general");
+    expect(H100, 8, &[RightBound, Lengths], "sm90_paged");
     expect(H100, 570, &[UnalignedInputs], "sm80_prefill");
     expect(A100, 570, &[RightBound, PackedQueries, PackedKeys], "sm80_base_prefill");
     expect(A100, 570, &[Softcap], "sm80_prefill");

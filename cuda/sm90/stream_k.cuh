@@ -1,0 +1,143 @@
+// The stream-K scheduler, for calls whose work tiles are too few or too unequal to fill the chip.
+// The lengths are in device memory, so every block works out its own share.
+//
+// The KV tiles of all work tiles are laid end to end, and that line is cut into equal partitions. A
+// work tile that a cut runs through is split, and combine.cu joins its parts. A partition has
+// several thread blocks, for work tiles that read the same keys and so share them in L2.
+#pragma once
+
+#include "tile_scheduler.cuh"
+
+namespace sdpa::hopper {
+
+SDPA_INLINE int inclusive_sum(int x) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int earlier = __shfl_up_sync(kAllLanes, x, distance);
+    if (lane_id() >= distance) x += earlier;
+  }
+  return x;
+}
+
+// A whole warp calls each method, and its lanes each look at a sequence.
+struct StreamK {
+  int position;         // on the line, of the next KV tile to hand out
+  int batch;            // no later than that tile's sequence
+  int start;            // where that sequence starts
+  int partition_tiles;  // 0 until the line has been measured
+
+  // Writes the block's next work tile, and returns false if none is left. One without KV tiles is
+  // to be skipped.
+  template <int kKeys>
+  SDPA_INLINE bool next(const Call& call, WorkTile& work) {
+    const Params& p = call.params;
+    const Schedule& s = call.schedule;
+    const unsigned partition = blockIdx.x / s.split.partition_blocks;
+    // The first call goes through the batch twice: to measure the line, and to find its place.
+#pragma unroll 1
+    while (true) {
+      const bool measuring = partition_tiles == 0;
+      if (!measuring && (batch >= p.batch || position >= (partition + 1) * partition_tiles))
+        return false;
+      const Sequence sequence(p, min(batch + lane_id(), p.batch - 1));
+      const Extent own = extent<kKeys>(call, sequence);
+      const int size = batch + lane_id() < p.batch ? p.kv_heads * own.rounds * own.tiles : 0;
+      const int end = start + inclusive_sum(size);
+      if (measuring && batch + 32 >= p.batch) {
+        const int total = __shfl_sync(kAllLanes, end, 31);
+        partition_tiles = max(ceil_div(total, s.split.partitions), kMinPartitionTiles);
+        position = static_cast<int>(partition * partition_tiles);
+        if (batch > 0) {
+          batch = start = 0;
+          continue;
+        }
+      }
+      const unsigned owners = __ballot_sync(kAllLanes, partition_tiles > 0 && end > position);
+      if (owners == 0) {
+        batch += 32;
+        start = __shfl_sync(kAllLanes, end, 31);
+        continue;
+      }
+      const int owner = __ffs(static_cast<int>(owners)) - 1;
+      batch += owner;
+      start = __shfl_sync(kAllLanes, end - size, owner);
+      const int after = lane_id() == owner ? take<kKeys>(call, sequence, own, partition, work) : 0;
+      position = __shfl_sync(kAllLanes, after, owner);
+      return true;
+    }
+  }
+
+  // Tells the combine that this block has no splits, until it records some.
+  static SDPA_INLINE void clear_records(const SplitKv& split) {
+    if (lane_id() < 2) record(split, 2 * blockIdx.x + lane_id()).parts = 0;
+    __syncwarp();
+  }
+
+ private:
+  static constexpr int kMinPartitionTiles = 2;
+
+  // A KV head's work tiles are taken `partition_blocks` at a time, in `rounds`. The line has
+  // `tiles` for each round. That is an estimate, and a work tile's last part takes whatever it has
+  // left.
+  struct Extent {
+    int work_tiles;
+    int rounds;
+    int tiles;
+  };
+
+  template <int kKeys>
+  static SDPA_INLINE Extent extent(const Call& call, const Sequence& sequence) {
+    const Schedule& s = call.schedule;
+    const int work_tiles = s.split.packs * ceil_div(sequence.queries, s.block_tokens);
+    const int keys = call.params.key_lists.indices.data
+                         ? s.split.most_keys
+                         : sequence.seen_by_any(0, sequence.queries - 1).size();
+    return {work_tiles, ceil_div(work_tiles, s.split.partition_blocks),
+            ceil_div(clamp(keys, 1, s.split.most_keys), kKeys)};
+  }
+
+  static SDPA_INLINE SplitRecord& record(const SplitKv& split, unsigned slot) {
+    return reinterpret_cast<SplitRecord*>(split.records)[slot];
+  }
+
+  // Writes this block's work tile in the round at `position`, and returns where its part ends.
+  template <int kKeys>
+  SDPA_INLINE int take(const Call& call, const Sequence& sequence, Extent extent,
+                       unsigned partition, WorkTile& destination) const {
+    const Schedule& s = call.schedule;
+    const unsigned all_rounds = static_cast<unsigned>(position - start) / extent.tiles;
+    const unsigned kv_head = all_rounds / extent.rounds;
+    const unsigned index =
+        (all_rounds - kv_head * extent.rounds - partition) * s.split.partition_blocks + blockIdx.x;
+    const unsigned block = index / s.split.packs;
+    const int first = start + static_cast<int>(all_rounds) * extent.tiles;
+    const int last = first + extent.tiles;
+    const int end = min(last, static_cast<int>((partition + 1) * partition_tiles));
+
+    WorkTile work{sequence, static_cast<int>(((kv_head - block) * s.split.packs + index) * s.pack),
+                  static_cast<int>(kv_head), static_cast<int>(block * s.block_tokens)};
+    if (index < extent.work_tiles) lay_tiles<kKeys, true>(call, work);
+    if (work.tiles > 0 && (position > first || end < last)) {
+      const int skipped = position - first;
+      work.key_end -= skipped * kKeys;
+      work.tiles = min(work.tiles - skipped, end < last ? end - position : INT_MAX);
+      // A part that the estimate has left without keys still has its zeros written.
+      if (work.tiles <= 0) work.key_end = 0;
+      work.tiles = max(work.tiles, 1);
+      // A partition can end one work tile and begin another, so a block has two slots.
+      work.slot = static_cast<int>(2 * blockIdx.x + (skipped == 0));
+      const unsigned first_partition = static_cast<unsigned>(first) / partition_tiles;
+      record(s.split, work.slot) = {
+          sequence.q_batch,
+          sequence.first_row + work.first_query,
+          work.first_head,
+          (work.last_query(s) + 1 - work.first_query) * s.pack,
+          static_cast<int>(partition - first_partition),
+          static_cast<int>(ceil_div(last, partition_tiles) - first_partition)};
+    }
+    destination = work;
+    return end;
+  }
+};
+
+}  // namespace sdpa::hopper
