@@ -116,7 +116,20 @@ impl<'a> Offsets<'a> {
             // The first keys of the next block's streams may be in any of its pages.
             let dense = sequence.problem.batch.page_table.is_none();
             let described = if streams.is_some() && !dense { 2 * BLOCK } else { BLOCK + AHEAD };
-            for run in keys.part(0..described).runs(sequence) {
+            let keys_described = keys.part(0..described);
+            if dense && let Keys::List(positions) = keys_described {
+                // Scattered keys would each be a run, with a lookup of its own.
+                let (page, origin) = sequence.problem.batch.locate(sequence.index, 0);
+                assert!(
+                    page < view.shape[0] && origin + keys_described.extent().end <= view.shape[2]
+                );
+                let base = page * view.byte_stride(0) + origin * stride;
+                for (offset, &position) in list.iter_mut().zip(positions) {
+                    *offset = base + position as usize * stride;
+                }
+                first = positions.len();
+            }
+            for run in keys_described.part(first..described).runs(sequence) {
                 assert!(run.page < view.shape[0] && run.slot + run.len <= view.shape[2]);
                 let offset = run.page * view.byte_stride(0) + run.slot * stride;
                 rise(&mut list[first..first + run.len], offset, stride);
