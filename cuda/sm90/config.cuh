@@ -59,8 +59,12 @@ struct Config {
   static constexpr int kConsumerRegisters =
       kWidens && kGroups == 2 ? 208 : (kGroups == 3 ? 160 : (kFamily == kBaseFamily ? 240 : 232));
 
-  // Small KV tiles need more pipeline stages in flight.
-  static constexpr int kStages = sizeof(KeyTile) > 16 * 1024 ? 2 : (kFp8Values ? 3 : 4);
+  // Small KV tiles need more pipeline stages in flight, and so do those that take many copies.
+  static constexpr bool kHasThirdStage =
+      kFamily == kPagedFamily &&
+      sizeof(QueryTile) + 3 * (sizeof(KeyTile) + sizeof(ValueTile)) < kHopperSharedBytes;
+  static constexpr int kStages =
+      sizeof(KeyTile) > 16 * 1024 ? 2 + kHasThirdStage : (kFp8Values ? 3 : 4);
   // Of 8-bit tiles on their way to be widened.
   static constexpr int kStagingStages = sizeof(QueryTile) > 32 * 1024 ? 1 : 2;
 

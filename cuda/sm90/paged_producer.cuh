@@ -94,25 +94,33 @@ class PagedProducer {
     } while (!tile.last());
   }
 
-  // A tile that spans pages or listed blocks, or may overhang the valid length, is copied in
-  // pieces. Each lane looks up 8 keys.
+  // A tile that spans pages or listed blocks, or may overhang the valid length, is copied in pieces.
+  // Each lane looks up 8 keys, and copies the piece that starts there, if one does.
+  //
+  // Running products hold up shuffles and loads from shared memory for a hundred cycles each, so none
+  // comes between a stage's release and its copies.
   SDPA_INLINE void copy_tile(const WorkTile& work, KvTile<kKeys> tile, bool is_v, int half) {
     const int piece = call_.schedule.piece_keys;
     const bool halved = loader_warps<Config>(call_.schedule) == 2;
-    const int first_row = half * (kKeys / 2);
     const int rows = halved ? kKeys / 2 : kKeys;
+    const int row = half * (kKeys / 2) + 8 * lane_id();
     const bool has_keys = 8 * lane_id() < rows;
-    const int key = tile.key(first_row + 8 * lane_id());
-    const PageLookup page(call_, work.sequence, has_keys ? key : -1);
-
+    const int kv_head = work.kv_head;
+    const int valid = work.sequence.keys - tile.key(row);
     const uint32_t step = step_++;
-    Barrier& landed = shared_.load_pipeline(is_v).reserve(step);
-    const Slot slot = page.slot(call_.params);
+
+    Slot slot = {work.sequence.kv_batch, tile.first_key};
+    bool missing = false;
+    if (piece != 0) {
+      const PageLookup page(call_, work.sequence, has_keys ? tile.key(row) : -1);
+      slot = page.slot(call_.params);
+      missing = page.has_key() && !slot.exists();
+      prefetch_scale<Config>(call_, work, slot, is_v);
+    }
     if (!is_v) {
-      const bool missing = page.has_key() && !slot.exists();
       const uint16_t any = __any_sync(kAllLanes, missing);
       auto* bytes = reinterpret_cast<uint8_t*>(shared_.layout_of(step).missing);
-      if (has_keys) bytes[first_row / 8 + lane_id()] = missing ? 0xff : 0;
+      if (has_keys) bytes[row / 8] = missing ? 0xff : 0;
       if (lane_id() == 0 || (lane_id() == 1 && !halved))
         shared_.metadata_of(step).misses[half + lane_id()] = any;
       if (lane_id() == 0 && half == 0) shared_.describe(step, tile.first_key, tile.gap, tile.flags);
@@ -123,36 +131,22 @@ class PagedProducer {
     auto* const slabs = is_v ? shared_.loaded_v(step).slabs : shared_.loaded_k(step).slabs;
     constexpr int kKeySlabs = sizeof(shared_.loaded_k(0)) / sizeof(*slabs);
     const int slab_count = is_v ? sizeof(shared_.loaded_v(0)) / sizeof(*slabs) : kKeySlabs;
-    const auto copy_from = [&](const CUtensorMap& map, int row, Slot from) {
-      if (!elect_one()) return;
+    Barrier& landed = shared_.load_pipeline(is_v).reserve(step);
+    const auto copy_from = [&](const CUtensorMap& map, int to_row, int from_row) {
 #pragma unroll
       for (int slab = 0; slab < kKeySlabs; ++slab) {
         const int column = slab * kSlabBytes / Config::kStoredBytes;
         if (slab < slab_count)
-          copy_box(slabs[slab][row], map, {column, from.row, work.kv_head, from.block}, landed);
+          copy_box(slabs[slab][to_row], map, {column, from_row, kv_head, slot.block}, landed);
       }
     };
-    const CUtensorMap& map = is_v ? call_.v : call_.k;
-    if (elect_one()) landed.arrive_expecting(slab_count * rows * kSlabBytes);
-    prefetch_scale<Config>(call_, work, slot, is_v);
-    if (piece == 0) return copy_from(map, 0, {work.sequence.kv_batch, tile.first_key});
-
-    const int valid = work.sequence.keys - key;
-    const uint32_t overhangs = __ballot_sync(kAllLanes, is_v && slot.exists() && valid < piece);
+    if (lane_id() == 0) landed.arrive_expecting(slab_count * rows * kSlabBytes);
+    // A zero probability does not cancel a NaN, so V's stale slots are replaced with zeros.
+    const bool overhangs = is_v && slot.exists() && valid < piece && piece != 0;
+    if (!has_keys || (8 * lane_id() & (piece - 1)) != 0) return;
+    if (!SDPA_RARELY(overhangs)) return copy_from(is_v ? call_.v : call_.k, row, slot.row);
 #pragma unroll 1
-    for (int row = 0; row < rows; row += piece) {
-      const Slot from = {__shfl_sync(kAllLanes, slot.block, row / 8),
-                         __shfl_sync(kAllLanes, slot.row, row / 8)};
-      if (!SDPA_RARELY(overhangs >> row / 8 & 1)) {
-        copy_from(map, first_row + row, from);
-        continue;
-      }
-      // A zero probability does not cancel a NaN, so the stale slots are replaced with zeros.
-      const int count = __shfl_sync(kAllLanes, valid, row / 8);
-#pragma unroll 1
-      for (int i = 0; i < piece; ++i)
-        copy_from(call_.v_row, first_row + row + i, {from.block, i < count ? from.row + i : -1});
-    }
+    for (int i = 0; i < piece; ++i) copy_from(call_.v_row, row + i, i < valid ? slot.row + i : -1);
   }
 
   // A tile of the mask has a row for each of a warpgroup's tokens, or one for all of them.

@@ -42,12 +42,9 @@ SDPA_INLINE void load_rows(const Call& call, Shared<Config>& shared, const WorkT
 #pragma unroll
   for (int group = 0; group < kGroups; ++group)
     pages[group] = {call, work.sequence, tile.key(32 * (half * kGroups + group) + lane_id())};
-  auto& pipeline = shared.load_pipeline(is_v);
-  Barrier& landed = pipeline.reserve(step);
 
   const View& cache = is_v ? p.v : p.k;
-  const int row_bytes = (is_v ? p.value_dim : p.key_dim) * Config::kStoredBytes;
-  auto& destination = is_v ? shared.loaded_v(step) : shared.loaded_k(step);
+  uint32_t offsets[kGroups];
   uint32_t any_missing = 0;
 #pragma unroll
   for (int group = 0; group < kGroups; ++group) {
@@ -57,16 +54,23 @@ SDPA_INLINE void load_rows(const Call& call, Shared<Config>& shared, const WorkT
     };
     const uint32_t offset = pieces(slot.block, cache.batch) + pieces(work.kv_head, cache.head) +
                             pieces(slot.row, cache.row);
-    const int index = half * kGroups + group;
-    copy_lane_rows(destination, 32 * index, cache, row_bytes, slot.exists() ? offset : ~0U);
+    offsets[group] = slot.exists() ? offset : ~0U;
     prefetch_scale<Config>(call, work, slot, is_v);
     const uint32_t missing = __ballot_sync(kAllLanes, pages[group].has_key() && !slot.exists());
-    if (!is_v && lane_id() == 0) shared.layout_of(step).missing[index] = missing;
+    if (!is_v && lane_id() == 0) shared.layout_of(step).missing[half * kGroups + group] = missing;
     any_missing |= missing;
   }
   if (!is_v && lane_id() == 0) {
     shared.metadata_of(step).misses[half] = any_missing != 0;
     if (half == 0) shared.describe(step, tile.first_key, tile.gap, tile.flags);
+  }
+
+  Barrier& landed = shared.load_pipeline(is_v).reserve(step);
+  const int row_bytes = (is_v ? p.value_dim : p.key_dim) * Config::kStoredBytes;
+#pragma unroll 1
+  for (int group = 0; group < kGroups; ++group) {
+    copy_lane_rows(is_v ? shared.loaded_v(step) : shared.loaded_k(step), 32 * (half * kGroups + group),
+                   cache, row_bytes, group == 0 ? offsets[0] : offsets[kGroups - 1]);
   }
   asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(&landed))
                : "memory");
