@@ -6,8 +6,6 @@
 namespace sdpa {
 namespace {
 
-constexpr int kAtOnce = 8;  // parts whose loads are in flight together
-
 // Four normalised columns of a row, over some of its keys.
 struct Part {
   SoftmaxState state;
@@ -56,54 +54,105 @@ SDPA_INLINE uint2 round_to(float4 x, float factor) {
   return {pack<T>(within(x.x), within(x.y)), pack<T>(within(x.z), within(x.w))};
 }
 
+// A thread block's share of a work tile's rows. A piece is four columns.
+class Combiner {
+ public:
+  SDPA_INLINE Combiner(const Params& p, const Schedule& schedule, const SplitRecord& record)
+      : p_(p),
+        schedule_(schedule),
+        record_(record),
+        first_slot_(2 * (blockIdx.x / 2 - record.part * schedule.split.partition_blocks)) {}
+
+  // Up to kParts parts leave a block many rows, so a warp has several in flight.
+  template <int kParts, int kRows>
+  SDPA_INLINE void of_few_parts() const {
+    const int step = kCombineThreads / 32 * record_.parts;
+    for (int first = record_.part + warp_id() * record_.parts; first < record_.rows;
+         first += kRows * step) {
+      for (int column = 4 * lane_id(); column < p_.value_dim; column += 128) {
+        Part parts[kRows][kParts];
+#pragma unroll
+        for (int i = 0; i < kRows * kParts; ++i)
+          parts[i / kParts][i % kParts] = load(i % kParts, first + i / kParts * step, column);
+#pragma unroll
+        for (int i = 0; i < kRows; ++i) store(Part::mean(parts[i]), first + i * step, column);
+      }
+    }
+  }
+
+  // More parts leave it few, so up to eight lanes share a piece, and each loads kAtOnce at a time.
+  template <int kAtOnce>
+  SDPA_INLINE void of_many_parts() const {
+    const int log_sharers = min(32 - __clz((record_.parts - 1) / kAtOnce), 3);
+    const int warp_pieces = 32 >> log_sharers;
+    const int log_row_pieces = 32 - __clz(p_.value_dim / 4 - 1);
+    const auto row_of = [&](int piece) {
+      return record_.part + (piece >> log_row_pieces) * record_.parts;
+    };
+    for (int first = warp_id() * warp_pieces; row_of(first) < record_.rows;
+         first += kCombineThreads >> log_sharers) {
+      const int piece = first + (lane_id() & (warp_pieces - 1));
+      const int column = (piece & ((1 << log_row_pieces) - 1)) * 4;
+      const int row = column < p_.value_dim ? row_of(piece) : record_.rows;
+      const int sharer = lane_id() >> (5 - log_sharers);
+      Part total;
+      for (int base = sharer; base < record_.parts; base += kAtOnce << log_sharers) {
+        Part parts[kAtOnce + 1] = {total};
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) parts[i + 1] = load(base + (i << log_sharers), row, column);
+        total = Part::mean(parts);
+      }
+      for (int distance = warp_pieces; distance < 32; distance *= 2)
+        total = Part::mean<2>({total, total.of_lane_xor(distance)});
+      if (sharer == 0) store(total, row, column);
+    }
+  }
+
+ private:
+  // A part or a row that does not exist is empty.
+  SDPA_INLINE Part load(int part, int row, int column) const {
+    const SplitKv& split = schedule_.split;
+    const unsigned slot = first_slot_ + 2 * part * split.partition_blocks + (part == 0);
+    const unsigned line = slot * static_cast<unsigned>(split.states.batch / sizeof(float2)) + row;
+    const bool exists = part < record_.parts && row < record_.rows;
+    const auto* states = reinterpret_cast<const float2*>(split.states.data);
+    const auto* partials = reinterpret_cast<const float4*>(split.partials.data);
+    const float2 state = exists ? states[line] : float2{-INFINITY, 0.0f};
+    return {{state.x, state.y}, exists ? partials[(line * p_.value_dim + column) / 4] : float4{}};
+  }
+
+  SDPA_INLINE void store(Part total, int row, int column) const {
+    if (row >= record_.rows) return;
+    const int in_block = row * schedule_.pack_inverse >> 16;
+    const int token = record_.first_token + in_block;
+    const int head = record_.first_head + row - in_block * schedule_.pack;
+    const float sum = total.state.sum;
+    const float factor = SDPA_RARELY(p_.sinks.data) ? sum * total.state.finish(p_, head) : 1.0f;
+    write(at(p_.out, record_.batch, head, token) + column * 2,
+          p_.out.dtype == kF16 ? round_to<f16>(total.out, factor) : round_to<bf16>(total.out, factor));
+    if (p_.lse.data && column == 0)
+      write(at(p_.lse, record_.batch, head, token), total.state.log_sum_exp());
+  }
+
+  const Params& p_;
+  const Schedule& schedule_;
+  const SplitRecord record_;
+  const unsigned first_slot_;
+};
+
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(kCombineThreads)
+extern "C" __global__ void __launch_bounds__(kCombineThreads, 2)
     combine_splits(const __grid_constant__ Params p, const __grid_constant__ Schedule schedule) {
-  const SplitKv& split = schedule.split;
   await_earlier_kernels();
   admit_next_kernel();
-  const SplitRecord record = reinterpret_cast<const SplitRecord*>(split.records)[blockIdx.x];
+  const SplitRecord record = reinterpret_cast<const SplitRecord*>(schedule.split.records)[blockIdx.x];
   if (record.parts == 0) return;
-  const int first_block = static_cast<int>(blockIdx.x / 2) - record.part * split.partition_blocks;
-
-  // Where parts are many, up to eight lanes share a piece of four columns.
-  const int log_sharers = min(32 - __clz((record.parts - 1) / kAtOnce), 3);
-  const int warp_pieces = 32 >> log_sharers;
-  const int row_pieces = p.value_dim / 4;
-  const int pieces = ceil_div(max(record.rows - record.part, 0), record.parts) * row_pieces;
-  for (int first = warp_id() * warp_pieces; first < pieces;
-       first += kCombineThreads >> log_sharers) {
-    const int piece = min(first + (lane_id() & (warp_pieces - 1)), pieces - 1);
-    const int row = record.part + piece / row_pieces * record.parts;
-    const int column = piece % row_pieces * 4;
-    Part total;
-    for (int base = lane_id() / warp_pieces; base < record.parts; base += kAtOnce << log_sharers) {
-      Part parts[kAtOnce + 1] = {total};
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        const int part = base + (i << log_sharers);
-        if (part >= record.parts) continue;
-        const int slot = 2 * (first_block + part * split.partition_blocks) + (part == 0);
-        const auto state = read<float2>(at(split.states, slot, 0, row));
-        parts[i + 1] = {{state.x, state.y},
-                        read<float4>(at(split.partials, slot, 0, row) + column * sizeof(float))};
-      }
-      total = Part::mean(parts);
-    }
-    for (int distance = warp_pieces; distance < 32; distance *= 2)
-      total = Part::mean<2>({total, total.of_lane_xor(distance)});
-    if (lane_id() >= warp_pieces || first + lane_id() >= pieces) continue;
-
-    const int head = record.first_head + row % schedule.pack;
-    const int token = record.first_token + row / schedule.pack;
-    const float sum = total.state.sum;
-    const float factor = p.sinks.data ? sum * total.state.finish(p, head) : 1.0f;
-    write(
-        at(p.out, record.batch, head, token) + column * 2,
-        p.out.dtype == kF16 ? round_to<f16>(total.out, factor) : round_to<bf16>(total.out, factor));
-    if (p.lse.data && column == 0)
-      write(at(p.lse, record.batch, head, token), total.state.log_sum_exp());
+  const Combiner combiner(p, schedule, record);
+  if (record.parts <= 3) {
+    combiner.of_few_parts<3, 2>();
+  } else {
+    combiner.of_many_parts<4>();
   }
 }
 
