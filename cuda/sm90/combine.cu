@@ -99,7 +99,8 @@ class Combiner {
       for (int base = sharer; base < record_.parts; base += kAtOnce << log_sharers) {
         Part parts[kAtOnce + 1] = {total};
 #pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) parts[i + 1] = load(base + (i << log_sharers), row, column);
+        for (int i = 0; i < kAtOnce; ++i)
+          parts[i + 1] = load(base + (i << log_sharers), row, column);
         total = Part::mean(parts);
       }
       for (int distance = warp_pieces; distance < 32; distance *= 2)
@@ -129,7 +130,8 @@ class Combiner {
     const float sum = total.state.sum;
     const float factor = SDPA_RARELY(p_.sinks.data) ? sum * total.state.finish(p_, head) : 1.0f;
     write(at(p_.out, record_.batch, head, token) + column * 2,
-          p_.out.dtype == kF16 ? round_to<f16>(total.out, factor) : round_to<bf16>(total.out, factor));
+          p_.out.dtype == kF16 ? round_to<f16>(total.out, factor)
+                               : round_to<bf16>(total.out, factor));
     if (p_.lse.data && column == 0)
       write(at(p_.lse, record_.batch, head, token), total.state.log_sum_exp());
   }
@@ -146,7 +148,8 @@ extern "C" __global__ void __launch_bounds__(kCombineThreads, 2)
     combine_splits(const __grid_constant__ Params p, const __grid_constant__ Schedule schedule) {
   await_earlier_kernels();
   admit_next_kernel();
-  const SplitRecord record = reinterpret_cast<const SplitRecord*>(schedule.split.records)[blockIdx.x];
+  const SplitRecord record =
+      reinterpret_cast<const SplitRecord*>(schedule.split.records)[blockIdx.x];
   if (record.parts == 0) return;
   const Combiner combiner(p, schedule, record);
   if (record.parts <= 3) {

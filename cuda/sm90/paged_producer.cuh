@@ -94,11 +94,11 @@ class PagedProducer {
     } while (!tile.last());
   }
 
-  // A tile that spans pages or listed blocks, or may overhang the valid length, is copied in pieces.
-  // Each lane looks up 8 keys, and copies the piece that starts there, if one does.
+  // A tile that spans pages or listed blocks, or may overhang the valid length, is copied in
+  // pieces. Each lane looks up 8 keys, and copies the piece that starts there, if one does.
   //
-  // Running products hold up shuffles and loads from shared memory for a hundred cycles each, so none
-  // comes between a stage's release and its copies.
+  // Running products hold up shuffles and loads from shared memory for a hundred cycles each, so
+  // none comes between a stage's release and its copies.
   SDPA_INLINE void copy_tile(const WorkTile& work, KvTile<kKeys> tile, bool is_v, int half) {
     const int piece = call_.schedule.piece_keys;
     const bool halved = loader_warps<Config>(call_.schedule) == 2;

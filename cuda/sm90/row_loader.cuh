@@ -69,8 +69,9 @@ SDPA_INLINE void load_rows(const Call& call, Shared<Config>& shared, const WorkT
   const int row_bytes = (is_v ? p.value_dim : p.key_dim) * Config::kStoredBytes;
 #pragma unroll 1
   for (int group = 0; group < kGroups; ++group) {
-    copy_lane_rows(is_v ? shared.loaded_v(step) : shared.loaded_k(step), 32 * (half * kGroups + group),
-                   cache, row_bytes, group == 0 ? offsets[0] : offsets[kGroups - 1]);
+    copy_lane_rows(is_v ? shared.loaded_v(step) : shared.loaded_k(step),
+                   32 * (half * kGroups + group), cache, row_bytes,
+                   group == 0 ? offsets[0] : offsets[kGroups - 1]);
   }
   asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(&landed))
                : "memory");

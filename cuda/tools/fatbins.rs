@@ -10,8 +10,6 @@ use std::{env, thread};
 use crate::toolkit::{self, Toolkit, Unit};
 use crate::{Result, SOURCES, setting};
 
-const FLAGS: [&str; 4] = ["-std=c++17", "-fatbin", "-Xfatbin", "-compress-all"];
-
 pub struct Compiler {
     nvcc: PathBuf,
     banner: String,
@@ -58,7 +56,7 @@ impl Compiler {
 
     fn image_path(&self, unit: &Unit) -> Result<PathBuf> {
         let mut hasher = DefaultHasher::new();
-        (&self.banner, FLAGS, self.toolkit.targets(unit.chips)).hash(&mut hasher);
+        (&self.banner, self.toolkit.flags(), self.toolkit.targets(unit.chips)).hash(&mut hasher);
         hash_with_includes(&unit.source, &mut Vec::new(), &mut hasher)?;
         let stem = unit.source.file_stem().unwrap_or_default().display();
         Ok(self.cache.join(format!("{stem}-{:016x}.fatbin", hasher.finish())))
@@ -74,7 +72,7 @@ impl Compiler {
         }
         let partial = image.with_extension("partial");
         let output = Command::new(&self.nvcc)
-            .args(FLAGS)
+            .args(self.toolkit.flags())
             .args(self.toolkit.targets(unit.chips))
             .args(["-I", SOURCES, "-o"])
             .args([&partial, &unit.source])

@@ -69,6 +69,13 @@ impl Toolkit {
         Ok(Self { version, architectures })
     }
 
+    /// The smallest images need a driver for CUDA 12.4, which only those of CUDA 13 are sure to get.
+    pub fn flags(&self) -> &'static [&'static str] {
+        const ALL: &[&str] =
+            &["-std=c++17", "-fatbin", "-Xfatbin=-compress-all", "-Xfatbin=-compress-mode=size"];
+        if self.version.0 >= 13 { ALL } else { &ALL[..3] }
+    }
+
     /// Machine code for each architecture, and PTX for the oldest of each generation. The driver
     /// compiles that PTX for chips that none of the machine code runs on: later ones, and sm_87.
     pub fn targets(&self, chips: Chips) -> Vec<String> {
