@@ -90,7 +90,7 @@ class PreparedCall:
         """`given` holds the Python function's keyword arguments."""
         self._given = given  # keeps the tensors alive
         query, value = given["query"], given["value"]
-        self._out = query.new_empty(*query.shape[:-1], value.shape[-1])
+        self._out: Tensor = query.new_empty(*query.shape[:-1], value.shape[-1])
         args = Arguments(ctypes.sizeof(Arguments), CAUSAL if given["is_causal"] else 0)
         for name, value in (given | {"out": self._out}).items():
             if isinstance(value, Tensor):
