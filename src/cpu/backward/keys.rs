@@ -1,13 +1,10 @@
 //! A block's side of the products: K for dQ, and one chunk's sums of dK and dV.
 
-use std::ops::Range;
-
 use super::runs::{Runs, Strided};
 use super::vectors::Update;
-use super::{Backward, Buffers, STRIP_ROWS, Worker};
+use super::{Backward, Worker};
 use crate::arena::Arena;
 use crate::cpu::keys::Keys;
-use crate::cpu::microkernels::matmul::Shape;
 use crate::cpu::prefill::BLOCK;
 use crate::cpu::sequence::Task;
 
@@ -16,7 +13,7 @@ pub struct KeyGradients<'a> {
     /// Through its logit it still reaches the rows that see it.
     pub finite_keys: Runs<'a>,
     /// A run for each vector of dK's channels and then of dV's, with that of every key.
-    sums: Runs<'a>,
+    pub sums: Runs<'a>,
 }
 
 impl<'a> KeyGradients<'a> {
@@ -32,36 +29,21 @@ impl<'a> KeyGradients<'a> {
 impl Worker<'_, '_> {
     /// Reads a block, and starts its sums.
     pub(super) fn load_keys(&mut self, task: &Task, keys: &Keys) {
-        let Backward { vectors, key_vectors, lanes, .. } = *self.backward;
+        let Backward { vectors, kernel, key_vectors, value_vectors, lanes, .. } = *self.backward;
         let KeyGradients { finite_keys, sums } = &mut self.buffers.key_gradients;
-        sums.at_mut([0, 0]).fill(0.0);
-        finite_keys.at_mut([keys.len(), 0]).fill(0.0);
+        let padded = keys.len().next_multiple_of(kernel.tile.keys);
+        for run in 0..key_vectors + value_vectors {
+            sums.run(run, padded).fill(0.0);
+        }
+        for key in keys.len()..padded {
+            finite_keys.run(key, key_vectors).fill(0.0);
+        }
         self.logits.pack(task, keys);
         let [packed, _] = self.logits.packed_from(0);
         let from = Strided { floats: packed.words, strides: [packed.row_stride / lanes, 1] };
         let to = finite_keys.across_mut([0, 0]).swapped();
         vectors.update(Update::CopyFinite, [keys.len(), key_vectors], from, to);
-    }
-
-    /// `dK += dSᵀ·Q` and `dV += Pᵀ·dO`, for a part of the block and some rows of the strip.
-    pub(super) fn add_key_gradients(&mut self, part: Range<usize>, rows: Range<usize>) {
-        let Backward { vectors, key_vectors, lanes, panel_rows, .. } = *self.backward;
-        let Buffers { queries, grad_out, strip: [weights, grad_scores], key_gradients, .. } =
-            self.buffers;
-        let (width, place) = (panel_rows / lanes, [part.start, rows.start % STRIP_ROWS / lanes]);
-        for (scores, operand, first) in
-            [(grad_scores, queries, 0), (weights, grad_out, key_vectors)]
-        {
-            for column in (0..operand.vectors).step_by(width) {
-                let micropanels = width.min(operand.vectors - column);
-                vectors.multiply(
-                    Shape { micropanels, rows: part.len(), depth: rows.len(), accumulate: true },
-                    scores.rows(place),
-                    operand.columns.micropanels([column, rows.start]),
-                    key_gradients.sums.micropanels_mut([first + column, part.start]),
-                );
-            }
-        }
+        self.products.begin_block(keys.len(), self.logits.packed_from(0)[1], self.buffers);
     }
 
     /// Adds the block's sums to `totals`, which have a row for each of the cell's keys.

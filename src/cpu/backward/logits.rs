@@ -52,21 +52,23 @@ pub trait Logits {
 pub type Lend = fn(
     &AttentionProblem,
     &Target,
-    usize,
+    [usize; 2],
     &mut Arena,
     &mut dyn FnMut(&mut dyn Logits),
 ) -> Result<()>;
 
-/// Calls `body` with the [`Logits`] for chunks of `rows`, in memory from `arena`.
+/// Calls `body` with the [`Logits`] for chunks of `rows` and tiles of a multiple of `keys`, in
+/// memory from `arena`.
 pub fn lend<V: Vector>(
     problem: &AttentionProblem,
     target: &Target,
-    rows: usize,
+    [rows, keys]: [usize; 2],
     arena: &mut Arena,
     body: &mut dyn FnMut(&mut dyn Logits),
 ) -> Result<()> {
-    let prefill =
+    let mut prefill =
         Prefill::with_operands(problem, problem.features(), target, [Operands::Floats; 2])?;
+    prefill.key_multiple = keys;
     let states = arena.take(rows / V::LANES);
     // Spare lanes are never set, and subnormal garbage there would be slow.
     states.fill(State::<V>::zeroed());

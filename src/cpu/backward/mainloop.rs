@@ -3,6 +3,7 @@
 
 use std::ops::Range;
 
+use super::products::Half;
 use super::runs::Runs;
 use super::softmax::RowTerms;
 use super::tile::Tile;
@@ -66,7 +67,9 @@ impl Worker<'_, '_> {
                         self.differentiate(chunk, tile);
                     }
                 }
-                self.add_key_gradients(part, rows);
+                for half in [Half::Keys, Half::Values] {
+                    self.products.add_grad_kv(half, part.clone(), rows.clone(), self.buffers);
+                }
             }
             if is_loaded {
                 self.finish_keys(keys, grad_kv);
@@ -79,7 +82,7 @@ impl Worker<'_, '_> {
         let (rows, own) =
             (self.backward.panel_rows, tile.map_or(part.end..part.end, |tile| tile.part.clone()));
         for key in (part.start..own.start).chain(own.end..part.end) {
-            for strip in &mut self.buffers.strip {
+            for strip in self.buffers.strip.iter_mut().flatten() {
                 strip.at_mut([key, 0])[panel * rows..][..rows].fill(0.0);
             }
         }

@@ -1,7 +1,7 @@
 //! The backward kernel.
 //!
 //! It recomputes each tile's logits as prefill does, with rows in the lanes, and takes five products
-//! in f32:
+//! at f32's accuracy:
 //!
 //! ```text
 //! S = Q·Kᵀ      P  = exp(score_modifiers(S) - lse)      dV += Pᵀ·dO
@@ -11,18 +11,21 @@
 //! A KV head's rows are cut into *chunks*, and its keys into blocks. dQ adds up the blocks from last
 //! to first, and dK and dV the chunks from first to last, however `schedule` shares them out.
 //!
-//! Only `vectors` and `logits` know the vector type. The rest runs once for a tile or a row, and one
-//! copy of it serves every instruction set.
+//! Only `vectors` and `logits` know the vector type, and only `products` and `split` the microkernel.
+//! The rest runs once for a tile or a row, and one copy of it serves every instruction set.
 
 mod driver;
 mod keys;
 mod logits;
 mod mainloop;
 mod output;
+mod products;
 mod rows;
 mod runs;
 mod schedule;
 mod softmax;
+#[cfg(target_arch = "x86_64")]
+mod split;
 mod tile;
 mod vectors;
 
@@ -31,7 +34,7 @@ pub use driver::Driver;
 use super::Target;
 use super::catalogue::{self, Family, Kernel, Operands};
 use super::keys::Keys;
-use super::microkernels::ROW_MULTIPLE;
+use super::microkernels::Microkernel;
 use super::prefill::BLOCK;
 use super::sequence::{Method, Sequence, Task};
 use super::topk::{Selection, Selector, keys_without_top_k};
@@ -44,6 +47,7 @@ use keys::KeyGradients;
 use logits::{Lend, Logits};
 use mainloop::Chunk;
 use output::CellOutput;
+use products::Products;
 use rows::Operand;
 use runs::Runs;
 use schedule::Cell;
@@ -98,15 +102,14 @@ struct Sums<'a> {
 }
 
 struct Buffers<'a> {
-    /// Times the scale.
-    queries: Operand<'a>,
-    grad_out: Operand<'a>,
+    /// Q times the scale, and dO.
+    operands: [Operand<'a>; 2],
     key_gradients: KeyGradients<'a>,
-    /// A panel's S, which becomes its logits, and its dP, which becomes dS.
-    scores: Runs<'a>,
-    grad_scores: Runs<'a>,
-    /// P and dS of [`STRIP_ROWS`] rows, with a run for each key, as dV and dK broadcast them.
-    strip: [Runs<'a>; 2],
+    /// A panel's S, which becomes its logits and then P, and its dP, which becomes dS.
+    scores: [Runs<'a>; 2],
+    /// dS and P of [`STRIP_ROWS`] rows, with a run for each key, as the f32 microkernel
+    /// broadcasts them for dK and dV.
+    strip: Option<[Runs<'a>; 2]>,
     /// A micropanel's slopes of softcap, and its factors of dropout.
     slopes: Runs<'a>,
     factors: Runs<'a>,
@@ -120,6 +123,7 @@ struct Worker<'a, 's> {
     cell: &'a Cell<'a>,
     output: &'a mut CellOutput<'s>,
     logits: &'a mut dyn Logits,
+    products: &'a mut dyn Products,
     buffers: &'a mut Buffers<'s>,
 }
 
@@ -131,10 +135,11 @@ impl<'a> Backward<'a> {
         catalogue::check_top_k_in_prefill(forward)?;
         let keys = (0..forward.batch.size).map(|index| Sequence::new(forward, index).keys().len());
         let lanes = vectors.lanes();
+        let kernel = kernels.cheapest();
         Ok(Self {
             problem,
             target,
-            kernel: kernels.cheapest(),
+            kernel,
             vectors,
             lend_logits,
             lanes,
@@ -142,7 +147,7 @@ impl<'a> Backward<'a> {
             chunk_rows: schedule::most_chunk_rows(forward),
             key_vectors: forward.head_size.div_ceil(lanes),
             value_vectors: forward.value_size.div_ceil(lanes),
-            channels: forward.head_size.next_multiple_of(ROW_MULTIPLE.max(lanes)),
+            channels: forward.head_size.next_multiple_of(kernel.tile.keys.max(lanes)),
             top_k_keys: keys.max().filter(|&keys| keys > keys_without_top_k(forward)).unwrap_or(0),
         })
     }
@@ -160,7 +165,7 @@ impl<'a> Backward<'a> {
         let mut outcome = Ok(());
         let bytes = Arena::measure(|arena| {
             self.buffers(arena);
-            outcome = self.with_logits(arena, &mut |_| {});
+            outcome = self.with_parts(arena, &mut |_, _| {});
         });
         outcome.map(|()| bytes)
     }
@@ -171,12 +176,12 @@ impl<'a> Backward<'a> {
         let (lanes, width) = (self.lanes, self.panel_rows / self.lanes);
         let selector_bytes = Arena::measure(|arena| self.selector(arena));
         let buffers = Buffers {
-            queries: Operand::new(self, self.key_vectors, arena),
-            grad_out: Operand::new(self, self.value_vectors, arena),
+            operands: [self.key_vectors, self.value_vectors]
+                .map(|len| Operand::new(self, len, arena)),
             key_gradients: KeyGradients::new(self, arena),
-            scores: Runs::new(width, BLOCK, lanes, arena),
-            grad_scores: Runs::new(width, BLOCK, lanes, arena),
-            strip: [(); 2].map(|()| Runs::new(BLOCK, STRIP_ROWS / lanes, lanes, arena)),
+            scores: [(); 2].map(|()| Runs::new(width, BLOCK, lanes, arena)),
+            strip: (self.kernel.microkernel == Microkernel::Fma)
+                .then(|| [(); 2].map(|()| Runs::new(BLOCK, STRIP_ROWS / lanes, lanes, arena))),
             slopes: Runs::new(1, BLOCK, lanes, arena),
             factors: Runs::new(1, BLOCK, lanes, arena),
             staging: Runs::new(lanes, self.key_vectors.max(self.value_vectors), lanes, arena),
@@ -184,8 +189,25 @@ impl<'a> Backward<'a> {
         (arena.take(self.top_k_keys), arena.take(selector_bytes), buffers)
     }
 
-    fn with_logits(&self, arena: &mut Arena, body: &mut dyn FnMut(&mut dyn Logits)) -> Result<()> {
-        (self.lend_logits)(&self.problem.forward, &self.target, self.chunk_rows, arena, body)
+    /// Calls `body` with the parts of a worker whose types depend on the instruction set.
+    fn with_parts(
+        &self,
+        arena: &mut Arena,
+        body: &mut dyn FnMut(&mut dyn Logits, &mut dyn Products),
+    ) -> Result<()> {
+        let products: &mut dyn Products = match self.kernel.microkernel {
+            #[cfg(target_arch = "x86_64")]
+            Microkernel::AmxBf16 => {
+                let amx = crate::simd::amx::Amx::detect(self.target.isa).expect("its path has it");
+                &mut split::Split::new(self, amx, arena)
+            }
+            Microkernel::Fma => &mut products::InF32(self),
+            _ => unreachable!("the catalogue has no other backward kernel"),
+        };
+        let (forward, sizes) = (&self.problem.forward, [self.chunk_rows, self.kernel.tile.keys]);
+        (self.lend_logits)(forward, &self.target, sizes, arena, &mut |logits| {
+            body(logits, products)
+        })
     }
 
     #[inline(never)]
@@ -204,9 +226,9 @@ impl<'a> Backward<'a> {
         catalogue::record_use(self.kernel.name);
         let arena = &mut Arena::new(memory);
         let (summary, selector, mut buffers) = self.buffers(arena);
-        let outcome = self.with_logits(arena, &mut |logits| {
+        let outcome = self.with_parts(arena, &mut |logits, products| {
             let (output, buffers) = (&mut output, &mut buffers);
-            Worker { backward: self, cell, output, logits, buffers }
+            Worker { backward: self, cell, output, logits, products, buffers }
                 .run(&mut sums, summary, selector);
         });
         outcome.expect("prefill took this problem when the scratch was measured");

@@ -63,12 +63,13 @@ impl Worker<'_, '_> {
             return;
         }
         let (backward, problem) = (self.backward, self.backward.problem);
-        let Buffers { queries, grad_out, staging, .. } = self.buffers;
+        let Buffers { operands: [queries, grad_out], staging, .. } = self.buffers;
         // A hidden key's 0 in dS would not cancel a NaN in Q. Through the logits, that NaN still
         // reaches the keys that its row sees.
         let q = (&problem.forward.q.values, problem.forward.scale, Update::CopyFinite);
         queries.load(backward, chunk, q, staging);
         grad_out.load(backward, chunk, (&problem.grad_out, 1.0, Update::Copy), staging);
+        self.products.begin_chunk(chunk.terms.len(), self.buffers);
         let Task { sequence, rows, heads, .. } = chunk.task;
         let first_token = sequence.tokens_of(rows).start;
         for (row, (token, _)) in sequence.rows_at(heads.start, rows.clone()).enumerate() {

@@ -12,6 +12,10 @@ use crate::cpu::prefill::BLOCK;
 use crate::cpu::sequence::Sequence;
 use crate::problem::{AttentionProblem, BackwardProblem};
 
+/// Each cell loads its rows again, which costs over half as much as a block of keys does. So a cell
+/// has this many blocks, if that leaves a column for each thread.
+const BLOCKS_PER_CELL: usize = 4;
+
 /// A chunk's rows share the cost of packing each block and of adding up its sums. Each row is kept
 /// five times, as Q and dO in two layouts and as dQ, but is read seldom enough to come from L3.
 pub fn most_chunk_rows(problem: &AttentionProblem) -> usize {
@@ -132,10 +136,13 @@ impl<'a> Chains<'a> {
     /// A grid for one link of each of these chains, fine enough to fill most of its waves.
     pub fn grid(&self, chains: &[usize], link: usize, workers: usize) -> Grid {
         let (side, mut grid) = (16 * workers / chains.len(), Grid::WHOLE);
+        let per_chain = workers.div_ceil(chains.len());
         for &chain in chains {
             let (sequence, _) = self.link(chain, link);
+            let blocks = sequence.keys().len().div_ceil(BLOCK);
+            let columns = (blocks / BLOCKS_PER_CELL / per_chain).max(1) * per_chain;
             grid.bands = grid.bands.max(sequence.rows().div_ceil(chunk_rows(&sequence)).min(side));
-            grid.columns = grid.columns.max(sequence.keys().len().div_ceil(BLOCK).min(side));
+            grid.columns = grid.columns.max(columns.min(blocks).min(side));
         }
         if grid.bands.min(grid.columns) == 1 { Grid::WHOLE } else { grid }
     }

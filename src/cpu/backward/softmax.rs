@@ -96,7 +96,7 @@ impl Worker<'_, '_> {
         for block in chunk.blocks() {
             let keys = &chunk.keys.part(block);
             self.logits.begin(task, keys, chunk.selection);
-            self.logits.pack(task, keys);
+            self.load_keys(task, keys);
             for (panel, terms) in chunk.terms.chunks(self.backward.panel_rows).enumerate() {
                 if terms.iter().any(RowTerms::is_coarse)
                     && let Some(tile) = self.tile(chunk, keys, panel)

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::mainloop::Chunk;
+use super::products::Half;
 use super::runs::Strided;
 use super::vectors::Update;
 use super::{Backward, Buffers, STRIP_ROWS, Worker};
@@ -16,7 +17,7 @@ use crate::cpu::sequence::Task;
 pub struct Tile<'a> {
     /// Counted from the chunk's first.
     pub rows: Range<usize>,
-    micropanels: Range<usize>,
+    pub micropanels: Range<usize>,
     pub part: Range<usize>,
     /// The part's keys, without its padding.
     keys: Keys<'a>,
@@ -26,7 +27,7 @@ pub struct Tile<'a> {
 
 impl Tile<'_> {
     /// Of a product with a result for each row and key.
-    fn shape(&self, depth: usize) -> Shape {
+    pub fn shape(&self, depth: usize) -> Shape {
         Shape {
             micropanels: self.micropanels.len(),
             rows: self.part.len(),
@@ -63,33 +64,21 @@ impl Worker<'_, '_> {
 
     /// Takes the tile into its rows' online softmax.
     pub(super) fn softmax_step(&mut self, task: &Task, tile: &Tile) {
-        self.multiply_scores(tile);
+        self.multiply(Half::Keys, tile);
         for (nth, micropanel) in tile.micropanels.clone().enumerate() {
             self.modify_scores(task, tile, nth);
-            self.logits.softmax_step(micropanel, self.buffers.scores.run(nth, tile.part.len()));
+            self.logits.softmax_step(micropanel, self.buffers.scores[0].run(nth, tile.part.len()));
         }
     }
 
-    /// Leaves the tile's P and dS in the strip, and adds to dQ and to the biases' gradients.
+    /// Readies the tile's P and dS for dV and dK, and adds to dQ and to the biases' gradients.
     pub(super) fn differentiate(&mut self, chunk: &mut Chunk, tile: &Tile) {
-        let Backward { problem, vectors, channels, .. } = *self.backward;
-        let first = [tile.micropanels.start, 0];
-        self.multiply_scores(tile);
-        vectors.multiply(
-            tile.shape(problem.forward.value_size),
-            self.logits.packed_from(tile.part.start)[1],
-            self.buffers.grad_out.transposed.micropanels(first),
-            self.buffers.grad_scores.micropanels_mut([0, 0]),
-        );
+        self.multiply(Half::Keys, tile);
+        self.multiply(Half::Values, tile);
         for nth in 0..tile.micropanels.len() {
             self.differentiate_micropanel(chunk, tile, nth);
         }
-        vectors.multiply(
-            Shape { rows: channels, accumulate: true, ..tile.shape(tile.part.len()) },
-            self.buffers.key_gradients.finite_keys.columns([tile.part.start, 0]),
-            self.buffers.grad_scores.micropanels([0, 0]),
-            chunk.grad_q.micropanels_mut(first),
-        );
+        self.products.add_grad_q(tile, &mut chunk.grad_q, self.buffers);
     }
 
     fn differentiate_micropanel(&mut self, chunk: &Chunk, tile: &Tile, nth: usize) {
@@ -101,24 +90,28 @@ impl Worker<'_, '_> {
             vectors.update(Update::Multiply, [1, keys], Strided::line(by), to)
         };
         if let Some(cap) = forward.softcap {
-            let Buffers { scores, slopes, .. } = self.buffers;
+            let Buffers { scores: [scores, _], slopes, .. } = self.buffers;
             vectors.softcap_slopes(cap, scores.run(nth, keys), slopes.run(0, keys));
         }
         self.modify_scores(task, tile, nth);
 
-        let Buffers { scores, grad_scores, strip: [weights, copies], slopes, factors, .. } =
-            self.buffers;
-        let (gradients, factors) = (grad_scores.run(nth, keys), factors.run(0, keys));
+        let Buffers { scores: [scores, grad_scores], strip, slopes, factors, .. } = self.buffers;
+        let (weights, gradients) = (scores.run(nth, keys), grad_scores.run(nth, keys));
+        let factors = factors.run(0, keys);
         let place = [tile.part.start, rows.start % STRIP_ROWS / lanes];
         if let Some(dropout) = &forward.dropout {
             factors.fill(1.0);
             vectors.drop_out(dropout, task, micropanel, &tile.keys, factors);
             scale(factors, Strided::line(gradients));
         }
-        let strip = [weights.across_mut(place), copies.across_mut(place)];
-        vectors.differentiate(&chunk.terms[rows.clone()], scores.run(nth, keys), gradients, strip);
+        let copies =
+            strip.as_mut().map(|strip| strip.each_mut().map(|runs| runs.across_mut(place)));
+        vectors.differentiate(&chunk.terms[rows.clone()], weights, gradients, copies);
         if forward.dropout.is_some() {
-            scale(factors, weights.across_mut(place));
+            scale(factors, Strided::line(weights));
+            if let Some([_, weights]) = strip {
+                scale(factors, weights.across_mut(place));
+            }
         }
         if problem.grad_mask.is_some() || problem.grad_key_scores.is_some() {
             let rows = task.rows.start + rows.start..task.rows.start + rows.end;
@@ -127,18 +120,16 @@ impl Worker<'_, '_> {
         // The biases are added after the cap, so its slope is no part of their gradients.
         if forward.softcap.is_some() {
             scale(slopes.at([0, 0]), Strided::line(gradients));
-            scale(slopes.at([0, 0]), copies.across_mut(place));
+            if let Some([gradients, _]) = strip {
+                scale(slopes.at([0, 0]), gradients.across_mut(place));
+            }
         }
     }
 
     #[inline(never)]
-    fn multiply_scores(&mut self, tile: &Tile) {
-        self.backward.vectors.multiply(
-            tile.shape(self.backward.problem.forward.head_size),
-            self.logits.packed_from(tile.part.start)[0],
-            self.buffers.queries.transposed.micropanels([tile.micropanels.start, 0]),
-            self.buffers.scores.micropanels_mut([0, 0]),
-        );
+    fn multiply(&mut self, half: Half, tile: &Tile) {
+        let packed = self.logits.packed_from(tile.part.start)[half as usize];
+        self.products.scores(half, tile, packed, self.buffers);
     }
 
     /// Turns the products of the tile's `nth` micropanel into logits.
@@ -150,7 +141,7 @@ impl Worker<'_, '_> {
             bounded: tile.bounded,
             masked: tile.masked.then_some(&tile.keys),
         };
-        let scores = self.buffers.scores.run(nth, tile.part.len());
+        let scores = self.buffers.scores[0].run(nth, tile.part.len());
         self.logits.modify(&as_in_prefill, tile.micropanels.start + nth, scores);
     }
 }

@@ -53,14 +53,14 @@ pub trait Vectors: Sync {
         to: Strided<&mut [f32]>,
     );
 
-    /// Turns a micropanel's dP into dS, and puts P and dS into `strip`. A hidden key's are 0, whatever
-    /// its dP and its row. `terms` lacks the spare lanes'.
+    /// Turns a micropanel's logits into P and its dP into dS, and copies dS and P into `strip`. A
+    /// hidden key's are 0, whatever its dP and its row. `terms` lacks the spare lanes'.
     fn differentiate(
         &self,
         terms: &[RowTerms],
-        logits: &[f32],
+        logits: &mut [f32],
         gradients: &mut [f32],
-        strip: [Strided<&mut [f32]>; 2],
+        strip: Option<[Strided<&mut [f32]>; 2]>,
     );
 
     fn softcap_slopes(&self, cap: f32, products: &[f32], slopes: &mut [f32]);
@@ -148,22 +148,26 @@ impl<V: Vector> Vectors for Of<V> {
     fn differentiate(
         &self,
         terms: &[RowTerms],
-        logits: &[f32],
+        logits: &mut [f32],
         gradients: &mut [f32],
-        [weights, copies]: [Strided<&mut [f32]>; 2],
+        strip: Option<[Strided<&mut [f32]>; 2]>,
     ) {
-        let (logits, gradients): (&[V], &mut [V]) = (cast_slice(logits), cast_slice_mut(gradients));
-        let stride = weights.strides[1];
-        let [weights, copies] = [weights.floats, copies.floats].map(cast_slice_mut::<f32, V>);
+        let [logits, gradients] = [logits, gradients].map(cast_slice_mut::<f32, V>);
+        let stride = strip.as_ref().map_or(0, |[first, _]| first.strides[1]);
+        let mut strip = strip.map(|strip| strip.map(|to| cast_slice_mut::<f32, V>(to.floats)));
         let mut by_lane = [V::zero(); 3];
         spread(terms, floats_mut(&mut by_lane));
         vectorized!(V, {
             let ([shift, log2_factor, delta], lowest) = (by_lane, V::splat(f32::MIN));
-            for (key, (&logit, gradient)) in logits.iter().zip(gradients).enumerate() {
+            for (key, (score, gradient)) in logits.iter_mut().zip(gradients).enumerate() {
+                let logit = *score;
                 let weight = math::exp2((logit - shift).mul_add(V::splat(LOG2_E), log2_factor));
-                *gradient = logit.if_below(lowest, V::zero(), weight * (*gradient - delta));
-                weights[key * stride] = logit.if_below(lowest, V::zero(), weight);
-                copies[key * stride] = *gradient;
+                let of_logit = logit.if_below(lowest, V::zero(), weight * (*gradient - delta));
+                let weight = logit.if_below(lowest, V::zero(), weight);
+                (*score, *gradient) = (weight, of_logit);
+                if let Some([gradients, weights]) = &mut strip {
+                    (gradients[key * stride], weights[key * stride]) = (of_logit, weight);
+                }
             }
         })
     }

@@ -149,6 +149,18 @@ const ANY_PATH: &[Path] = &[
     Path::NeonI8mm,
     Path::NeonBf16,
 ];
+const WITHOUT_AMX: &[Path] = &[
+    Path::Scalar,
+    Path::Avx2,
+    Path::Avx2Vnni,
+    Path::Avx512,
+    Path::Avx512Vnni,
+    Path::Avx512Bf16,
+    Path::Neon,
+    Path::NeonDotprod,
+    Path::NeonI8mm,
+    Path::NeonBf16,
+];
 const WITHOUT_INT8_DOT: &[Path] = &[Path::Scalar, Path::Avx2, Path::Avx512, Path::Neon];
 
 /// Whether `V` is the vector of the [`AVX512`] paths. Code for those alone is built for no other.
@@ -186,10 +198,15 @@ const DECODE: Kernel = Kernel {
     ..PREFILL
 };
 
+const BACKWARD_FEATURES: Features = LAYOUT
+    .without(Feature::Pages)
+    .with(modifiers::FEATURES)
+    .with(&[Feature::TopK, Feature::NarrowerCache, Feature::Dropout]);
+
 const AMX_TILE: Tile = Tile { rows: Some(32), keys: 32, depth: 16 };
 const MMLA_TILE: Tile = Tile { depth: 4, ..PREFILL.tile };
 
-static KERNELS: [Kernel; 16] = [
+static KERNELS: [Kernel; 17] = [
     PREFILL,
     // Decode's tiles for many rows stay ahead for longer.
     Kernel { name: c"cpu-prefill-f32-avx512", paths: AVX512, min_rows: 60, ..PREFILL },
@@ -312,15 +329,22 @@ static KERNELS: [Kernel; 16] = [
     Kernel {
         name: c"cpu-backward-f32",
         family: Family::Backward,
-        paths: ANY_PATH,
+        paths: WITHOUT_AMX,
         operands: &[Operands::Floats],
         min_rows: 1,
-        features: LAYOUT.without(Feature::Pages).with(modifiers::FEATURES).with(&[
-            Feature::TopK,
-            Feature::NarrowerCache,
-            Feature::Dropout,
-        ]),
+        features: BACKWARD_FEATURES,
         ..PREFILL
+    },
+    Kernel {
+        name: c"cpu-backward-amx",
+        family: Family::Backward,
+        microkernel: Microkernel::AmxBf16,
+        paths: &[Path::Amx],
+        operands: &[Operands::Floats],
+        tile: AMX_TILE,
+        cost: 16,
+        min_rows: 1,
+        features: BACKWARD_FEATURES,
     },
 ];
 

@@ -62,7 +62,7 @@ pub unsafe fn multiply<const INT8: bool>(tiles: &Tiles, product: &Product) {
 
 /// Starts a tile of sums from those in memory, or from zero.
 #[inline(always)]
-unsafe fn begin<const TILE: u8>(tiles: &Tiles, sums: *const u8, accumulate: bool) {
+pub(super) unsafe fn begin<const TILE: u8>(tiles: &Tiles, sums: *const u8, accumulate: bool) {
     // SAFETY: the promise of `multiply`.
     if accumulate { unsafe { tiles.load::<TILE>(sums, ROW_BYTES) } } else { tiles.zero::<TILE>() }
 }

@@ -7,6 +7,8 @@
 
 #[cfg(target_arch = "x86_64")]
 mod amx;
+#[cfg(target_arch = "x86_64")]
+pub mod amx_split;
 pub mod block_rows;
 pub mod block_rows_int8;
 pub mod cache_rows;
@@ -17,8 +19,6 @@ pub mod matmul;
 mod mmla;
 mod register_tile;
 pub mod short_rows;
-
-pub use register_tile::ROW_MULTIPLE;
 
 use crate::isa::Isa;
 use crate::simd::Vector;

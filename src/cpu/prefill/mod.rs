@@ -75,7 +75,7 @@ pub struct Prefill<'a, V: Vector> {
     depth: usize,
     value_rows: usize,
     /// A panel trims a block to multiples of this.
-    key_multiple: usize,
+    pub(super) key_multiple: usize,
     /// The most rows in a task.
     task_rows: usize,
     carry_interval: usize,

@@ -162,6 +162,16 @@ fn a_visible_nan_reaches_only_its_rows_and_their_keys() {
     contexts(1, "generic").iter_mut().for_each(|context| _ = check(&inputs, context, &expected));
 }
 
+/// A row's dS sums to 0 only if the logits round as in the forward pass. What is left of that sum,
+/// or of a product's precision, reaches dQ times the offset.
+#[test]
+fn keys_with_a_common_offset() {
+    let case = Case { tokens: 70, keys: 200, head_size: 128, scale: 0.2, causal: false, ..PLAIN };
+    let mut inputs = Inputs::random(case, 0);
+    inputs.k.edit(|_, channel, old| old + if channel % 3 == 0 { 12.0 } else { -9.0 });
+    check_inputs([inputs]);
+}
+
 /// Beside such addends f32 absorbs the scores, and the log-sum-exp absorbs the logarithm of the sum.
 #[test]
 fn rows_whose_logits_are_all_huge() {
