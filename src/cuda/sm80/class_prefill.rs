@@ -10,8 +10,9 @@ use crate::cuda::runtime::launch::{Queue, Shape, arg};
 use crate::cuda::runtime::scratch::Scratch;
 use crate::error::Result;
 
-/// Beyond this, kernels that share K and V through shared memory are faster.
-const MAX_SHORT_KEYS: usize = 256;
+/// A short kernel's most rows or keys, times its head size. Beyond that, the kernels that share K and
+/// V through shared memory are faster.
+const MAX_SHORT_ELEMENTS: usize = 160 * 32;
 /// With fewer, a warp's products are mostly padding, and decode's are no worse.
 const MIN_SHORT_ROWS: usize = 9;
 
@@ -32,26 +33,36 @@ impl ClassPrefill {
 
     /// A block for each tile of rows.
     fn by_block(variant: Variant, params: &Params, device: &Device) -> Option<Self> {
-        let fits = |kernel: &Kernel| block(kernel).shared_bytes <= device.shared_bytes;
-        let kernel = variant.kernels_for(params).find(fits)?;
+        let kernel = variant.kernels_for(params).next()?;
         let Block { threads, shared_bytes } = block(&kernel);
-        let (mut tiling, tiles) = tile(params, &kernel, threads / 32 * kernel.tile.rows);
+        // Where shared memory is short, some warps get no rows and only help to load K and V.
+        let (warps, warp_bytes) = (threads / 32, kernel.query_bytes(kernel.tile.rows));
+        let idle = shared_bytes.saturating_sub(device.shared_bytes).div_ceil(warp_bytes);
+        if idle >= warps {
+            return None;
+        }
+        let (mut tiling, tiles) = tile(params, &kernel, (warps - idle) * kernel.tile.rows);
         let key_bytes = (params.key_dim + params.value_dim) as usize * params.k.element_size();
         let heads_in_l2 = device.l2_bytes * 2 / 3 / (params.typical_keys() * key_bytes).max(1);
         tiling.section = heads_in_l2.clamp(1, heads(params)) as i32;
-        let shape = Shape::new(tiles, threads, shared_bytes).ok()?;
+        let shape = Shape::new(tiles, threads, shared_bytes - idle * warp_bytes).ok()?;
         Some(Self { function: kernel.function, shape, tiling })
     }
 
     /// A warp for each tile of rows.
     fn by_warp(variant: Variant, params: &Params) -> Option<Self> {
-        let rows = params.queries as usize * params.group as usize;
-        let mask = &params.mask;
+        let kernel = variant.kernels_for(params).next()?;
+        let most = MAX_SHORT_ELEMENTS / kernel.tile.key_dim;
+        // Of an average sequence.
+        let rows = params.queries as usize * params.group as usize * params.query_batches()
+            / params.batch as usize;
+        let Params { k, v, mask, .. } = params;
         let strided_mask = mask.is_present() && mask.column != mask.element_size() as i64;
-        if params.most_keys() > MAX_SHORT_KEYS || rows < MIN_SHORT_ROWS || strided_mask {
+        let far_apart = [k, v].iter().any(|view| i32::try_from(view.row).is_err());
+        let is_short = (MIN_SHORT_ROWS..=most).contains(&rows) && params.most_keys() <= most;
+        if !is_short || strided_mask || far_apart {
             return None;
         }
-        let kernel = variant.kernels_for(params).next()?;
         let (tiling, tiles) = tile(params, &kernel, kernel.tile.rows);
         let threads = block(&kernel).threads;
         let shape = Shape::new(tiles.div_ceil(threads / 32), threads, 0).ok()?;
