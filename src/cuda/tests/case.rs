@@ -146,7 +146,7 @@ impl Case {
         if features.contains(KeyScores) {
             features = features.without(KeyLists);
         }
-        let narrow = [(40, 24), (64, 64), (96, 96), (128, 128), (192, 128), (256, 256)];
+        let narrow = [(32, 16), (40, 24), (64, 64), (96, 96), (128, 128), (192, 128), (256, 256)];
         let dims = [&narrow[..], &[(512, 320), (512, 512), (576, 512)]].concat();
         let (key_dim, value_dim): (usize, usize) = rng.choice(dims).unwrap();
         let (key_dim, value_dim) = match features.contains(BlockCache) {

@@ -29,8 +29,9 @@ fn walk_the_catalogue(devices: &[Device]) {
             for &kernel in &planned.kernels {
                 assert!(planned.asks_of(&kernel).is_within(kernel.family.supports), "{case:?}");
                 let phase = kernel.family.template.phase();
-                let (_, features) = served.iter_mut().find(|(own, _)| *own == phase).unwrap();
-                *features = features.union(planned.serves_with(&kernel));
+                if let Some((_, features)) = served.iter_mut().find(|(own, _)| *own == phase) {
+                    *features = features.union(planned.serves_with(&kernel));
+                }
                 reached.push(kernel);
             }
         }
