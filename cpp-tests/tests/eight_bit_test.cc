@@ -116,10 +116,10 @@ TEST_P(EightBit, GarbageInHiddenKeysLeavesRowsWithinTheBound) {
 }
 
 TEST_P(EightBit, MaskedOrOutweighedKeysLeaveRowsWithinTheBound) {
-  if (OnCuda()) GTEST_SKIP() << "the GPU's 8-bit modes take neither masks nor key scores";
   for (const auto& [first, count] : {std::pair(0, 100), {250, 150}, {30, 300}}) {
     for (const double penalty : {-1000.0, -10000.0, Lowest(Dtype::kBf16), -double{INFINITY}}) {
       for (const bool by_key_scores : {false, true}) {
+        if (by_key_scores && OnCuda()) continue;  // its 8-bit modes refuse them
         SCOPED_TRACE(Text(count, " keys from ", first, " get ", penalty));
         Case spec = Case::Shaped(1, 2, 1, 130, 400, 128, Dtype::kBf16);
         spec.precision = Precision::kInt8;
@@ -139,12 +139,47 @@ TEST_P(EightBit, MaskedOrOutweighedKeysLeaveRowsWithinTheBound) {
 
 // Two requests on one cache: each row sees the keys of its own parity.
 TEST_P(EightBit, AnotherSequencesKeysLeaveRowsWithinTheBound) {
-  if (OnCuda()) GTEST_SKIP() << "the GPU's 8-bit modes take no masks";
-  const Call call = Build(
-      With(Typical(Precision::kInt8, 130, 400), &Case::mask, Mask{Mask::kScattered, Dtype::kBool}));
-  call.mask.Fill([](Index at) { return at.s % 2 == at.d % 2 ? 1 : 0; });
-  call.k.Fill([&](Index at) { return call.k.At(at) * (at.s % 2 == 1 ? 1e5 : 1); });
-  CheckOnEachPath(call, ReferenceBesideGarbage(call));
+  for (const Precision mode : EightBitModes()) {
+    for (const Tensor Call::* operand : {&Call::k, &Call::v}) {
+      const Call call =
+          Build(With(Typical(mode, 130, 400), &Case::mask, Mask{Mask::kScattered, Dtype::kBool}));
+      call.mask.Fill([](Index at) { return at.s % 2 == at.d % 2 ? 1 : 0; });
+      const Tensor& large = call.*operand;
+      large.Fill([&](Index at) { return large.At(at) * (at.s % 2 == 1 ? 1e5 : 1); });
+      CheckOnEachPath(call, ReferenceBesideGarbage(call));
+    }
+  }
+}
+
+TEST_P(EightBit, GarbageInPaddingSpoilsNeitherTheScalesNorTheMean) {
+  Random random(FirstSeed());
+  for (const Precision mode : EightBitModes()) {
+    for (const Garbage garbage : kGarbage) {
+      Case spec = Typical(mode, 520, 520);
+      spec.causal = random.Chance(0.5);
+      spec.page_size = random.Pick({0, 1, 16});
+      spec.mask = Mask::Padding(random.Pick({Dtype::kBool, Dtype::kF32, spec.dtype}), 150, 509);
+      spec.mask->per_row = random.Chance(0.5);
+      const Call call = Build(spec);
+      OffsetKeys(call);
+      Check(call);
+      const auto clean = call.out.Bits();
+      ASSERT_GT(PutGarbageInHiddenKeys(call, garbage), 0);
+      Check(call);
+      if (OnCuda()) EXPECT_TRUE(call.out.Bits() == clean) << Name(garbage) << call.Describe();
+    }
+  }
+}
+
+TEST_P(EightBit, KeysOnAPageOutsideThePoolAreHidden) {
+  if (!OnCuda()) GTEST_SKIP() << "the CPU refuses such a page";
+  for (const Precision mode : EightBitModes()) {
+    for (const int64_t page_size : {3, 64}) {
+      const Call call = Build(With(Typical(mode, 140, 300), &Case::page_size, page_size));
+      call.page_table.Set(2, -1);
+      Check(call);
+    }
+  }
 }
 
 TEST_P(EightBit, OneMatchingKeyAmong131072IsRetrieved) {
@@ -208,7 +243,7 @@ TEST_P(EightBit, EachFeatureIsServedWhereTheManualSays) {
       // The bounds are for logits of ordinary size.
       if (spec.scale) spec.scale = -0.05;
       const Call call = Build(spec);
-      if (OnCuda() && (spec.mask || spec.softcap != 0 || spec.page_size > 0 || spec.keep > 0)) {
+      if (OnCuda() && (spec.softcap != 0 || spec.keep > 0)) {
         ExpectRefusal(runner().Invoke(call), CUSTOM_SDPA_UNSUPPORTED, {"precision"});
         continue;
       }

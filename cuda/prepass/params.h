@@ -10,6 +10,8 @@ constexpr int32_t kByteTile = 128;
 constexpr int32_t kQuantizeThreads = 512;
 constexpr int32_t kMaxStatisticsParts = 32;
 constexpr int32_t kTileQualityBytes = 16;
+// The keys of one block of mark_seen_keys. A key list's blocks are multiples of this.
+constexpr int32_t kSeenKeys = 64;
 
 struct Quantized {
   View q;
@@ -27,6 +29,10 @@ struct Quantized {
   int32_t keeps_qk;  // Q and K come in the mode's type and with scales that it can use
   int32_t keeps_v;
   int32_t borrows_v;  // no copy is made, and the kernel reads the caller's V
+  // [batch, KV head, key]: a byte that is 0 if the mask or the key lists hide the key from all
+  // rows. Absent if the call has neither.
+  View seen;
+  View counts;  // [batch, KV head, part]: of the keys in `statistics`, if `seen` is there
 };
 
 }  // namespace sdpa

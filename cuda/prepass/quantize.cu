@@ -1,4 +1,4 @@
-// The two pre-passes that make the 8-bit modes' copies of Q, K and V.
+// The pre-passes that make the 8-bit modes' copies of Q, K and V.
 //
 // K is smoothed: it loses its mean, which shifts each row's logits by one constant. Q and K are
 // then rotated by the same signed Hadamard matrix, which keeps their products and spreads outliers
@@ -19,6 +19,20 @@ SDPA_INLINE float combine(bool maxima, float a, float b) {
   return maxima ? fmaxf(a, fabsf(b)) : a + b;
 }
 
+// Whether some row sees the key. Others are not measured, and become zeros.
+SDPA_INLINE bool is_seen(const Quantized& z, const Sequence& sequence, int kv_head, int key) {
+  return quantized_keys(sequence).contains(key) &&
+         (!z.seen.data || read<uint8_t>(at(z.seen, sequence.batch, kv_head, key)));
+}
+
+// The keys that is_seen() accepts. Called by a whole warp.
+SDPA_INLINE int count_seen(const Quantized& z, const Sequence& sequence, int kv_head) {
+  if (!z.seen.data || z.keeps_qk) return quantized_keys(sequence).size();
+  static_assert(kMaxStatisticsParts <= 32);
+  const char* count = at(z.counts, sequence.batch, kv_head, lane_id());
+  return __reduce_add_sync(kAllLanes, lane_id() < z.parts ? read<int>(count) : 0);
+}
+
 // Starts fetching what finish_statistics() reads, so that it arrives with the block's own tile.
 SDPA_INLINE void prefetch_statistics(const Quantized& z, bool maxima, const Sequence& sequence,
                                      int kv_head) {
@@ -31,7 +45,7 @@ SDPA_INLINE void prefetch_statistics(const Quantized& z, bool maxima, const Sequ
 SDPA_INLINE void finish_statistics(float* result, const Params& p, const Quantized& z, bool maxima,
                                    const Sequence& sequence, int kv_head) {
   if (threadIdx.x < kByteTile) {
-    const Interval copied = quantized_keys(sequence);
+    const int count = count_seen(z, sequence, kv_head);
     const char* first = at(z.statistics, sequence.batch, kv_head, maxima ? z.parts : 0);
     float total = 0.0f;
 #pragma unroll 8
@@ -39,7 +53,7 @@ SDPA_INLINE void finish_statistics(float* result, const Params& p, const Quantiz
       total =
           combine(maxima, total, read<float>(first + part * z.statistics.row + 4 * threadIdx.x));
     }
-    total /= maxima ? kFp8Max : static_cast<float>(max(copied.end - copied.begin, 1));
+    total /= maxima ? kFp8Max : static_cast<float>(max(count, 1));
     result[threadIdx.x] = maxima && z.keeps_v ? values(p).scale(sequence.batch, kv_head, 0) : total;
   }
   __syncthreads();
@@ -169,13 +183,6 @@ SDPA_INLINE float squared_spread(const Params& p, const Channels& x) {
   return 2.0f * inverse_gain(p) * row_sum(sum);
 }
 
-// Whether some of the keys that are copied are hidden from some rows.
-SDPA_INLINE bool hides_copied_keys(const Sequence& sequence) {
-  const Interval copied = quantized_keys(sequence);
-  const Interval all = sequence.seen_by_all(0, sequence.queries - 1);
-  return all.begin > copied.begin || all.end < copied.end;
-}
-
 SDPA_INLINE TileQuality& quality_of(const Params& p, const Quantized& z, const Sequence& sequence,
                                     int head, int tile) {
   return *reinterpret_cast<TileQuality*>(
@@ -210,16 +217,17 @@ SDPA_INLINE void quantize_keys(const Params& p, const Quantized& z, const Sequen
   __shared__ alignas(16) float mean[kByteTile];
   __shared__ KeySummary summaries[kWarps];
   const int key = tile * kByteTile + tile_row();
-  const bool exists = quantized_keys(sequence).contains(key);
+  const bool exists = is_seen(z, sequence, head, key);
+  const Slot slot = slot_of(p, sequence, key, exists);
   prefetch_statistics(z, false, sequence, head);
   Channels x;
-  keys(p).load(x, exists, sequence.kv_batch, head, key);
+  keys(p).load(x, slot, head);
   float scale;
   KeySummary summary = {};
   if (z.keeps_qk) {
     scale = fabsf(keys(p).scale(sequence.batch, head, 0));
   } else {
-    const bool measures = hides_copied_keys(sequence);
+    const bool measures = hides_copied_keys(p, sequence);
     const float original = measures ? squared_length(x) : 0.0f;
     finish_statistics(mean, p, z, false, sequence, head);
 #pragma unroll
@@ -241,12 +249,13 @@ SDPA_INLINE void quantize_keys(const Params& p, const Quantized& z, const Sequen
     scale = scale_for(__reduce_max_sync(kAllLanes, summary.largest), z.k.dtype);
   }
   store_bytes(at(z.k, sequence.copy_batch(p, kByteTile), head, key), z.k.dtype, x, inverse(scale));
+  const bool lacks_page = p.page_size > 0 && __syncthreads_or(exists && !slot.exists());
   if (warp_id() != 0) return;
   summary = summary.reduce(1, kWarps / 2);
   if (lane_id() != 0) return;
   write(at(z.k_scales, sequence.copy_batch(p, kByteTile), head, tile), scale);
   TileQuality& quality = quality_of(p, z, sequence, head, tile);
-  quality.longest = __uint_as_float(summary.longest & ~kRowBits);
+  quality.longest = lacks_page ? INFINITY : __uint_as_float(summary.longest & ~kRowBits);
   quality.longest_key = static_cast<int16_t>(summary.longest & kRowBits);
   quality.shortest = __uint_as_float(summary.shortest);
   quality.excess = summary.excess;
@@ -264,7 +273,7 @@ SDPA_INLINE void quantize_values(const Params& p, const Quantized& z, const Sequ
   const int key = tile * kByteTile + tile_row();
   prefetch_statistics(z, true, sequence, head);
   Channels x;
-  values(p).load(x, quantized_keys(sequence).contains(key), sequence.kv_batch, head, key);
+  values(p).load(x, slot_of(p, sequence, key, is_seen(z, sequence, head, key)), head);
   if (z.v.dtype == kBf16) {
 #pragma unroll
     for (int i = 0; i < kOwnChannels; i += 8) {
@@ -281,7 +290,7 @@ SDPA_INLINE void quantize_values(const Params& p, const Quantized& z, const Sequ
     factors[threadIdx.x] = inverse(scale);
   }
   bool coarse = false;
-  if (!z.keeps_v && hides_copied_keys(sequence)) {
+  if (!z.keeps_v && hides_copied_keys(p, sequence)) {
     const float4 four = read<float4>(&scales[4 * lane_id()]);
     const float largest_scale = __uint_as_float(__reduce_max_sync(
         kAllLanes, __float_as_uint(fmaxf(fmaxf(four.x, four.y), fmaxf(four.z, four.w)))));
@@ -317,13 +326,93 @@ struct Job {
       : batch(index / items / heads), head(index / items % heads), item(index % items) {}
 };
 
+// Whether a list of some query and head of the KV head's group names the key's block. Called by a
+// whole block, for keys of one block of the lists.
+SDPA_INLINE bool is_listed(const Params& p, const Sequence& sequence, int kv_head, int key) {
+  const KeyLists& lists = p.key_lists;
+  const int first_head = kv_head * p.group / lists.heads_per_list;
+  const int heads = max(p.group / lists.heads_per_list, 1);
+  const int count = ceil_div(sequence.queries, lists.rows);
+  const int warps = static_cast<int>(blockDim.x / 32);
+  // From the last list, which under causality can name any block.
+  for (int end = count * heads; end > 0; end -= 4 * warps) {
+    bool found = false;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int list = end - 1 - i * warps - warp_id();
+      for (int place = lane_id(); place < (list < 0 ? 0 : lists.places); place += 32) {
+        found |= listed_block(p, sequence, first_head + list % heads, list / heads, place) ==
+                 key / lists.keys;
+      }
+    }
+    if (__syncthreads_or(found)) return true;
+  }
+  return false;
+}
+
+// Whether the mask shows the key to some query and head of the KV head's group. Called by a whole
+// block, in which threads kSeenKeys apart have the same key and share its rows.
+template <class Mask>
+SDPA_INLINE bool is_unmasked(const Params& p, const Sequence& sequence, int kv_head, int key) {
+  constexpr int kAtOnce = 16;
+  __shared__ bool found[kSeenKeys];
+  bool& own = found[threadIdx.x % kSeenKeys];
+  if (threadIdx.x < kSeenKeys) own = key >= sequence.keys;
+  __syncthreads();
+  const int step = static_cast<int>(blockDim.x / kSeenKeys);
+  const int queries = p.mask.row == 0 ? 1 : sequence.queries;
+  for (int head = 0; head < (p.mask.head == 0 ? 1 : p.group); ++head) {
+    const char* column =
+        at(p.mask, sequence.q_batch, kv_head * p.group + head, sequence.first_row) +
+        min(key, sequence.keys - 1) * p.mask.column;
+    // From the last query, which under causality sees every key.
+    for (int end = queries; end > 0; end -= kAtOnce * step) {
+      bool shows = false;
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int query = max(end - 1 - i * step - static_cast<int>(threadIdx.x / kSeenKeys), 0);
+        shows |= mask_value<Mask>(column + query * p.mask.row) != -INFINITY;
+      }
+      if (shows) own = true;
+      __syncthreads();
+      if (__syncthreads_and(own)) return true;
+    }
+  }
+  return own;
+}
+
 }  // namespace
+
+// A block takes kSeenKeys keys of one of `heads`, which is 1 if all KV heads hide the same keys.
+extern "C" __global__ void __launch_bounds__(1024)
+    mark_seen_keys(const __grid_constant__ Params p, const __grid_constant__ Quantized z) {
+  const Job job(blockIdx.x, z.seen.head == 0 ? 1 : p.kv_heads, ceil_div(p.keys, kSeenKeys));
+  await_earlier_kernels();
+  admit_next_kernel();
+  const Sequence sequence(p, job.batch);
+  const int first = job.item * kSeenKeys;
+  if (first >= quantized_keys(sequence).end) return;
+  const int key = first + static_cast<int>(threadIdx.x % kSeenKeys);
+  bool seen = !p.key_lists.indices.data || is_listed(p, sequence, job.head, first);
+  if (seen && p.mask.data) {
+    const auto by = [&](auto mask) {
+      return is_unmasked<decltype(mask)>(p, sequence, job.head, key);
+    };
+    const int32_t dtype = p.mask.dtype;
+    seen = dtype == kBool  ? by(true)
+           : dtype == kF32 ? by(0.0f)
+           : dtype == kF16 ? by(f16{})
+                           : by(bf16{});
+  }
+  if (threadIdx.x < kSeenKeys) write<uint8_t>(at(z.seen, job.batch, job.head, key), seen);
+}
 
 // Part i of a head takes tiles i, i + kMaxStatisticsParts and so on. Row 0 of the grid sums K, and
 // row 1, if there is one, finds V's maxima.
 extern "C" __global__ void __launch_bounds__(kQuantizeThreads)
     kv_statistics(const __grid_constant__ Params p, const __grid_constant__ Quantized z) {
   __shared__ alignas(16) float partial[kWarps][kByteTile];
+  __shared__ int counts[kWarps];
   const bool maxima = blockIdx.y == 1;
   const Job job(blockIdx.x, p.kv_heads, z.parts);
   await_earlier_kernels();
@@ -333,10 +422,13 @@ extern "C" __global__ void __launch_bounds__(kQuantizeThreads)
   const Interval copied = quantized_keys(sequence);
 
   Channels total = {};
+  int count = 0;
   for (int tile = job.item; tile < ceil_div(copied.end, kByteTile); tile += kMaxStatisticsParts) {
     const int key = tile * kByteTile + tile_row();
+    const bool seen = is_seen(z, sequence, job.head, key);
+    count += seen && MmaLanes::quad() == 0;
     Channels x;
-    (maxima ? values(p) : keys(p)).load(x, copied.contains(key), sequence.kv_batch, job.head, key);
+    (maxima ? values(p) : keys(p)).load(x, slot_of(p, sequence, key, seen), job.head);
 #pragma unroll
     for (int i = 0; i < kOwnChannels; ++i) total[i] = combine(maxima, total[i], x[i]);
   }
@@ -354,8 +446,14 @@ extern "C" __global__ void __launch_bounds__(kQuantizeThreads)
     }
   }
   write(&partial[warp_id()][channel(first)], float4{total[0], total[1], total[2], total[3]});
+  count = __reduce_add_sync(kAllLanes, count);
+  if (lane_id() == 0) counts[warp_id()] = count;
   __syncthreads();
   if (threadIdx.x >= kByteTile) return;
+  if (z.seen.data && !maxima && warp_id() == 0) {
+    count = __reduce_add_sync(kAllLanes, lane_id() < kWarps ? counts[lane_id()] : 0);
+    if (lane_id() == 0) write(at(z.counts, job.batch, job.head, job.item), count);
+  }
   float result = 0.0f;
   for (const auto& warp : partial) result = combine(maxima, result, warp[threadIdx.x]);
   const int part = (maxima ? z.parts : 0) + job.item;

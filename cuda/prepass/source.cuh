@@ -60,6 +60,10 @@ struct Source {
       x[i] = channel(i) < columns ? (x[i] - zero) * factor : 0.0f;
   }
 
+  SDPA_INLINE void load(Channels& x, Slot slot, int head) const {
+    load(x, slot.exists(), slot.block, head, slot.row);
+  }
+
  private:
   static __device__ __noinline__ float load_one(const char* address, int32_t dtype) {
     return read_float(address, dtype);
@@ -89,6 +93,13 @@ struct Source {
 SDPA_INLINE Source queries(const Params& p) {
   return {p.q, p.q_scale, p.q_zero, p.key_dim, p.heads_per_q_scale};
 }
+
+// Where K and V hold a key of the sequence. There is no such slot unless it is `wanted`.
+SDPA_INLINE Slot slot_of(const Params& p, const Sequence& sequence, int key, bool wanted) {
+  if (!wanted) return {-1, 0};
+  return locate(p.page_table, p.page_size, p.pool_pages, sequence.kv_batch, key);
+}
+
 SDPA_INLINE Source keys(const Params& p) { return {p.k, p.k_scale, p.k_zero, p.key_dim, 1}; }
 SDPA_INLINE Source values(const Params& p) { return {p.v, p.v_scale, p.v_zero, p.value_dim, 1}; }
 

@@ -8,6 +8,7 @@
 #include "epilogue.cuh"
 #include "nonfinite_values.cuh"
 #include "prepass/source.cuh"
+#include "producer.cuh"
 #include "products.cuh"
 #include "score_modifiers.cuh"
 #include "tile_scheduler.cuh"
@@ -158,12 +159,12 @@ SDPA_INLINE void load_as_bf16(const Call& call, Shared<Config>& shared, const Wo
     const int row = is_query ? line - 2 * Config::kKeys : line % Config::kKeys;
     const Row query(call.schedule, work, row);
     const int key = first_key + row;
+    const Sequence& sequence = work.sequence;
+    Slot slot = slot_of(p, sequence, key, !is_query && key >= 0 && key < sequence.keys);
+    if (is_query && query.exists) slot = {sequence.q_batch, sequence.first_row + query.query};
     Channels x;
     (is_query ? queries(p) : (is_key ? keys(p) : values(p)))
-        .load(x, is_query ? query.exists : key >= 0 && key < work.sequence.keys,
-              is_query ? work.sequence.q_batch : work.sequence.kv_batch,
-              is_query ? query.head : work.kv_head,
-              is_query ? work.sequence.first_row + query.query : key);
+        .load(x, slot, is_query ? query.head : work.kv_head);
 #pragma unroll
     for (int i = 0; i < kOwnChannels; i += 8) {
       const int chunk = channel(i) / 8;
@@ -188,18 +189,18 @@ SDPA_INLINE void unquantized_pass(const Call& call, Shared<Config>& shared, int 
   for (; index != shared.queue.kEnd; index = shared.queue.after(call.schedule, index)) {
     sync_consumers<Config::kConsumers>();
     if (warp_id() == 0) {
-      const WorkTile next = work_tile_at<Config::kKeys>(call, index);
+      const WorkTile next = work_tile_at<Config::kKeys, true>(call, index);
       if (elect_one()) work = next;
     }
     sync_consumers<Config::kConsumers>();
     CarefulWorkTile<Config> tile(call, shared, work, long_rows);
-#pragma unroll 1
-    for (int i = 0; i < work.tiles; ++i) {
-      const auto metadata = TileMetadata::of<Config::kKeys>(work, i, i + 1 == work.tiles);
-      load_as_bf16(call, shared, work, metadata.first_key, i == 0);
-      if (i == 0) tile.rescale_queries();
+    bool first = true;
+    for_each_tile_of_copies<Config::kKeys>(call, work, [&](const TileMetadata& metadata) {
+      load_as_bf16(call, shared, work, metadata.first_key, first);
+      if (first) tile.rescale_queries();
+      first = false;
       tile.add(modifier, metadata, group, 0);
-    }
+    });
     tile.finish(modifier);
   }
 }

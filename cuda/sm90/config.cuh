@@ -36,6 +36,7 @@ struct Config {
   static constexpr bool kPaged = kMaskBits || kGeneral;  // it has the PagedProducer
   static constexpr bool kLoadsRows = kMaskBits && kKeyColumns == kValueColumns;
   static constexpr bool kQuantized = kKeyBytes == 1;
+  static constexpr bool kOnCopies = kQuantized;  // an 8-bit kernel, or its careful pass
   static constexpr bool kFp8Values = kValueBytes == 1;
   static constexpr bool kAnyOutputType = kQuantized || kWidens;  // else the output has Value's type
   static constexpr bool kCareful = false;
@@ -102,6 +103,7 @@ struct CarefulConfig
           Config<bf16, bf16, kByteTile, kByteTile, Kernel::kRows, Kernel::kKeys, kBaseFamily>,
           Kernel> {
   static constexpr bool kAnyOutputType = Kernel::kAnyOutputType;
+  static constexpr bool kOnCopies = Kernel::kOnCopies;
   static constexpr bool kCareful = true;
   // bf16 has the range of f32, so its products can overflow where the result would not.
   static constexpr bool kRescalesQueries = !std::is_same_v<typename Kernel::Key, f16>;

@@ -2,6 +2,7 @@
 // and loads Q and K. V has its own warp, so that neither pipeline waits for the other.
 #pragma once
 
+#include "non_empty_tiles.cuh"
 #include "prepass/quality.cuh"
 #include "shared_storage.cuh"
 #include "tile_scheduler.cuh"
@@ -32,15 +33,32 @@ SDPA_INLINE void for_each_kv_tile(Shared<Config>& shared, Visit visit) {
   });
 }
 
+// Calls visit(metadata) for each KV tile of an 8-bit kernel's work tile that the mask or the key
+// list leaves. A listed block is whole tiles. Called by a whole warp.
+template <int kKeys, class Visit>
+SDPA_INLINE void for_each_tile_of_copies(const Call& call, const WorkTile& work, Visit visit) {
+  NonEmptyTiles<kKeys> tiles;
+  KvTile<kKeys> tile;
+#pragma unroll 1
+  do {
+    tile = tiles.next(call, work);
+    visit(TileMetadata{tile.first_key, tile.flags});
+    __syncwarp();
+  } while (!tile.last());
+}
+
 // The loop of the warp that queues a work tile for the careful pass if keys that its rows cannot
 // see have spoilt its 8-bit copies.
 template <class Config>
 SDPA_INLINE void check_copies(const Call& call, Shared<Config>& shared) {
   for_each_work_tile(shared, [&](uint32_t count) {
     const WorkTile& work = shared.work(count);
-    if (!call.params.has_left && !call.params.has_right) return;
-    if (!copies_suffice(call.params, call.quantized, work.sequence, work.kv_head, work.first_query,
-                        work.last_query(call.schedule))) {
+    const Params& p = call.params;
+    if (p.page_size == 0 && !hides_copied_keys(p, work.sequence)) return;
+    const Interval heads = {work.first_head, work.first_head + call.schedule.pack};
+    if (!copies_suffice(p, call.quantized, call.schedule.mask_blocks,
+                        {work.sequence, work.kv_head, heads, work.first_query,
+                         work.last_query(call.schedule)})) {
       shared.queue.push(call.schedule, count);
     }
     __syncwarp();
@@ -74,7 +92,7 @@ class Producer {
     unsigned index = careful ? shared_.queue.first() : blockIdx.x;
 #pragma unroll 1
     while (index < schedule.work_tiles) {
-      const WorkTile work = work_tile_at<kKeys>(call_, index);
+      const WorkTile work = work_tile_at<kKeys, Config::kQuantized>(call_, index);
       await_earlier_kernels();
       if (work.tiles > 0) load_work_tile(work, index, count++);
       index = careful ? shared_.queue.after(schedule, index) : next_index(schedule);
@@ -87,8 +105,9 @@ class Producer {
   }
 
   SDPA_INLINE void load_values() {
-    for_each_kv_tile(shared_, [&](const WorkTile& work, const TileIterator&, int tile) {
-      copy_tile<true>(work, {work.first_key<kKeys>(tile)});
+    for_each_work_tile(shared_, [&](uint32_t count) {
+      const WorkTile work = shared_.work(count);
+      for_each_tile(work, [&](const TileMetadata& metadata) { copy_tile<true>(work, metadata); });
     });
   }
 
@@ -117,13 +136,25 @@ class Producer {
     // If wgmma reads Q from shared memory, Q's stage stays busy for longer than K's.
     const bool queries_first = Config::kQueryInRegisters || count == 0;
     if (queries_first) copy_queries(call_, shared_, work, count);
-#pragma unroll 1
-    for (int tile = 0; tile < work.tiles; ++tile) {
-      copy_tile<false>(work, describe(work, tile, tile + 1 == work.tiles));
-      if (tile > 0) continue;
+    int visited = 0;
+    for_each_tile(work, [&](TileMetadata metadata) {
+      describe(metadata, work, ++visited);
+      copy_tile<false>(work, metadata);
+      if (visited > 1) return;
       if (!queries_first) copy_queries(call_, shared_, work, count);
       // Announced only now, so that V's copies do not get ahead of the first Q and K.
       announce();
+    });
+  }
+
+  template <class Visit>
+  SDPA_INLINE void for_each_tile(const WorkTile& work, Visit visit) const {
+    if constexpr (Config::kQuantized) {
+      for_each_tile_of_copies<kKeys>(call_, work, visit);
+    } else {
+#pragma unroll 1
+      for (int tile = 0; tile < work.tiles; ++tile)
+        visit(TileMetadata::of<kKeys>(work, tile, tile + 1 == work.tiles));
     }
   }
 
@@ -132,16 +163,15 @@ class Producer {
                               : work.sequence.kv_batch;
   }
 
-  SDPA_INLINE TileMetadata describe(const WorkTile& work, int tile, bool last) const {
-    TileMetadata metadata = TileMetadata::of<kKeys>(work, tile, last);
-    if (Config::kFp8Values && tile % kTilesPerPromotion == kTilesPerPromotion - 1 && !last)
+  // Adds what the 8-bit modes need, for the work tile's `visited`-th KV tile.
+  SDPA_INLINE void describe(TileMetadata& metadata, const WorkTile& work, int visited) const {
+    if (Config::kFp8Values && visited % kTilesPerPromotion == 0 && !metadata.last())
       metadata.flags |= TileMetadata::kPromote;
     if (Config::kQuantized && metadata.first_key >= 0) {
       const View& scales = call_.quantized.k_scales;
       metadata.scale =
           read<float>(at(scales, kv_batch(work), work.kv_head, metadata.first_key / kKeys));
     }
-    return metadata;
   }
 
   template <bool kValues>

@@ -5,6 +5,7 @@
 #include "common/fragment.cuh"
 #include "common/tanh.cuh"
 #include "f16_queries.cuh"
+#include "prepass/source.cuh"
 #include "shared_storage.cuh"
 #include "softmax.cuh"
 
@@ -181,16 +182,16 @@ SDPA_INLINE uint32_t mask_word(const Call& call, const WorkTile& work, Row row, 
 }
 
 // Hides the keys that are on no page, and if `masked` those that a bool mask hides. Each lane of a
-// quad looks up 32 keys.
-template <int N>
+// quad looks up 32 keys, and has their bits in `missing`.
+template <class Scores, int N>
 SDPA_INLINE void hide_by_bits(float (&scores)[N], const Call& call, const WorkTile& work,
-                              int first_key, const TileLayout& layout, bool masked) {
+                              int first_key, uint32_t missing, bool masked) {
   int row = first_row();
   asm volatile("" : "+r"(row));  // or the rows' addresses would be kept in registers
   uint32_t hidden[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    hidden[half] = layout.missing[MmaLanes::quad()];
+    hidden[half] = missing;
     if (masked) {
       hidden[half] |= ~mask_word(call, work, {call.schedule, work, row + 8 * half},
                                  first_key + 32 * MmaLanes::quad());
@@ -204,9 +205,22 @@ SDPA_INLINE void hide_by_bits(float (&scores)[N], const Call& call, const WorkTi
     const uint32_t bits[2] = {own(0), own(1)};
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      if (bits[half_of(i)] >> column_of(i) & 1) scores[first + i] = -INFINITY;
+      if (bits[half_of(i)] >> column_of(i) & 1) scores[first + i] = Scores::hidden();
     }
   }
+}
+
+// Looks up hide_by_bits()'s `missing` in the page table.
+SDPA_INLINE uint32_t find_missing(const Params& p, const Sequence& sequence, int first_key) {
+  uint32_t missing = 0;
+#pragma unroll 1
+  for (int quad = 0; quad < (p.page_size > 0 ? 4 : 0); ++quad) {
+    const int key = first_key + 32 * quad + lane_id();
+    const Slot slot = slot_of(p, sequence, key, key >= 0 && key < sequence.keys);
+    const uint32_t word = __ballot_sync(kAllLanes, !slot.exists());
+    if (quad == MmaLanes::quad()) missing = word;
+  }
+  return missing;
 }
 
 // Hides what causality, the window or the length hides. `gap` is that of KvTile.
@@ -281,10 +295,20 @@ class ScoreModifier {
   SDPA_INLINE Scale apply(Scores& scores, const WorkTile& work, const TileMetadata& metadata,
                           uint32_t step) {
     const Scale scale = make_logits(scores, metadata, step);
+    if constexpr (Config::kOnCopies) {
+      // Rows that meet a missing page come to the careful pass.
+      const bool masked = metadata.flags & TileMetadata::kMasked;
+      if (SDPA_RARELY(masked || Config::kCareful)) {
+        const uint32_t missing =
+            Config::kCareful ? find_missing(call_.params, work.sequence, metadata.first_key) : 0;
+        hide_by_bits<ScoresOf<Config>>(scores, call_, work, metadata.first_key, missing, masked);
+      }
+    }
     if constexpr (Config::kPaged) {
       const bool masked = Config::kMaskBits && metadata.flags & TileMetadata::kMasked;
       if (SDPA_RARELY(masked || metadata.misses_keys()))
-        hide_by_bits(scores, call_, work, metadata.first_key, shared_.layout_of(step), masked);
+        hide_by_bits<FloatScores>(scores, call_, work, metadata.first_key,
+                                  shared_.layout_of(step).missing[MmaLanes::quad()], masked);
     }
     if (!Config::kGather && metadata.has_edge()) {
       int gap = 0;

@@ -174,8 +174,9 @@ impl Plan {
             let (params, features) = (copied.as_ref().unwrap_or(params), self.features[0]);
             let demand = Demand { phase: Phase::Prefill, precision, features, params, device };
             if !self.choose_prefill(&demand, invariant)? && !exact {
-                // Key lists that no 8-bit family takes stay exact, which is within the mode's bound.
-                if !params.has_key_lists() || !demand.has_kernels() {
+                // A mask or key lists that the 8-bit families decline stay exact, which is within
+                // the mode's bound.
+                if !demand.is_supported() {
                     return Err(demand.refusal());
                 }
                 self.choose_prefill(&Demand { precision: Precision::Exact, ..demand }, invariant)?;
@@ -383,6 +384,7 @@ impl Launches for Plan {
 fn split_kv_pays(params: &Params, keys: usize, device: &Device) -> bool {
     // A prefill tile's time for each key, and what a split call takes longer to start and combine.
     let (tile_time, combine_time) = match params.out.dtype {
+        F32 if params.k.dtype == F32 => (3.0, 600.0),
         F32 => (6.0, 600.0),
         dtype if device.has_sm90_kernels && params.k.dtype == dtype => (1.2, 1000.0),
         _ => (3.0, 1000.0),

@@ -2,10 +2,10 @@
 
 use super::declaration::Type;
 use super::params::{
-    BF16, BYTE_TILE, FP8, MAX_STATISTICS_PARTS, Params, QUANTIZE_THREADS, Quantized,
+    BF16, BYTE_TILE, FP8, MAX_STATISTICS_PARTS, Params, QUANTIZE_THREADS, Quantized, SEEN_KEYS,
     TILE_QUALITY_BYTES, View,
 };
-use super::runtime::compiled::{Function, KV_STATISTICS, QUANTIZE};
+use super::runtime::compiled::{Function, KV_STATISTICS, MARK_SEEN_KEYS, QUANTIZE};
 use super::runtime::launch::{Queue, Shape, arg};
 use super::runtime::scratch::{Needs, Scratch};
 use crate::error::Result;
@@ -15,6 +15,8 @@ const TILE: usize = BYTE_TILE as usize;
 pub struct Quantizer {
     /// Its views hold offsets into the scratch in place of addresses.
     copies: Quantized,
+    /// The pass that finds the keys that no row sees, under a mask or key lists.
+    marks: Option<Shape>,
     /// The pass that finds K's mean and V's maxima, if either is needed.
     statistics: Option<Shape>,
     quantize: Shape,
@@ -22,7 +24,8 @@ pub struct Quantizer {
 
 impl Quantizer {
     /// For products in the types `qk` and `pv`. With `may_borrow_v` the attention kernel can read V
-    /// where it is. `None` if the grid would be too large.
+    /// where it is. `None` if the grid would be too large, or the key lists' blocks are no multiples of
+    /// half a tile.
     pub fn plan(
         params: &Params,
         qk: Type,
@@ -31,13 +34,22 @@ impl Quantizer {
         needs: &mut Needs,
     ) -> Option<Self> {
         let (key_type, value_type) = (qk.code(), pv.code());
+        let (mask, lists) = (params.mask, params.key_lists);
+        let hides = mask.is_present() || lists.indices.is_present();
+        if lists.indices.is_present() && lists.keys % SEEN_KEYS != 0 {
+            return None;
+        }
+        let paged = params.page_size > 0;
+        let one_per_head = |scales: View| scales.row == 0 && (!paged || scales.batch == 0);
         // Rounding again what is already rounded would only add error.
         let keeps_qk = [params.q, params.k].iter().all(|view| view.dtype == key_type)
             && !params.q_zero.is_present()
             && !params.k_zero.is_present()
-            && params.k_scale.row == 0;
-        let keeps_v = params.v.dtype == FP8 && params.v_scale.row == 0;
-        let borrows_v = may_borrow_v && params.v.dtype == BF16 && value_type == BF16;
+            && one_per_head(params.k_scale);
+        let keeps_v = params.v.dtype == FP8 && one_per_head(params.v_scale);
+        // Only a copy has zeros for the keys that no row sees.
+        let borrows_v =
+            may_borrow_v && !hides && !paged && params.v.dtype == BF16 && value_type == BF16;
 
         let (batch, kv_heads) = (params.batch as usize, params.kv_heads as usize);
         let (query_batches, heads) = (params.query_batches(), kv_heads * params.group as usize);
@@ -83,7 +95,18 @@ impl Quantizer {
             keeps_qk: keeps_qk.into(),
             keeps_v: keeps_v.into(),
             borrows_v: borrows_v.into(),
+            ..Quantized::default()
         };
+        let mut marks = None;
+        if hides {
+            let heads = if mask.head == 0 && lists.indices.head == 0 { 1 } else { kv_heads };
+            let blocks = keys.div_ceil(SEEN_KEYS as usize);
+            let scans_rows = mask.row != 0;
+            let threads = if scans_rows { 1024 } else { 128 };
+            marks = Some(Shape::new(batch * heads * blocks, threads, 0).ok()?);
+            copies.seen = needs.reserve_rows([batch, heads, blocks * SEEN_KEYS as usize], 1);
+            copies.counts = needs.reserve_rows(of_heads(parts), size_of::<i32>());
+        }
         if packed {
             let Quantized { k, v, k_scales, quality, .. } = &mut copies;
             (k.batch, v.batch) = (TILE as i64 * k.row, TILE as i64 * v.row);
@@ -91,13 +114,23 @@ impl Quantizer {
         }
         Some(Self {
             copies,
+            marks,
             statistics: (!keeps_qk || needs_v_maxima).then_some(statistics),
             quantize,
         })
     }
 
     pub fn kernels(&self) -> impl Iterator<Item = Function> {
-        self.statistics.map(|_| KV_STATISTICS).into_iter().chain([QUANTIZE])
+        self.passes().map(|(kernel, _)| kernel)
+    }
+
+    fn passes(&self) -> impl Iterator<Item = (Function, Shape)> {
+        let passes = [
+            (MARK_SEEN_KEYS, self.marks),
+            (KV_STATISTICS, self.statistics),
+            (QUANTIZE, Some(self.quantize)),
+        ];
+        passes.into_iter().filter_map(|(kernel, shape)| Some((kernel, shape?)))
     }
 
     pub fn copies(&self, scratch: Scratch) -> Quantized {
@@ -107,14 +140,17 @@ impl Quantizer {
         for view in [q, k, v, q_metadata, k_scales, quality, v_scales, statistics] {
             *view = scratch.place(*view);
         }
+        if self.marks.is_some() {
+            (copies.seen, copies.counts) =
+                (scratch.place(copies.seen), scratch.place(copies.counts));
+        }
         copies
     }
 
     /// # Safety
     /// This plan was made for `params`, and `copies` lie in scratch that meets its needs.
     pub unsafe fn launch(&self, params: &Params, copies: &Quantized, queue: &Queue) -> Result<()> {
-        let passes = self.statistics.into_iter().chain([self.quantize]);
-        self.kernels().zip(passes).try_for_each(|(kernel, shape)| {
+        self.passes().try_for_each(|(kernel, shape)| {
             // SAFETY: the caller's promise.
             unsafe { queue.launch(kernel, shape, &[arg(params), arg(copies)]) }
         })

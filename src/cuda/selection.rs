@@ -64,6 +64,12 @@ impl Demand<'_> {
         Ok(false)
     }
 
+    /// Whether some family declares every feature, and has a tile for the head sizes.
+    pub fn is_supported(&self) -> bool {
+        let supports = |family: &Family| self.features.is_within(family.supports);
+        self.variants(supports).any(|variant| variant.kernels_for(self.params).next().is_some())
+    }
+
     /// Whether the device has any kernel for the types and the precision.
     pub fn has_kernels(&self) -> bool {
         self.variants(|_| true).next().is_some()

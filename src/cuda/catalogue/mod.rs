@@ -46,7 +46,11 @@ const ANY_INPUTS: Features = Features::NONE
     .with(&[QuantizedQueries, QuantizedCache, ZeroPoints])
     .with(&[UnalignedInputs, BroadcastInputs]);
 
-/// The 8-bit precisions read copies that a pre-pass makes, with the scale already in Q's.
-const ON_COPIES: Features = COMMON.union(ANY_SCALE).union(ANY_INPUTS).with(&[BatchInvariant]);
+/// The 8-bit precisions read dense copies that a pre-pass makes, with the scale already in Q's.
+const ON_COPIES: Features = COMMON
+    .union(ANY_SCALE)
+    .union(ANY_INPUTS)
+    .with(&[Pages, PagesNotBy16, PagesNotBy8, KeyLists, BatchInvariant])
+    .with(&[Mask, PerRowMask, UnalignedMask]);
 
 const HALVES: &[Types] = &[Float(F16), Float(Bf16)];

@@ -32,6 +32,10 @@ impl Prefill {
         let Some((rows, shared_bytes)) = block(&kernel, params, device) else { return Ok(None) };
         let mut quantizer = None;
         if let Types::Quantized { qk, pv } = kernel.types {
+            // What the Hopper 8-bit kernels decline is faster on the exact ones there.
+            if device.has_sm90_kernels {
+                return Ok(None);
+            }
             let Some(plan) = Quantizer::plan(params, qk, pv, false, needs) else { return Ok(None) };
             quantizer = Some(plan);
         }

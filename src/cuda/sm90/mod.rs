@@ -54,8 +54,9 @@ impl Prefill {
         if !(1..=MAX_COUNT).contains(&params.keys) {
             return None;
         }
-        let reads_mask_bits =
-            params.mask.is_present() && matches!(family, Sm90Family::Paged | Sm90Family::Widening);
+        let on_copies = matches!(variant.types, Types::Quantized { .. });
+        let reads_mask_bits = params.mask.is_present()
+            && (on_copies || matches!(family, Sm90Family::Paged | Sm90Family::Widening));
         let lists = &params.key_lists;
         if reads_mask_bits && (params.mask.dtype != BOOL || params.has_key_lists()) {
             return None;
@@ -69,16 +70,21 @@ impl Prefill {
             group => group,
         };
         // The base family leaves a call that is better split to the paged one.
-        let splits = !matches!(family, Sm90Family::KeyBias | Sm90Family::Gather)
-            && !matches!(variant.types, Types::Quantized { .. });
+        let splits = !matches!(family, Sm90Family::KeyBias | Sm90Family::Gather) && !on_copies;
         let choice = Choice::new(variant, params, Limits { packable, splits, invariant }, device)?;
         if family == Sm90Family::Base && choice.partition_blocks.is_some() {
             return None;
         }
         let (function, tile) = (choice.kernel.function, choice.kernel.tile);
+        // Where a list's rows leave more of a tile empty, the 16-bit kernels are faster.
+        let fills_tile = 8 * choice.block_tokens * choice.pack >= 7 * tile.rows;
+        if on_copies && params.has_key_lists() && !fills_tile && params.q.element_size() > 1 {
+            return None;
+        }
         let mut schedule = Schedule::new(params, family, choice, device)?;
         let listed = lists.places as usize * lists.keys as usize;
-        if !(lists.keys as usize).is_multiple_of(tile.keys / 2)
+        // A tile of the 8-bit copies has one scale, so its halves cannot come from two blocks.
+        if !(lists.keys as usize).is_multiple_of(if on_copies { tile.keys } else { tile.keys / 2 })
             || listed > MAX_COUNT as usize
             || (schedule.loads_rows != 0
                 && (tile.key_dim != tile.value_dim || !can_load_rows(params)))

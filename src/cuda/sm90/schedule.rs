@@ -2,7 +2,7 @@
 
 use super::tile_choice::{Choice, block_keys};
 use super::tma::ALIGNMENT;
-use crate::cuda::declaration::{Sm90Family, WARPGROUP_ROWS};
+use crate::cuda::declaration::{Sm90Family, Types, WARPGROUP_ROWS};
 use crate::cuda::params::{Params, Schedule, SplitKv, SplitRecord, View};
 use crate::cuda::runtime::device::Device;
 use crate::cuda::runtime::scratch::{Needs, Scratch};
@@ -35,12 +35,14 @@ impl Schedule {
         };
         let section_units = (cached.max(1) * (params.group / pack) as usize).min(units);
 
-        let loads_rows = params.page_size % 8 != 0;
+        // The 8-bit copies are dense, and padded to whole tiles.
+        let on_copies = matches!(choice.kernel.types, Types::Quantized { .. });
+        let loads_rows = params.page_size % 8 != 0 && !on_copies;
         // An aligned tile can overhang the valid length, which only a copy in pieces can check.
         let has_lists = params.has_key_lists();
         let has_lengths = params.kv_lens.is_present() || params.k_offsets.is_present();
         let piece_keys = match params.page_size {
-            _ if loads_rows => 0,
+            _ if loads_rows || on_copies => 0,
             0 if (masked || has_lists) && has_lengths => MAX_PIECE,
             0 if !(params.key_lists.keys as usize).is_multiple_of(choice.kernel.tile.keys) => {
                 MAX_PIECE
