@@ -84,8 +84,14 @@ class CarefulWorkTile {
     for (int half = 0; half < 2; ++half) {
       const Row row(call_.schedule, work_, first_row() + 8 * half);
       if (!row.exists || (half == 0 ? is_nan[0] : is_nan[1])) continue;
-      nonfinite_.restore(half, output_row<Config>(call_, work_, row, half),
-                         is_split<Config>(work_) ? kF32 : p.out.dtype);
+      nonfinite_.restore(half, [&](int column, float value) {
+        if (is_split<Config>(work_)) {
+          partial_element(call_.schedule.split, work_.slot, first_row() + 8 * half, column) = value;
+        } else {
+          write_float(row.in(p.out, work_) + column * element_size(p.out.dtype), p.out.dtype,
+                      value);
+        }
+      });
     }
     __syncwarp();
   }

@@ -1,7 +1,7 @@
 // Split-KV's combine for the Hopper kernels: joins the parts of each split work tile, always in the
 // same order. There is a thread block for each part, and it finishes its share of the rows.
 #include "common/softmax.cuh"
-#include "params.h"
+#include "partial_rows.cuh"
 
 namespace sdpa {
 namespace {
@@ -54,7 +54,7 @@ SDPA_INLINE uint2 round_to(float4 x, float factor) {
   return {pack<T>(within(x.x), within(x.y)), pack<T>(within(x.z), within(x.w))};
 }
 
-// A thread block's share of a work tile's rows. A piece is four columns.
+// A thread block's share of a work tile's rows.
 class Combiner {
  public:
   SDPA_INLINE Combiner(const Params& p, const Schedule& schedule, const SplitRecord& record)
@@ -69,13 +69,13 @@ class Combiner {
     const int step = kCombineThreads / 32 * record_.parts;
     for (int first = record_.part + warp_id() * record_.parts; first < record_.rows;
          first += kRows * step) {
-      for (int column = 4 * lane_id(); column < p_.value_dim; column += 128) {
+      for (int piece = lane_id(); piece < schedule_.split.row_pieces; piece += 32) {
         Part parts[kRows][kParts];
 #pragma unroll
         for (int i = 0; i < kRows * kParts; ++i)
-          parts[i / kParts][i % kParts] = load(i % kParts, first + i / kParts * step, column);
+          parts[i / kParts][i % kParts] = load(i % kParts, first + i / kParts * step, piece);
 #pragma unroll
-        for (int i = 0; i < kRows; ++i) store(Part::mean(parts[i]), first + i * step, column);
+        for (int i = 0; i < kRows; ++i) store(Part::mean(parts[i]), first + i * step, piece);
       }
     }
   }
@@ -85,54 +85,54 @@ class Combiner {
   SDPA_INLINE void of_many_parts() const {
     const int log_sharers = min(32 - __clz((record_.parts - 1) / kAtOnce), 3);
     const int warp_pieces = 32 >> log_sharers;
-    const int log_row_pieces = 32 - __clz(p_.value_dim / 4 - 1);
-    const auto row_of = [&](int piece) {
-      return record_.part + (piece >> log_row_pieces) * record_.parts;
+    const int log_row_pieces = 32 - __clz(schedule_.split.row_pieces - 1);
+    const auto row_of = [&](int index) {
+      return record_.part + (index >> log_row_pieces) * record_.parts;
     };
     for (int first = warp_id() * warp_pieces; row_of(first) < record_.rows;
          first += kCombineThreads >> log_sharers) {
-      const int piece = first + (lane_id() & (warp_pieces - 1));
-      const int column = (piece & ((1 << log_row_pieces) - 1)) * 4;
-      const int row = column < p_.value_dim ? row_of(piece) : record_.rows;
+      const int index = first + (lane_id() & (warp_pieces - 1));
+      const int piece = index & ((1 << log_row_pieces) - 1);
+      const int row = piece < schedule_.split.row_pieces ? row_of(index) : record_.rows;
       const int sharer = lane_id() >> (5 - log_sharers);
       Part total;
       for (int base = sharer; base < record_.parts; base += kAtOnce << log_sharers) {
         Part parts[kAtOnce + 1] = {total};
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i)
-          parts[i + 1] = load(base + (i << log_sharers), row, column);
+          parts[i + 1] = load(base + (i << log_sharers), row, piece);
         total = Part::mean(parts);
       }
       for (int distance = warp_pieces; distance < 32; distance *= 2)
         total = Part::mean<2>({total, total.of_lane_xor(distance)});
-      if (sharer == 0) store(total, row, column);
+      if (sharer == 0) store(total, row, piece);
     }
   }
 
  private:
   // A part or a row that does not exist is empty.
-  SDPA_INLINE Part load(int part, int row, int column) const {
+  SDPA_INLINE Part load(int part, int row, int piece) const {
     const SplitKv& split = schedule_.split;
     const unsigned slot = first_slot_ + 2 * part * split.partition_blocks + (part == 0);
-    const unsigned line = slot * static_cast<unsigned>(split.states.batch / sizeof(float2)) + row;
     const bool exists = part < record_.parts && row < record_.rows;
-    const auto* states = reinterpret_cast<const float2*>(split.states.data);
-    const auto* partials = reinterpret_cast<const float4*>(split.partials.data);
-    const float2 state = exists ? states[line] : float2{-INFINITY, 0.0f};
-    return {{state.x, state.y}, exists ? partials[(line * p_.value_dim + column) / 4] : float4{}};
+    const float2 state = exists ? partial_state(split, slot, row) : float2{-INFINITY, 0.0f};
+    return {{state.x, state.y}, exists ? partial_piece(split, slot, row, piece) : float4{}};
   }
 
-  SDPA_INLINE void store(Part total, int row, int column) const {
+  SDPA_INLINE void store(Part total, int row, int piece) const {
     if (row >= record_.rows) return;
     const int in_block = row * schedule_.pack_inverse >> 16;
     const int token = record_.first_token + in_block;
     const int head = record_.first_head + row - in_block * schedule_.pack;
     const float sum = total.state.sum;
     const float factor = SDPA_RARELY(p_.sinks.data) ? sum * total.state.finish(p_, head) : 1.0f;
-    write(at(p_.out, record_.batch, head, token) + column * 2,
-          p_.out.dtype == kF16 ? round_to<f16>(total.out, factor)
-                               : round_to<bf16>(total.out, factor));
-    if (p_.lse.data && column == 0)
+    const uint2 pairs =
+        p_.out.dtype == kF16 ? round_to<f16>(total.out, factor) : round_to<bf16>(total.out, factor);
+    const int column = first_column_of(piece);
+    char* const to = at(p_.out, record_.batch, head, token) + column * 2;
+    write(to, pairs.x);
+    if (column + 8 < p_.value_dim) write(to + 16, pairs.y);
+    if (p_.lse.data && piece == 0)
       write(at(p_.lse, record_.batch, head, token), total.state.log_sum_exp());
   }
 

@@ -2,6 +2,7 @@
 // finds the rows that the mainloop may have got wrong.
 #pragma once
 
+#include "partial_rows.cuh"
 #include "score_modifiers.cuh"
 
 namespace sdpa::hopper {
@@ -101,12 +102,20 @@ SDPA_INLINE bool is_split(const WorkTile& work) {
   return Config::kPaged && work.slot >= 0;
 }
 
-// Where one of the lane's two rows goes: to `out`, or in f32 to the combine.
-template <class Config>
-SDPA_INLINE char* output_row(const Call& call, const WorkTile& work, const Row& row, int half) {
-  return is_split<Config>(work)
-             ? at(call.schedule.split.partials, work.slot, 0, first_row() + 8 * half)
-             : row.in(call.params.out, work);
+// As write_row(), for the combine.
+template <int N>
+SDPA_INLINE bool write_partial_row(const SplitKv& split, int slot, bool exists,
+                                   const float (&output)[N], int half, float factor) {
+  float4* const pieces = &partial_piece(split, slot, first_row() + 8 * half, MmaLanes::quad());
+  float zero = 0.0f;
+#pragma unroll
+  for (int i = 2 * half; i < N; i += 8) {
+    const float4 piece = {output[i] * factor, output[i + 1] * factor, output[i + 4] * factor,
+                          output[i + 5] * factor};
+    if (exists && i / 8 * 4 < split.row_pieces) pieces[i / 8 * 32] = piece;
+    zero = fmaf(piece.x, 0.0f, fmaf(piece.y, 0.0f, fmaf(piece.z, 0.0f, fmaf(piece.w, 0.0f, zero))));
+  }
+  return zero == 0.0f;
 }
 
 // Whether causality, the window and the length leave a row none of the work tile's keys.
@@ -154,8 +163,8 @@ SDPA_INLINE bool epilogue(const Call& call, const WorkTile& work, float (&output
   if (is_split<Config>(work)) {
     if (MmaLanes::quad() < 2) {
       const SoftmaxState state = lane_id() % 2 ? states[1] : states[0];
-      write(at(call.schedule.split.states, work.slot, 0, first_row() + lane_id() % 2 * 8),
-            float2{state.max, state.sum});
+      partial_state(call.schedule.split, work.slot, first_row() + lane_id() % 2 * 8) = {state.max,
+                                                                                        state.sum};
     }
   } else if (SDPA_RARELY(p.lse.data || p.sinks.data)) {
     // Even lanes finish the first row, and odd lanes the second.
@@ -181,14 +190,21 @@ SDPA_INLINE bool epilogue(const Call& call, const WorkTile& work, float (&output
       const Row& row = rows[half];
       // The branch also keeps the first row's stores ahead of the second's arithmetic.
       if (!__any_sync(kAllLanes, row.exists)) continue;
-      finite &= write_row<decltype(type), kSaturate>(output_row<Config>(call, work, row, half),
-                                                     row.exists ? p.value_dim : 0, output, half,
-                                                     factors[half] * unit) |
-                !row.exists;
+      finite &=
+          write_row<decltype(type), kSaturate>(row.in(p.out, work), row.exists ? p.value_dim : 0,
+                                               output, half, factors[half] * unit) |
+          !row.exists;
     }
   };
-  if (is_split<Config>(work) ||
-      (Config::kAnyOutputType && !Config::kWidens && p.out.dtype == kF32)) {
+  if (is_split<Config>(work)) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const bool exists = rows[half].exists;
+      finite &= write_partial_row(call.schedule.split, work.slot, exists, output, half,
+                                  factors[half] * unit) |
+                !exists;
+    }
+  } else if (Config::kAnyOutputType && !Config::kWidens && p.out.dtype == kF32) {
     write_rows(f32());
   } else if constexpr (!Config::kAnyOutputType) {
     write_rows(typename Config::Value());

@@ -82,8 +82,9 @@ class NonfiniteValues {
     }
   }
 
-  // Writes what one of the lane's rows has collected over its finished output.
-  SDPA_INLINE void restore(int half, char* row, int32_t dtype) const {
+  // Calls overwrite(column, value) for what one of the lane's rows has collected.
+  template <class Overwrite>
+  SDPA_INLINE void restore(int half, Overwrite overwrite) const {
     Masks masks = half == 0 ? seen_[0] : seen_[1];
 #pragma unroll 1
     for (int slab = 0; slab < kSlabs; ++slab) {
@@ -94,7 +95,7 @@ class NonfiniteValues {
         const int column = 64 * slab + bit % 16 * 8 + 2 * MmaLanes::quad() + bit / 16;
         const float value =
             (mask >> bit & 0x100 ? INFINITY : 0.0f) - (mask >> bit & 1 ? INFINITY : 0.0f);
-        write_float(row + column * element_size(dtype), dtype, value);
+        overwrite(column, value);
       }
 #pragma unroll
       for (int i = 1; i < kSlabs; ++i) masks.of_slab[i - 1] = masks.of_slab[i];

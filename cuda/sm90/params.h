@@ -27,8 +27,10 @@ struct SplitKv {
   int32_t packs;      // of heads in a group
   int32_t most_keys;  // that a work tile visits
   char* records;      // a SplitRecord for each slot
-  View partials;      // [slot, -, row]: the normalised output, in f32
-  View states;        // [slot, -, row]: a SoftmaxState
+  float* partials;    // each slot's normalised output: see partial_rows.cuh
+  float* states;
+  int32_t slot_rows;
+  int32_t row_pieces;
 };
 
 // How a call is cut into work tiles. A work tile is one block of query tokens of one unit, and a

@@ -46,6 +46,11 @@ struct StreamK {
       if (measuring && batch + 32 >= p.batch) {
         const int total = __shfl_sync(kAllLanes, end, 31);
         partition_tiles = max(ceil_div(total, s.split.partitions), kMinPartitionTiles);
+        // A cut costs more than a few tiles, so where rounds seem equal it is moved to their end.
+        const int round = __shfl_sync(kAllLanes, own.tiles, 0);
+        const int uncut = ceil_div(partition_tiles, round) * round;
+        if (total % round == 0 && uncut - partition_tiles <= min(partition_tiles / 8, kCutTiles))
+          partition_tiles = uncut;
         position = static_cast<int>(partition * partition_tiles);
         if (batch > 0) {
           batch = start = 0;
@@ -75,6 +80,7 @@ struct StreamK {
 
  private:
   static constexpr int kMinPartitionTiles = 2;
+  static constexpr int kCutTiles = 6;
 
   // A KV head's work tiles are taken `partition_blocks` at a time, in `rounds`. The line has
   // `tiles` for each round. That is an estimate, and a work tile's last part takes whatever it has

@@ -18,6 +18,8 @@ use crate::request::Precision;
 
 /// Up to this many rows for a KV head fit one tile of the decode kernels.
 const FEW_ROWS: i32 = 16;
+/// On up to this many keys in all, their quicker start makes up for a second tile.
+const FEW_KEYS: usize = 1 << 14;
 
 /// The launches of a call, once they are planned.
 pub trait Launches {
@@ -149,7 +151,11 @@ impl Plan {
         let few_queries = FEW_ROWS / params.group;
         self.decode_queries = if packed { few_queries } else { 0 };
         let splits = exact && !invariant && problem.dynamic_mask.is_none();
-        if splits && device.has_sm90_kernels && params.queries > few_queries {
+        let all_keys = keys.saturating_mul(params.batch as usize * params.kv_heads as usize);
+        let is_brief = params.most_rows() <= 2 * FEW_ROWS as usize
+            && all_keys <= FEW_KEYS
+            && !params.has_key_lists();
+        if splits && device.has_sm90_kernels && params.queries > few_queries && !is_brief {
             params.with_more_than(self.decode_queries);
             self.choose_hopper(problem, params, device)?;
         }

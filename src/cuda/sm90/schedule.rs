@@ -91,21 +91,25 @@ impl SplitKv {
     ) -> Self {
         let partitions = device.sm_count / partition_blocks;
         let slots = 2 * partitions * partition_blocks;
-        let rows = [slots, 1, choice.kernel.tile.rows];
+        let (slot_rows, row_pieces) =
+            (choice.kernel.tile.rows, (params.value_dim as usize).next_multiple_of(16) / 4);
         Self {
             partitions: partitions as i32,
             partition_blocks: partition_blocks as i32,
             packs: params.group / choice.pack as i32,
             most_keys: block_keys(params, params.most_keys(), choice.block_tokens).max(1) as i32,
             records: needs.reserve(slots * size_of::<SplitRecord>()),
-            partials: needs.reserve_rows(rows, params.value_dim as usize * size_of::<f32>()),
-            states: needs.reserve_rows(rows, 2 * size_of::<f32>()),
+            partials: needs.reserve(slots * slot_rows * row_pieces * size_of::<[f32; 4]>()),
+            states: needs.reserve(slots * slot_rows * size_of::<[f32; 2]>()),
+            slot_rows: slot_rows as i32,
+            row_pieces: row_pieces as i32,
         }
     }
 
     pub(super) fn placed(self, scratch: Scratch) -> Self {
-        let [partials, states] = [self.partials, self.states].map(|view| scratch.place(view));
-        Self { records: scratch.bytes + self.records, partials, states, ..self }
+        let [records, partials, states] =
+            [self.records, self.partials, self.states].map(|offset| scratch.bytes + offset);
+        Self { records, partials, states, ..self }
     }
 }
 

@@ -9,6 +9,8 @@ use crate::cuda::runtime::device::Device;
 const WORK_TILE_CYCLES: usize = 1000;
 /// What stream-K's scheduler and the combine add to a call.
 const SPLIT_CYCLES: usize = 6000;
+/// What they add for each row of a tile, which goes through scratch.
+const SPLIT_ROW_CYCLES: usize = 150;
 /// More heads in a block would gain nothing, unless there are too few queries to fill it.
 const MAX_PACK: usize = 16;
 /// With this many blocks on the same keys, memory is no longer the limit.
@@ -150,7 +152,13 @@ impl<'a> Workload<'a> {
         let step = tile.cycles + tile.cycles / if packed { 4 } else { 16 };
         (longest_line <= i32::MAX as usize / 2).then(|| {
             let mainloop = (rounds * tiles).div_ceil(partitions) * step;
-            (mainloop + rounds.div_ceil(partitions) * WORK_TILE_CYCLES + SPLIT_CYCLES, blocks)
+            (
+                mainloop
+                    + rounds.div_ceil(partitions) * WORK_TILE_CYCLES
+                    + SPLIT_CYCLES
+                    + tile.rows * SPLIT_ROW_CYCLES,
+                blocks,
+            )
         })
     }
 }
