@@ -1,0 +1,96 @@
+// Work tiles, the order in which blocks draw them, and the order in which they add to dQ.
+//
+// A query tile's dQ is summed over its KV tiles from the first to the last. Blocks draw a unit's KV
+// tiles in that same order, so a block only ever waits for one that is already running. Rotation
+// is the exception.
+#pragma once
+
+#include "shared_storage.cuh"
+
+namespace sdpa::hopper::backward {
+
+// Every block draws once more than it gets a work tile, and the last draw wraps the counter to 0.
+// Called by a whole warp.
+SDPA_INLINE unsigned draw(const BackwardSchedule& s) {
+  const unsigned last = s.work_tiles + gridDim.x - 1;
+  const unsigned drawn = lane_id() == 0 ? atomicInc(s.tile_counter, last) : 0;
+  return __shfl_sync(kAllLanes, drawn, 0);
+}
+
+// Called by a whole warp. `batch` is -1 for a tile of packed keys that no sequence owns.
+template <int kKeys>
+SDPA_INLINE Destination destination_of(const Call& call, unsigned index, int& batch) {
+  const Params& p = call.params;
+  const BackwardSchedule& s = call.schedule;
+  const unsigned section_tiles = s.section_units * s.kv_tiles;
+  const unsigned section = min(index / section_tiles, s.sections - 1u);
+  const unsigned first_unit = section * s.section_units;
+  const unsigned width = section == s.sections - 1 ? s.units - first_unit : s.section_units;
+  const unsigned rank = index - section * section_tiles;
+  const unsigned unit = first_unit + rank % width;
+  const unsigned head = unit / s.splits;  // counted through the batch
+
+  int tile = static_cast<int>(rank / width);
+  Destination to;
+  to.tile = static_cast<int>(head) * s.kv_tiles + tile;
+  to.split = static_cast<int>(unit - head * s.splits);
+  batch = static_cast<int>(head / p.kv_heads);
+  to.kv_head = static_cast<int>(head) - batch * p.kv_heads;
+  if (p.k_offsets.data) batch = find_tile_owner(p.k_offsets, p.batch, p.keys, 1, kKeys, 1, tile);
+  to.first_key = tile * kKeys;
+  return to;
+}
+
+// A KV tile's place in the order of those that add to a query tile's dQ.
+struct Turn {
+  int number;
+  bool is_last;
+};
+
+// KV tiles that start together, at the same query tile, have to wait for one another's first turns.
+// Where they all have the same steps, each can start at its own share of those and go round. But a
+// block then also waits for the ones drawn just after it, so the host asks for this only for a few.
+struct Rotation {
+  unsigned steps;
+  unsigned kv_tiles;
+
+  SDPA_INLINE unsigned step_at(unsigned kv_tile, unsigned count) const {
+    return (kv_tile * steps / kv_tiles + count) % steps;
+  }
+
+  SDPA_INLINE Turn turn(unsigned kv_tile, unsigned step) const {
+    const unsigned first = ((step + 1) * kv_tiles - 1) / steps;
+    const unsigned number = (first + kv_tiles - kv_tile) % kv_tiles;
+    return {static_cast<int>(number), number + 1 == kv_tiles};
+  }
+};
+
+// Which query tiles meet which KV tiles in a sequence. Rows that see no key go with the nearest KV
+// tile, which so writes their zeros.
+template <int kRows, int kKeys>
+struct Band {
+  int queries;
+  int keys;
+  int lower;  // as in Sequence
+  int upper;
+
+  SDPA_INLINE int last_kv_tile() const { return max(keys - 1, 0) / kKeys; }
+  SDPA_INLINE int reach() const { return max(upper, lower + 1); }
+
+  SDPA_INLINE Interval kv_tiles_of(int query_tile) const {
+    const auto tile_of = [&](int key) { return min(max(key, 0) / kKeys, last_kv_tile()); };
+    const int first = query_tile * kRows;
+    return {tile_of(first + lower), tile_of(first + kRows - 2 + reach()) + 1};
+  }
+
+  SDPA_INLINE Interval query_tiles_of(int kv_tile) const {
+    const int tiles = ceil_div(queries, kRows);
+    const int first_key = kv_tile * kKeys;
+    const int begin = kv_tile == 0 ? 0 : max(first_key + 1 - reach(), 0) / kRows;
+    const int end =
+        kv_tile == last_kv_tile() ? tiles : ceil_div(max(first_key + kKeys - lower, 0), kRows);
+    return {begin, min(end, tiles)};
+  }
+};
+
+}  // namespace sdpa::hopper::backward
