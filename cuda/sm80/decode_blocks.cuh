@@ -132,13 +132,12 @@ class BlockDecodeMainloop {
     };
     fetch(first, 0);
     load_queries();
-    const Interval full = {kv_iter_.full.begin, min(kv_iter_.full.end, kv_iter_.steps.end)};
 #pragma unroll 1
     for (unsigned round = 0; first < end; first += stride, ++round) {
       fetch(first + stride, round + 1);
       attend(round, first - own, sums, [&](Scores& scores) {
         scale(scores);
-        if (!SDPA_RARELY(!full.covers(first, S::kKeys))) return false;
+        if (!SDPA_RARELY(!kv_iter_.full.covers(first, S::kKeys))) return false;
         Interval visible = rows_.sequence.visible(rows_.row(t_, MmaLanes::row()).query);
         visible.end = min(visible.end, kv_iter_.steps.end);
         hide_outside(scores, first, {visible, visible});
@@ -174,7 +173,7 @@ class BlockDecodeMainloop {
       }
       commit_copies();
       attend(round, tile.first, sums, [&](Scores& scores) {
-        const TileMasking masking(p_, kv_iter_, tile, tile.first + own, S::kKeys);
+        const TileMasking masking(kv_iter_, tile, tile.first + own, S::kKeys);
         modify(scores, masking, own_key);
         return masking.masked;
       });

@@ -14,6 +14,7 @@ SDPA_INLINE KvTileIterator find_keys(const Params& p, const Tiling& t, const Row
     const int list = (rows.sequence.first_row + rows.first_query) / t.lists.queries;
     kv_iter.list = reinterpret_cast<const int*>(
         at(p.key_lists.indices, rows.sequence.q_batch, rows.first_head / t.lists.heads, list));
+    kv_iter.listed = t.lists.steps;
     // MaskedTileIterator tells which tiles are partial.
     kv_iter.steps = kv_iter.full = {0, kv_iter.steps.size() > 0 ? t.lists.steps : 0};
   }
@@ -35,7 +36,7 @@ SDPA_INLINE int listed_key(const Params& p, const Tiling& t, const KvTileIterato
 // The key to load for a step, or -1. A listed key that no row sees is not loaded.
 SDPA_INLINE int key_at(const Params& p, const Tiling& t, const RowTile& rows,
                        const KvTileIterator& kv_iter, int step) {
-  if (!SDPA_RARELY(has_key_lists(p))) return kv_iter.key(step);
+  if (!SDPA_RARELY(step < kv_iter.listed && has_key_lists(p))) return kv_iter.key(step);
   const int key = listed_key(p, t, kv_iter, step);
   return rows.sequence.seen_by_any(rows.first_query, rows.last_query).contains(key) ? key : -1;
 }

@@ -26,6 +26,11 @@ SDPA_INLINE bool value_is_in_key(const Tiling& t) {
   return S::kSlices > 1 && t.value_in_key;
 }
 
+template <class S>
+SDPA_INLINE bool has_extra_dim(const Params& p) {
+  return p.key_dim > S::kDim - S::kExtraDim;
+}
+
 // A warp loads kCount keys of each tile, lane i the i-th. Keys past the iterator's end, or whose
 // page does not exist, are not read: they become hidden zeros.
 template <class S, int kCount>
@@ -40,7 +45,7 @@ class KvLoader {
         k_head_(at(p.k, 0, rows.kv_head)),
         v_head_(at(p.v, 0, rows.kv_head)),
         in_granules_(
-            t.whole_granules && kv_iter.listed == 0 &&
+            t.whole_granules && (kv_iter.listed == 0 || has_key_lists(p)) &&
                     (p.page_size == 0 || (kv_iter.steps.begin + kv_iter.skipped) % kGranule == 0)
                 ? kAllKeys
                 : 0) {}
@@ -60,7 +65,14 @@ class KvLoader {
     const char* v_row = v_head_ + offset(p_.v, slot);
     const unsigned present = __ballot_sync(kAllLanes, exists);
     if ((present & in_granules_) == kAllKeys) {
-      copy_granules<kCount, S::kKeyBytes, kOnce>(k, k_row, p_.k.row);
+      copy_granules<kCount, S::kValueBytes, kOnce>(k, k_row, p_.k.row);
+      if constexpr (S::kExtraDim > 0) {
+        constexpr int kExtraBytes = S::kExtraDim * (S::kBytes ? 1 : sizeof(typename S::Type));
+        if (has_extra_dim<S>(p_)) {
+          copy_granules<kCount, kExtraBytes, kOnce>(k.from_byte(S::kValueBytes),
+                                                    k_row + S::kValueBytes, p_.k.row);
+        }
+      }
       if (!value_is_in_key<S>(t_)) copy_granules<kCount, S::kValueBytes, kOnce>(v, v_row, p_.v.row);
     } else {
       copy_rows<kCount, S::kKeyBytes, S::kBytes>(k, p_.k, k_row, present,

@@ -81,9 +81,7 @@ class Mainloop {
       synchronize(round == 0);
       const int keys = min(tile_keys_, kv_iter.steps.end - tile.first);
       bool has_nonfinite = false;
-      // Of a list whose rows agree, only keys that they all see were loaded.
-      if (SDPA_RARELY(TileMasking(p_, kv_iter, tile, tile.first, keys).may_hide() &&
-                      !t_.lists.rows_agree)) {
+      if (SDPA_RARELY((tile.needs & kNeedsValueScan) || !kv_iter.full.covers(tile.first, keys))) {
         has_nonfinite =
             vote(Nonfinite::template found<kTeamKeys>(v_slice(round).from(team() * kTeamKeys)));
       }
@@ -97,8 +95,8 @@ class Mainloop {
           if constexpr (S::kBytes) scale_rows(out[0], out_units);
           sums.flush(out, softmax);
         }
-        attend(k_tile(round).from(key), v_slice(round).from(key),
-               {p_, kv_iter, tile, first, S::kKeys}, has_nonfinite, nonfinite, sums);
+        attend(k_tile(round).from(key), v_slice(round).from(key), {kv_iter, tile, first, S::kKeys},
+               has_nonfinite, nonfinite, sums);
         const bool more = key + S::kKeys < end || kv_iter.steps.end - tile.first > tile_keys_;
         if (more && sums.due_by_count()) sums.flush(out, softmax);
         if (kTeamKeys < S::kKeys) break;  // it took the whole tile
@@ -180,6 +178,18 @@ class Mainloop {
     return row_teams_ * S::kSlices > 1 ? any_in_block(condition) : __any_sync(kAllLanes, condition);
   }
 
+  // scores += Q * K', over this warp's slice of kDim dimensions from `first` on.
+  template <int kDim>
+  SDPA_INLINE void add_scores(Scores& scores, Tile q, Tile k, int first) const {
+    q = q.from_byte(first * sizeof(T));
+    if constexpr (S::kBytes) {
+      add_byte_scores<S::kCache, kDim, S::kSlices>(scores[0], q, k.from_byte(first), slice());
+    } else {
+      k = k.from_byte(first * sizeof(T));
+      Products<T>::template add_scores<kDim, S::kSlices>(scores, q, k, slice());
+    }
+  }
+
   // Adds the other slice's part of the scores. A warp next writes the slot that it has just read,
   // so one barrier will do.
   SDPA_INLINE void add_other_slice(float (&scores)[S::kKeys / 2]) {
@@ -240,10 +250,9 @@ class Mainloop {
                           Nonfinite& nonfinite, TwoLevelSums<S>& sums) {
     const Tile q = q_.from(first_row());
     Scores scores = {};
-    if constexpr (!S::kBytes) {
-      Products<T>::template add_scores<S::kDim, S::kSlices>(scores, q, k, slice());
-    } else {
-      add_byte_scores<S::kCache, S::kDim, S::kSlices>(scores[0], q, k, slice());
+    add_scores<S::kDim - S::kExtraDim>(scores, q, k, 0);
+    if constexpr (S::kExtraDim > 0) {
+      if (has_extra_dim<S>(p_)) add_scores<S::kExtraDim>(scores, q, k, S::kDim - S::kExtraDim);
     }
     if constexpr (S::kSlices > 1) add_other_slice(scores[0]);
     apply_score_modifiers<S>(p_, t_, scores, q, k, v, masking);

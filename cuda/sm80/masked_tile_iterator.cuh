@@ -7,8 +7,8 @@
 namespace sdpa {
 
 struct KeyTile {
-  int first;      // step; the end of the steps if there are no more tiles
-  bool not_full;  // by the mask, or by the caller's key list
+  int first;       // step; the end of the steps if there are no more tiles
+  unsigned needs;  // because of the mask, or of the caller's key list
 };
 
 // Which of the modifiers that hide keys apply to some of a tile's steps.
@@ -16,10 +16,9 @@ struct TileMasking {
   bool masked;   // the mask has to be applied
   bool partial;  // a key may be absent, or hidden by some row's interval or top-k threshold
 
-  SDPA_INLINE TileMasking(const Params& p, const KvTileIterator& kv_iter, KeyTile tile, int first,
-                          int count)
-      : masked(tile.not_full && p.mask.data),
-        partial((tile.not_full && has_key_lists(p)) || !kv_iter.full.covers(first, count)) {}
+  SDPA_INLINE TileMasking(const KvTileIterator& kv_iter, KeyTile tile, int first, int count)
+      : masked(tile.needs & kNeedsMask),
+        partial(((tile.needs & kNeedsBounds) != 0) | !kv_iter.full.covers(first, count)) {}
 
   SDPA_INLINE bool may_hide() const { return masked || partial; }
 };
@@ -37,8 +36,8 @@ class MaskedTileIterator {
         tile_keys_(tile_keys) {}
 
   SDPA_INLINE KeyTile next() {
-    bool not_full = p_.mask.data || has_key_lists(p_);
-    if (SDPA_RARELY(t_.mask_blocks.data || t_.lists.looks_ahead)) {
+    unsigned needs = t_.needs_of_partial_tiles;
+    if (SDPA_RARELY((t_.mask_blocks.data != nullptr) | (t_.lists.looks_ahead != 0))) {
       while (steps_.begin < steps_.end) {
         if (known_ == 0) look_ahead();
         const int hidden = not_empty_ == 0 ? known_ : __ffs(static_cast<int>(not_empty_)) - 1;
@@ -46,10 +45,10 @@ class MaskedTileIterator {
         forget(hidden);
         if (not_empty_ != 0) break;
       }
-      not_full = (not_full_ & 1) != 0;
+      if ((not_full_ & 1) == 0) needs = 0;
       forget(1);
     }
-    const KeyTile tile = {steps_.begin, not_full};
+    const KeyTile tile = {steps_.begin, needs};
     advance(1);
     return tile;
   }

@@ -22,6 +22,11 @@ struct Divisor {
   uint32_t shift;
 };
 
+// What a KV tile can need.
+constexpr uint32_t kNeedsMask = 1;
+constexpr uint32_t kNeedsBounds = 2;     // a key may be absent, or outside some row's interval
+constexpr uint32_t kNeedsValueScan = 4;  // a key that was loaded may be hidden from some row
+
 // What follows from the caller's key lists. All zeros if there are none.
 struct ListTiling {
   int32_t steps;    // the keys that a list can name
@@ -32,7 +37,6 @@ struct ListTiling {
   Divisor tiles;    // of rows, for each list
   // Blocks are long enough for the mainloop to read the list ahead, and to skip empty tiles.
   int32_t looks_ahead;
-  int32_t rows_agree;  // the rows of a list all see the same keys
 };
 
 // How rows in a block format lie in shared memory.
@@ -57,7 +61,8 @@ struct Tiling {
   View mask_blocks;    // the mask's summary, if one was made
   TopK topk;
   ListTiling lists;
-  int32_t value_in_key;  // V is K's first channels, and is read from K's tile
+  uint32_t needs_of_partial_tiles;  // those that the mask or a list makes partial
+  int32_t value_in_key;             // V is K's first channels, and is read from K's tile
   BlockRows k_blocks;
   BlockRows v_blocks;
 };

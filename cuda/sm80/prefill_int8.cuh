@@ -214,7 +214,7 @@ SDPA_INLINE void int8_mainloop(const Params& p, const Tiling& t, const RowTile& 
     v_reader.fetch(v, first, end);
     float scores[S::kFragments][kKeys / 2] = {};
     operands.multiply(scores, q, k, rows, first);
-    const bool is_masked = tile.not_full && p.mask.data;
+    const bool is_masked = tile.needs & kNeedsMask;
     if (SDPA_RARELY(is_masked)) {
       const auto add = [&](auto type) {
         add_mask<decltype(type)>(scores, p.mask.column, q, first, end);

@@ -97,15 +97,14 @@ SDPA_INLINE void apply_mask_of(float (&scores)[N], int64_t stride,
   const char* const rows[2] = {metadata.row(0).mask, metadata.row(2).mask};
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    // An absent key reads column 0, and is hidden whatever that holds.
-    const int key = metadata.key(i).key;
-    const char* element = rows[half_of(i)] + max(key, 0) * stride;
+    // An absent key reads column 0, and is hidden afterwards.
+    const unsigned key = max(metadata.key(i).key, 0);
+    const char* element = rows[half_of(i)] + key * static_cast<uint64_t>(stride);
     if constexpr (std::is_same_v<M, bool>) {
       if (read<uint8_t>(element) == 0) scores[i] = -INFINITY;
     } else {
       scores[i] = masked(scores[i], mask_value<M>(element));
     }
-    if (key < 0) scores[i] = -INFINITY;
   }
 }
 

@@ -60,6 +60,7 @@ class SplitKvScheduler {
       const auto [begin, end] = kv_iter.steps;
       const unsigned last = min(kv_split.granules.end * unsigned{kGranule}, unsigned(end - begin));
       kv_iter.steps = {begin + kv_split.granules.begin * kGranule, begin + static_cast<int>(last)};
+      if (kGathers) kv_iter.full.end = min(kv_iter.full.end, kv_iter.steps.end);
       visit(rows, kv_iter, kv_split);
       if (by_sequence) return;
       __syncthreads();

@@ -98,7 +98,7 @@ class Prefill {
       split_keys();
       __syncthreads();
       fetch(v_, p_.v, page, p_.value_dim);
-      const TileMasking masking(p_, kv_iter, tile, tile.first, kKeys);
+      const TileMasking masking(kv_iter, tile, tile.first, kKeys);
       float scores[M][N];
       if (tile.first < own_end) find_logits(scores, tile.first, masking);
 

@@ -169,10 +169,10 @@ fn sm80_shape(types: Types, tile: &Tile) -> String {
         Types::ByteCache { out, cache } => (out, cache, "S"),
         Types::Quantized { pv, .. } => (pv, pv, "Int8Operands<S>"),
     };
-    let Tile { key_dim, rows, keys, stages, .. } = *tile;
+    let Tile { key_dim, value_dim, rows, keys, stages, .. } = *tile;
     let [query_bytes, key_bytes, value_bytes] = tile.sm80_row_bytes(types);
     let mut text = format!(
-        "using S = Shape<{}, {key_dim}, {rows}, {keys}, {stages}, k{cache:?}>;\n",
+        "using S = Shape<{}, {key_dim}, {rows}, {keys}, {stages}, k{cache:?}, {value_dim}>;\n",
         cpp_type(float)
     );
     if !matches!(types, Types::Quantized { .. }) {

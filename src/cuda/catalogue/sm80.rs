@@ -47,6 +47,8 @@ pub const FAMILIES: &[Family] = &[
             sm80(64, [32, 64], 2),
             sm80(128, [32, 32], 2),
             sm80(256, [16, 32], 2),
+            // The copy of a block format has keys of twice their size.
+            Tile { value_dim: 256, ..sm80(512, [16, 32], 1) },
             wide([16, 32], 1),
         ],
     },

@@ -1,6 +1,8 @@
 //! How the caller's key lists cut a call into tiles: see cuda/sm80/key_lists.cuh.
 
-use crate::cuda::params::{Divisor, GRANULE, ListTiling, Params};
+use crate::cuda::params::{
+    Divisor, GRANULE, ListTiling, NEEDS_BOUNDS, NEEDS_MASK, NEEDS_VALUE_SCAN, Params,
+};
 
 /// With more rows to a list, at least half of a prefill block's warps have some.
 const MAX_DECODE_LIST_ROWS: usize = 32;
@@ -23,6 +25,12 @@ impl Params {
     /// The rows of a group that share a list, if there are lists.
     pub(super) fn list_rows(&self) -> Option<usize> {
         self.has_key_lists().then(|| self.list_queries() * self.tile_group())
+    }
+
+    /// The lists of all groups of heads together.
+    pub(super) fn list_count(&self) -> usize {
+        let lists = (self.queries as usize).div_ceil(self.list_queries());
+        if self.has_key_lists() { self.query_batches() * self.tile_groups() * lists } else { 0 }
     }
 
     /// The query heads that can share a tile of rows.
@@ -48,6 +56,15 @@ impl Params {
         lists + (rest * self.tile_group()).div_ceil(tile_rows)
     }
 
+    /// What a KV tile needs if the mask or a list makes it partial.
+    pub(super) fn needs_of_partial_tiles(&self) -> u32 {
+        let when = |condition, needs| if condition { needs } else { 0 };
+        // Of a list, only the keys that some row sees are loaded.
+        let rows_differ = self.list_queries() > 1 && (self.has_left != 0 || self.has_right != 0);
+        when(self.mask.is_present(), NEEDS_MASK | NEEDS_VALUE_SCAN)
+            | when(self.has_key_lists(), NEEDS_BOUNDS | when(rows_differ, NEEDS_VALUE_SCAN))
+    }
+
     fn list_queries(&self) -> usize {
         self.key_lists.rows.min(self.queries).max(1) as usize
     }
@@ -62,7 +79,6 @@ impl ListTiling {
     pub(super) fn new(params: &Params, tile_rows: usize) -> Self {
         let Some(steps) = params.listed_keys() else { return Self::default() };
         let (queries, keys) = (params.list_queries(), params.block_keys());
-        let bounded = params.has_left != 0 || params.has_right != 0;
         Self {
             steps: steps as i32,
             blocks: (params.keys as usize).div_ceil(keys) as i32,
@@ -71,7 +87,6 @@ impl ListTiling {
             heads: Divisor::new(params.key_lists.heads_per_list as usize),
             tiles: Divisor::new(params.row_tiles(queries, tile_rows)),
             looks_ahead: (keys >= GRANULE as usize).into(),
-            rows_agree: (!params.mask.is_present() && (queries == 1 || !bounded)).into(),
         }
     }
 }

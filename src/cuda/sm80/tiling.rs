@@ -1,5 +1,6 @@
 //! What prefill and decode share: a block's shared memory, and how a call is cut into tiles.
 
+use crate::cuda::declaration::Tile;
 use crate::cuda::kernel::Kernel;
 use crate::cuda::params::{
     BLOCK_VALUES, BlockRows, Divisor, GRANULE, KEY_METADATA_BYTES, ListTiling, Params,
@@ -72,14 +73,14 @@ impl BlockRows {
 
 impl Tiling {
     pub(super) fn new(params: &Params, kernel: &Kernel, tile_rows: usize) -> Self {
-        let [_, key_bytes, value_bytes] = kernel.tile.sm80_row_bytes(kernel.types);
+        let Tile { key_dim, value_dim, .. } = *kernel.tile;
         let as_stored = |view: &View| kernel.keeps_stored_type(view);
-        let copies_whole = |view: &View, dim, bytes| {
-            as_stored(view) && view.vectorizable != 0 && dim as usize * view.element_size() == bytes
+        let copies_whole = |view: &View, dim, sizes: &[usize]| {
+            as_stored(view) && view.vectorizable != 0 && sizes.contains(&(dim as usize))
         };
         let lists = ListTiling::new(params, tile_rows);
-        let whole_granules = copies_whole(&params.k, params.key_dim, key_bytes)
-            && copies_whole(&params.v, params.value_dim, value_bytes)
+        let whole_granules = copies_whole(&params.k, params.key_dim, &[key_dim, value_dim])
+            && copies_whole(&params.v, params.value_dim, &[value_dim])
             && params.page_size % GRANULE == 0
             && lists.keys.value % GRANULE == 0;
         let has_extras =
@@ -100,6 +101,7 @@ impl Tiling {
                 .any(|view| view.element_size() == 1)
                 .into(),
             lists,
+            needs_of_partial_tiles: params.needs_of_partial_tiles(),
             k_blocks: BlockRows::new(&params.k, params.key_dim, kernel),
             v_blocks: BlockRows::new(&params.v, params.value_dim, kernel),
             value_in_key: kernel.reads_value_in_key(params).into(),

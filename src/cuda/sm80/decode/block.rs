@@ -16,6 +16,16 @@ pub(super) const MAX_CLUSTER: usize = 8;
 /// The buffer of a cluster reduction starts with its barrier.
 const CLUSTER_BARRIER_BYTES: usize = 16;
 
+/// What a block is sized for.
+#[derive(Clone, Copy)]
+pub(super) struct Work {
+    /// The most that a sequence, or a key list, has.
+    pub rows: usize,
+    pub keys: usize,
+    /// The call's key lists, each counted for every group of heads.
+    pub lists: usize,
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Block {
     pub kernel: Kernel,
@@ -28,19 +38,13 @@ pub(super) struct Block {
 }
 
 impl Block {
-    /// For sequences, or key lists, of up to so many rows and keys. `None` if the kernel cannot
-    /// take them on this device.
-    pub fn new(
-        kernel: Kernel,
-        params: &Params,
-        [rows, keys]: [usize; 2],
-        device: &Device,
-    ) -> Option<Self> {
+    /// `None` if the kernel cannot take the work on this device.
+    pub fn new(kernel: Kernel, params: &Params, work: Work, device: &Device) -> Option<Self> {
         match kernel.family.template {
             Template::Sm80BaseDecode { multi_token: false } if params.most_queries() > 1 => None,
-            Template::Sm80BaseDecode { .. } => Self::base(kernel, rows, device),
-            Template::Sm80BlockDecode => Self::on_block_formats(kernel, params, keys, device),
-            _ => Self::largest(kernel, params, rows, device),
+            Template::Sm80BaseDecode { .. } => Self::base(kernel, work.rows, device),
+            Template::Sm80BlockDecode => Self::on_block_formats(kernel, params, work.keys, device),
+            _ => Self::largest(kernel, params, work, device),
         }
     }
 
@@ -78,7 +82,7 @@ impl Block {
     }
 
     /// As many teams of warps as fit, and then as many rows.
-    fn largest(kernel: Kernel, params: &Params, rows: usize, device: &Device) -> Option<Self> {
+    fn largest(kernel: Kernel, params: &Params, work: Work, device: &Device) -> Option<Self> {
         let (tile, slices) = (kernel.tile, kernel.tile.sm80_slices());
         let block = |teams: usize, rows: usize| {
             let mainloop = kernel.query_bytes(rows)
@@ -90,10 +94,13 @@ impl Block {
             let resident = device.resident_blocks(shared_bytes).min(RESIDENT_WARPS / warps);
             Self { kernel, warps, rows, shared_bytes, resident }
         };
-        let rows = rows.next_power_of_two().clamp(tile.rows, MAX_DECODE_ROWS);
+        let rows = work.rows.next_power_of_two().clamp(tile.rows, MAX_DECODE_ROWS);
         // A wide head's Q is as large as the keys of several teams.
         let fewest_rows = if slices > 1 { tile.rows } else { rows };
-        let mut blocks = halvings(MAX_DECODE_WARPS / slices, 1).flat_map(|teams| {
+        // Where lists are many, small blocks work while their neighbours start and finish.
+        let many = work.lists >= RESIDENT_WARPS * device.sm_count;
+        let teams = if many { (rows / tile.rows).max(2) } else { MAX_DECODE_WARPS / slices };
+        let mut blocks = halvings(teams, 1).flat_map(|teams| {
             let most = teams * tile.rows;
             halvings(rows.min(most), fewest_rows.min(most)).map(move |rows| block(teams, rows))
         });

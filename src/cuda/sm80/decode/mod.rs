@@ -13,7 +13,7 @@ use crate::cuda::runtime::device::Device;
 use crate::cuda::runtime::launch::{Queue, Shape, arg};
 use crate::cuda::runtime::scratch::{Needs, Scratch};
 use crate::error::Result;
-use block::Block;
+use block::{Block, Work};
 
 pub struct Decode {
     pub function: Function,
@@ -35,11 +35,12 @@ impl Decode {
     ) -> Result<Option<Self>> {
         let list_rows = params.list_rows().unwrap_or(usize::MAX);
         let rows = params.most_rows().min(list_rows);
-        let sizes =
-            if invariant { [MAX_DECODE_ROWS.min(list_rows), usize::MAX] } else { [rows, keys] };
+        let work = match invariant {
+            true => Work { rows: MAX_DECODE_ROWS.min(list_rows), keys: usize::MAX, lists: 0 },
+            false => Work { rows, keys, lists: params.list_count() },
+        };
         let kernel = variant.kernels_for(params).next();
-        let Some(block) = kernel.and_then(|kernel| Block::new(kernel, params, sizes, device))
-        else {
+        let Some(block) = kernel.and_then(|kernel| Block::new(kernel, params, work, device)) else {
             return Ok(None);
         };
         let tiling = Tiling::new(params, &block.kernel, block.rows);
