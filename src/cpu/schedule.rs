@@ -236,20 +236,10 @@ impl<'a> Planner<'a> {
         // Where heads are not to be parted, only splits can even out the work.
         let keys_per_row = if self.problem.heads_are_interleaved() { 64 } else { 256 };
         let to_balance = (64 / tasks).max(16).min(keys / (keys_per_row * rows.max(4)));
-        let to_spread = self.splits_for_whole_tokens(rows, keys);
         // The nearest power of two is shared evenly by most pools without parting the heads.
-        let even = 1 << (to_fill.max(to_balance).max(to_spread) * 3 / 2).ilog2();
+        let even = 1 << (to_fill.max(to_balance).max(1) * 3 / 2).ilog2();
         // Long sequences get more splits, which a large machine can share.
         keys.div_ceil(4096).max(even)
-    }
-
-    /// A core that reads a few heads of every token uses as small a share of its L2's sets, and
-    /// reads the rest from L3. Once that costs more than a merge, eight cores take whole tokens.
-    fn splits_for_whole_tokens(&self, rows: usize, keys: usize) -> usize {
-        let [k, v] = [&self.problem.k.values, &self.problem.v.values];
-        let token_bytes = k.shape[1] * (k.shape[3] * k.dtype.size() + v.shape[3] * v.dtype.size());
-        let pays = keys.saturating_mul(token_bytes) >= 8 << 20 && keys >= 128 * rows;
-        if pays && self.problem.heads_are_interleaved() { 8 } else { 1 }
     }
 
     fn partial_rows(&self, rows: usize, splits: usize) -> usize {
