@@ -154,6 +154,7 @@ impl Plan {
         let all_keys = keys.saturating_mul(params.batch as usize * params.kv_heads as usize);
         let is_brief = params.most_rows() <= 2 * FEW_ROWS as usize
             && all_keys <= FEW_KEYS
+            && (params.batch == 1 || !params.is_ragged())
             && !params.has_key_lists();
         if splits && device.has_sm90_kernels && params.queries > few_queries && !is_brief {
             params.with_more_than(self.decode_queries);
