@@ -27,6 +27,11 @@ std::vector<Case> KernelFamilies() {
                   With(bf16, &Case::keep, slots), With(bf16, &Case::keep, 150),
                   With(f32, &Case::keep, 150)});
   }
+  // On Hopper, heads over 256 have one kernel for all but the fewest rows.
+  const Case large =
+      With(Case::Shaped(1, 2, 1, 20, 400, 272, Dtype::kBf16).Causal(), &Case::lse, true);
+  cases.insert(cases.end(), {large, With(large, &Case::dtype, Dtype::kF16),
+                             With(large, &Case::cache_dtype, Dtype::kE4m3)});
   uint64_t seed = 0;
   for (Case& spec : cases) spec.seed = ++seed;
   return cases;

@@ -288,8 +288,7 @@ impl Plan {
             *prefill = match template {
                 _ if !wanted(template) => None,
                 _ if template.phase() == Phase::Whole => {
-                    latent::Plan::new(variant, params, invariant, device, needs)
-                        .map(Prefill::Latent)
+                    latent::Plan::new(variant, params, device, needs).map(Prefill::Latent)
                 }
                 Template::Class(_) => {
                     sm80::ClassPrefill::plan(variant, params, device).map(Prefill::Class)
@@ -316,7 +315,14 @@ impl Plan {
             Some(Prefill::Latent(plan)) => (Some(plan.function), None),
             None => (None, None),
         };
-        let attention = prefill.into_iter().chain(self.decode.as_ref().map(|plan| plan.function));
+        let combine = match &self.prefill {
+            Some(Prefill::Latent(plan)) => plan.combine(),
+            _ => None,
+        };
+        let attention = prefill
+            .into_iter()
+            .chain(combine)
+            .chain(self.decode.as_ref().map(|plan| plan.function));
         let quantizing = quantizer.into_iter().flat_map(|quantizer| quantizer.kernels());
         let converting = self.cache_copy.iter().flat_map(CacheCopy::kernels);
         let converting = converting.chain(self.operands.kernel());
@@ -374,7 +380,7 @@ impl Launches for Plan {
                     }
                     Prefill::Sm80(plan) => plan.launch(params, prepass, queue, scratch)?,
                     Prefill::Class(plan) => plan.launch(params, prepass, queue, scratch)?,
-                    Prefill::Latent(plan) => plan.launch(params, prepass, queue, scratch)?,
+                    Prefill::Latent(plan) => plan.launch(params, queue, scratch)?,
                 }
             }
             if let Some(plan) = &self.decode {

@@ -105,6 +105,23 @@ fn common_calls_get_the_cheapest_family() {
 }
 
 #[test]
+fn large_heads_get_the_latent_kernels_on_hopper() {
+    use Feature::*;
+    for queries in [1, 570] {
+        let expect = |features: &[Feature], family: &str| {
+            let (features, latent) = (Features::NONE.with(features), true);
+            let wide = Case { kv_heads: 1, group: 64, key_dim: 576, value_dim: 512, ..PREFILL };
+            let case = Case { queries, latent, features, ..wide };
+            let kernels = plan(&case, &device(H100, false)).unwrap().kernels;
+            assert_eq!(kernels[0].family.name, family, "{features:?}");
+        };
+        expect(&[RightBound, Lengths, Pages], "sm90_latent");
+        expect(&[KeyLists, Pages], "sm90_latent");
+        expect(&[QuantizedCache, KeyLists], "sm90_byte_latent");
+    }
+}
+
+#[test]
 fn a_refusal_names_what_no_kernel_supports() {
     let int8 = Case { precision: Precision::Int8, ..PREFILL };
     let refusal = |case: Case, chip| plan(&case, &device(chip, false)).err().unwrap().to_string();

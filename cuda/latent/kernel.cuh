@@ -1,0 +1,63 @@
+// Attention for sm_90a on heads of up to 576 and 512 channels, in decode and prefill alike.
+//
+// An output of 64 rows fills half of the register file, and their Q a quarter. So one warpgroup
+// holds Q and computes P, one holds nearly all of the output, and a third schedules and loads.
+#pragma once
+
+#include "loader.cuh"
+#include "scheduler.cuh"
+#include "score_warpgroup.cuh"
+#include "value_warpgroup.cuh"
+
+namespace sdpa::latent {
+
+template <class T, int kKeyDim, int kValueDim, int kRows, int kKeys, int kTileStages,
+          bool kByteCache>
+struct Attention {
+  static_assert(kValueDim == kLatentColumns && kRows == kLatentRows && kKeys == kLatentKeys);
+  static_assert(kTileStages == kStages);
+
+  static constexpr bool kBytes = kByteCache;
+  using Element = T;  // of Q and the output
+  // Of the products. 8-bit elements widen to f16 in a quarter of the instructions that bf16 takes.
+  using Operand = std::conditional_t<kBytes, f16, T>;
+  using Argument = LatentCall;
+  static constexpr int kKeySlabs = kKeyDim / kSlabColumns;
+  static constexpr int kThreads = (kProducerGroup + 1) * kWarpgroup;
+  static constexpr int kBlocksPerSm = 1;
+  static constexpr int kSharedBytes = sizeof(Shared);
+
+  static SDPA_INLINE void run(const LatentCall& call) {
+    extern __shared__ __align__(1024) char memory[];
+    auto& shared = *reinterpret_cast<Shared*>(memory);
+    const int warp = uniform(warp_id());
+    if (warp == 0 && elect_one()) shared.init(call);
+    if (warp == 1 && call.piece_keys && elect_one()) {
+      prefetch_map(call.k);
+      if (call.separate_v) prefetch_map(call.v);
+    }
+    Barrier::publish();
+    sync_cluster();
+    await_earlier_kernels();
+    admit_next_kernel();
+
+    if (warp / 4 == kProducerGroup) {
+      shrink_registers<24>();
+      if (warp % 4 == 0) {
+        Scheduler(call, shared).run();
+      } else {
+        Loader<Attention>(call, shared, warp % 4 - 1).run();
+      }
+    } else if (warp / 4 == kScoreGroup) {
+      grow_registers<224>();
+      ScoreWarpgroup<Attention>(call, shared).run();
+    } else {
+      grow_registers<256>();
+      run_value_warpgroup<Attention>(call, shared);
+    }
+    // The other block may still be arriving at this one's barriers.
+    if (call.partials.cluster > 1) sync_cluster();
+  }
+};
+
+}  // namespace sdpa::latent

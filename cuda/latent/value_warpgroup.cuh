@@ -1,0 +1,32 @@
+// The warpgroup that has all of the output but its last slab.
+#pragma once
+
+#include "output.cuh"
+
+namespace sdpa::latent {
+
+template <class Config>
+SDPA_INLINE void run_value_warpgroup(const LatentCall& call, Shared& shared) {
+  Output<Config, 0, kValueSlabs - 1, kValueGroup> output(call, shared);
+#pragma unroll 1
+  for (uint32_t index = 0;; ++index) {
+    const WorkTile& work = shared.await_work(index);
+    if (uniform(!work.exists())) return;
+    output.await_turn();
+    output.await_values();
+    output.start();
+#pragma unroll 1
+    for (;; output.release()) {
+      output.await_probabilities();
+      const uint32_t flags = output.flags();
+      output.prepare(work, flags, output.rescale());
+      output.await_turn();
+      output.issue();
+      output.await();
+      if (flags & TileMetadata::kLast) break;
+    }
+    output.finish(work, index);
+  }
+}
+
+}  // namespace sdpa::latent
