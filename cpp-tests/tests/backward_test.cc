@@ -71,6 +71,24 @@ TEST_F(Backward, BothPassesDropTheSameWeights) {
   EXPECT_GT((choices[{2, 2}]), 0);
 }
 
+TEST_F(Backward, ADropoutStateStandsForTheSeedAndTheOffset) {
+  call_.dropout_p = 0.5;
+  for (int64_t draw = 0; draw < 20; ++draw) {
+    const std::array<int64_t, 2> state{draw, -draw};
+    call_.dropout_state.reset();
+    call_.dropout_seed = state[0];
+    call_.dropout_offset = state[1];
+    RunBothPasses();
+    const Pair expected = grad_v_;
+    call_.dropout_state = Descriptor(state.data(), {2});
+    call_.dropout_seed = call_.dropout_offset = 0;
+    RunBothPasses();
+    ExpectNear(grad_v_, expected);
+  }
+  call_.dropout_state = Descriptor(zeros_.data(), {2});
+  ExpectRefusal(context_.attention(call_).code(), CUSTOM_SDPA_INVALID_ARGUMENT, {"dropout_state"});
+}
+
 TEST_F(Backward, RefusalsNameTheArgumentAndWriteNothing) {
   const custom_sdpa_attention_args args = call_.args();
   custom_sdpa_gradient_args given = gradients_.args();
@@ -85,6 +103,81 @@ TEST_F(Backward, RefusalsNameTheArgumentAndWriteNothing) {
   ExpectRefusal(run(), CUSTOM_SDPA_UNSUPPORTED, {"flags"});
   ExpectNear(grad_k_, {7, 7});
 }
+
+// What only the C ABI reaches on CUDA. python/tests holds those kernels against f64.
+class CudaBackward : public OnDevice {
+ protected:
+  using Triple = std::array<Tensor, 3>;
+
+  // dQ, dK and dV in a dirty workspace of just the size asked for, each with `margin` unused
+  // elements around its rows.
+  static Triple Differentiate(const Runner& on, const Call& call, int64_t margin) {
+    const auto like = [&](const Tensor& of) {
+      return Tensor(of.dtype(), {of.size(0), of.size(1), of.size(2), of.size(3) + (2 * margin)})
+          .Narrowed(3, margin, of.size(3));
+    };
+    const Triple found{like(call.q), like(call.k), like(call.v)};
+    const Tensor grad_out = like(call.out);
+    Random random(1);
+    grad_out.FillGaussian(random);
+    custom_sdpa::Attention attention = on.Translate(call);
+    const custom_sdpa::Gradients gradients(on.On(grad_out), on.On(found[0]), on.On(found[1]),
+                                           on.On(found[2]));
+    on.context().attention(attention).throw_if_error();
+    attention.workspace_size = on.context().backward_workspace_size(attention, gradients).value;
+    const Tensor workspace =
+        Tensor(Dtype::kInt8, {static_cast<int64_t>(attention.workspace_size) + 4096})
+            .Narrowed(0, 0, static_cast<int64_t>(attention.workspace_size));
+    attention.workspace = on.On(workspace).data;
+    on.context().attention_backward(attention, gradients).throw_if_error();
+    on.Wait();
+    for (const Tensor& written : {found[0], found[1], found[2], workspace}) {
+      written.Download();
+      EXPECT_TRUE(written.SurroundingsIntact()) << call.Describe();
+    }
+    return found;
+  }
+
+  static Case Packed(Dtype dtype, int64_t dim) {
+    Case spec = Case::Shaped(3, 4, 2, 0, 0, dim, dtype);
+    spec.query_lens = {150, 0, 70};
+    spec.key_lens = {200, 30, 129};
+    spec.margins.tokens = 3;
+    spec.causal = spec.lse = true;
+    return spec;
+  }
+};
+
+TEST_P(CudaBackward, AgreesWithTheCpuInGradientsOfAnyAlignment) {
+  const std::map<Dtype, double> bounds{
+      {Dtype::kF32, 2e-5}, {Dtype::kF16, 3e-3}, {Dtype::kBf16, 2e-2}};
+  for (const auto& [dtype, bound] : bounds) {
+    for (const auto& [dim, margin] : {std::pair{64, 8}, {128, 8}, {128, 1}, {20, 3}}) {
+      const Triple want = Differentiate(Runner(), Build(Packed(dtype, dim)), margin);
+      const Triple got = Differentiate(runner(), Build(Packed(dtype, dim)), margin);
+      for (size_t i = 0; i < want.size(); ++i) {
+        double error = 0;
+        double norm = 0;
+        want.at(i).ForEach([&](Index at) {
+          error += std::pow(got.at(i).At(at) - want.at(i).At(at), 2);
+          norm += std::pow(want.at(i).At(at), 2);
+        });
+        EXPECT_LE(std::sqrt(error / norm), bound) << want.at(i).Describe();
+      }
+    }
+  }
+}
+
+TEST_P(CudaBackward, OffsetsThatOverlapNeitherHangNorWriteOutOfBounds) {
+  for (const Dtype dtype : kFloatTypes) {
+    Call call = Build(Packed(dtype, 64));
+    call.q_offsets = Tensor::Of(Dtype::kInt32, {128, 900, -4, 220});
+    call.k_offsets = Tensor::Of(Dtype::kInt32, {100, 360, 0, 1 << 30});
+    Differentiate(runner(), call, 8);
+  }
+}
+
+INSTANTIATE_ON(CudaBackward, Device::kCuda);
 
 }  // namespace
 }  // namespace sdpa_test

@@ -1,17 +1,16 @@
-"""Gradients and dropout on the CPU, against autograd in float64."""
+"""Gradients and dropout through PyTorch, against autograd in float64."""
 
 from functools import partial
 
 import pytest
 import torch
+from gradient_cases import BOUNDS, Case
 from torch.nn.functional import scaled_dot_product_attention as pytorch_sdpa
 from torch.utils.checkpoint import checkpoint
 
 import custom_sdpa
 from custom_sdpa import scaled_dot_product_attention as sdpa
 from reference import assert_close
-
-BOUNDS = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
 
 def gradients(function, inputs):
@@ -20,7 +19,7 @@ def gradients(function, inputs):
     results = function(*leaves)
     results = results if isinstance(results, tuple) else (results,)
     generator = torch.Generator().manual_seed(1)
-    weights = [torch.randn(x.shape, generator=generator).bfloat16().to(x.dtype) for x in results]
+    weights = [torch.randn(x.shape, generator=generator).bfloat16().to(x) for x in results]
     return torch.autograd.grad(results, leaves, weights)
 
 
@@ -28,7 +27,7 @@ def assert_same_gradients(ours, reference, inputs):
     expected = gradients(reference, [tensor.double() for tensor in inputs])
     for tensor, got, want in zip(inputs, gradients(ours, inputs), expected, strict=True):
         assert got.dtype == tensor.dtype
-        assert_close(got.double(), want, BOUNDS[inputs[0].dtype])
+        assert_close(got.double().cpu(), want.cpu(), BOUNDS[inputs[0].dtype])
 
 
 def featured(q, k, v, mask, sinks, scores, **options):
@@ -38,7 +37,7 @@ def featured(q, k, v, mask, sinks, scores, **options):
 
 def featured_reference(q, k, v, mask, sinks, scores):
     k, v, scores = (x.repeat_interleave(2, 1) for x in (k, v, scores))
-    ahead = torch.arange(k.shape[2]) - torch.arange(q.shape[2])[:, None] - 5
+    ahead = (torch.arange(k.shape[2]) - torch.arange(q.shape[2])[:, None] - 5).to(q.device)
     bias = scores[:, :, None].masked_fill((ahead < -12) | (ahead > 2), -torch.inf)
     places = bias.argsort(descending=True, stable=True, dim=-1).argsort()
     logits = 3 * torch.tanh(q @ k.mT / q.shape[3] ** 0.5 / 3) + mask
@@ -47,19 +46,19 @@ def featured_reference(q, k, v, mask, sinks, scores):
     return (logits - lse[..., None]).exp() @ v, lse
 
 
-def featured_inputs(dtype=torch.float32, tokens=19):
+def featured_inputs(device, dtype=torch.float32, tokens=19):
     q = torch.randn(2, tokens, 4, 16).transpose(1, 2)
     others = (2, 2, 30, 16), (2, 2, 30, 8), (4, tokens, 30), (4,), (2, 2, 30)
-    return [tensor.to(dtype) for tensor in (q, *map(torch.randn, others))]
+    return [tensor.to(device, dtype) for tensor in (q, *map(torch.randn, others))]
 
 
 @pytest.mark.parametrize("dtype", BOUNDS)
-def test_every_differentiable_argument_through_both_results(dtype):
-    assert_same_gradients(featured, featured_reference, featured_inputs(dtype))
+def test_every_differentiable_argument_through_both_results(device, dtype):
+    assert_same_gradients(featured, featured_reference, featured_inputs(device, dtype))
 
 
-def test_through_the_log_sum_exp_alone():
-    q, k, v, *biases = featured_inputs()
+def test_through_the_log_sum_exp_alone(device):
+    q, k, v, *biases = featured_inputs(device)
     ours, reference = (
         lambda q, k, attend=attend: attend(q, k, *(x.to(q.dtype) for x in (v, *biases)))[1]
         for attend in (featured, featured_reference)
@@ -68,11 +67,11 @@ def test_through_the_log_sum_exp_alone():
 
 
 @pytest.mark.parametrize("dtype", BOUNDS)
-def test_pytorchs_own_samples(dtype):
+def test_pytorchs_own_samples(device, dtype):
     from torch.testing._internal.common_methods_invocations import op_db
 
     (info,) = (op for op in op_db if op.name == "nn.functional.scaled_dot_product_attention")
-    samples = list(info.sample_inputs("cpu", dtype))
+    samples = list(info.sample_inputs(device, dtype))
     assert len(samples) > 10
     for sample in samples:
         options = sample.kwargs | {"dropout_p": 0.0}
@@ -83,15 +82,16 @@ def test_pytorchs_own_samples(dtype):
         assert_same_gradients(partial(sdpa, **options), partial(pytorch_sdpa, **options), inputs)
 
 
-def test_a_given_out_and_broadcast_operands():
+def test_a_given_out_and_broadcast_operands(device):
     inputs = [torch.randn(2, 3, 5, 8), torch.randn(7, 8), torch.randn(3, 7, 8), torch.tensor([0.5])]
-    ours = partial(sdpa, out=torch.empty(2, 3, 5, 8))
+    inputs = [tensor.to(device) for tensor in inputs]
+    ours = partial(sdpa, out=torch.empty(2, 3, 5, 8, device=device))
     assert_same_gradients(
         lambda q, k, v, x: ours(q, k, v * x), lambda q, k, v, x: pytorch_sdpa(q, k, v * x), inputs
     )
 
 
-def test_merged_parts_have_the_gradients_of_the_whole():
+def test_merged_parts_have_the_gradients_of_the_whole(device):
     def in_parts(q, k, v, sinks):
         attend = partial(sdpa, q, is_causal=True, return_lse=True)
         # Some rows see nothing of the second part.
@@ -102,40 +102,72 @@ def test_merged_parts_have_the_gradients_of_the_whole():
     def whole(q, k, v, sinks):
         return sdpa(q, k, v, is_causal=True, sinks=sinks, return_lse=True)
 
-    inputs = [*torch.randn(3, 2, 2, 15, 8), torch.randn(2)]
+    inputs = [*torch.randn(3, 2, 2, 15, 8, device=device), torch.randn(2, device=device)]
     for got, want in zip(gradients(in_parts, inputs), gradients(whole, inputs), strict=True):
-        assert_close(got, want, 2e-5)
+        assert_close(got.cpu(), want.cpu(), 2e-5)
 
 
-def test_key_scores():
+def test_key_scores(device):
     def reference(value, weight, a, bias):
         dt = torch.nn.functional.linear(value.transpose(1, 2).flatten(2), weight, bias)
         return torch.exp(a * torch.nn.functional.softplus(dt)).mT
 
-    inputs = [torch.randn(shape) / 2 for shape in ((2, 3, 7, 4), (3, 12), (3,), (3,))]
+    inputs = [torch.randn(shape).to(device) / 2 for shape in ((2, 3, 7, 4), (3, 12), (3,), (3,))]
     assert_same_gradients(custom_sdpa.key_scores, reference, inputs)
 
 
 @pytest.mark.parametrize("tokens", [1, 40])
-def test_dropout_follows_pytorchs_generator_in_both_passes(tokens):
-    q, k, v = torch.randn(2, 3, tokens, 8), torch.randn(2, 3, 50, 8), torch.randn(2, 3, 50, 8)
+def test_dropout_follows_pytorchs_generator_in_both_passes(device, tokens):
+    q, k, v = (torch.randn(2, 3, length, 8, device=device) for length in (tokens, 50, 50))
+    identity = torch.eye(50, device=device)
 
     def seeded(q, k, v):
         torch.manual_seed(3)
         return sdpa(q, k, v, dropout_p=0.25)
 
     # With the identity as values, the output is the weights.
-    kept = seeded(q, k, torch.eye(50)) != 0
+    kept = seeded(q, k, identity) != 0
     assert abs(kept.float().mean() - 0.75) < 4 * (0.25 * 0.75 / kept.numel()) ** 0.5
-    assert not torch.equal(sdpa(q, k, torch.eye(50), dropout_p=0.25) != 0, kept)
+    assert not torch.equal(sdpa(q, k, identity, dropout_p=0.25) != 0, kept)
 
     def reference(q, k, v):
         return ((q @ k.mT / 8**0.5).softmax(-1) * kept / 0.75) @ v
 
-    assert_close(seeded(q, k, v), reference(q, k, v))
+    assert_close(seeded(q, k, v).cpu(), reference(q, k, v).cpu())
     assert_same_gradients(seeded, reference, [q, k, v])
     with pytest.raises(ValueError, match=r"dropout_p is 1\.5"):
         sdpa(q, k, v, dropout_p=1.5)
+
+
+@pytest.mark.parametrize("dtype", BOUNDS)
+@pytest.mark.parametrize(("rows", "size"), [(1, 64), (5, 128), (300, 64), (300, 256)])
+def test_both_devices_drop_the_same_weights(cuda, dtype, rows, size):
+    def kept(device):
+        case = Case(device, dtype, rows=rows, keys=[size] * 2, heads=(6, 2), sizes=(size, size))
+        identity = torch.eye(size, device=device, dtype=dtype).expand(2, 2, -1, -1)
+        state = torch.tensor([-5, 2**50], device=device)
+        case.fill(value=identity, scale=0.01, dropout_p=0.3, dropout_state=state)
+        return torch.ops.custom_sdpa.attention(**case.arguments)[0].cpu() != 0
+
+    assert torch.equal(kept(cuda), kept("cpu"))
+
+
+def test_each_replay_of_a_captured_step_drops_other_weights(cuda):
+    q, k, v, grad_out = torch.randn(4, 2, 3, 200, 64, device=cuda)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        leaf = v.detach().requires_grad_()
+        out = sdpa(q, k, leaf, dropout_p=0.5)
+        (grad_v,) = torch.autograd.grad(out, leaf, grad_out)
+    outs = []
+    for _ in range(2):
+        graph.replay()
+        outs.append(out.detach().clone())
+        # The output is linear in V, so these agree only if both passes made the same choice.
+        assert_close(
+            *((x * y).sum((2, 3)).cpu() for x, y in ((outs[-1], grad_out), (v, grad_v))), 1e-4
+        )
+    assert not torch.equal(*outs)
 
 
 def checkpointed(function):
@@ -153,22 +185,14 @@ WRAPPERS = {
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
-def test_the_same_bits_however_it_is_run(wrapper):
+def test_the_same_bits_however_it_is_run(device, wrapper):
     def step(*inputs):
         return featured(*inputs, dropout_p=0.2)
 
     wrapped = WRAPPERS[wrapper](step)
     for tokens in {"repeat": (19,) * 100, "compile": (19, 23)}.get(wrapper, (19,)):
-        inputs, found = featured_inputs(tokens=tokens), []
+        inputs, found = featured_inputs(device, tokens=tokens), []
         for function in step, wrapped:
             torch.manual_seed(5)
             found.append(gradients(function, inputs))
         assert all(map(torch.equal, *found))
-
-
-def test_cuda_refuses_both_by_name(cuda):
-    q = torch.randn(1, 2, 3, 8, device=cuda, requires_grad=True)
-    with pytest.raises(NotImplementedError, match="backward pass"):
-        sdpa(q, q, q).sum().backward()
-    with pytest.raises(NotImplementedError, match="dropout"):
-        sdpa(q, q, q, dropout_p=0.1)

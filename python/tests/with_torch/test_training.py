@@ -47,19 +47,21 @@ def train(model, attention, tokens):
         optimizer.zero_grad()
         loss = model(tokens, attention_mask=tokens != 0, labels=labels, use_cache=False).loss
         loss.backward()
-        first = first or {name: weight.grad.clone() for name, weight in model.named_parameters()}
+        first = first or {
+            name: weight.grad.cpu().clone() for name, weight in model.named_parameters()
+        }
         optimizer.step()
         losses.append(loss.item())
     return first, torch.tensor(losses)
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_twenty_steps_follow_eager(name):
-    model = transformers.AutoModelForCausalLM.from_config(CONFIGS[name])
+def test_twenty_steps_follow_eager(device, name):
+    model = transformers.AutoModelForCausalLM.from_config(CONFIGS[name]).to(device)
     for parameter_name, parameter in model.named_parameters():
         if parameter_name.endswith(".A"):  # Doge's starts at 0, where all its key scores tie.
             torch.nn.init.normal_(parameter)
-    tokens = torch.stack([torch.randperm(49)[:30] + 1 for _ in range(2)])
+    tokens = torch.stack([torch.randperm(49)[:30] + 1 for _ in range(2)]).to(device)
     tokens[0, 23:] = 0
     expected_gradients, expected = train(model, "eager", tokens)
     gradients, losses = train(model, custom_sdpa.transformers.register(), tokens)
@@ -70,11 +72,11 @@ def test_twenty_steps_follow_eager(name):
         assert_close(gradient, expected_gradients[parameter_name], 1e-4)
 
 
-def test_attention_dropout_is_the_same_under_gradient_checkpointing():
+def test_attention_dropout_is_the_same_under_gradient_checkpointing(device):
     config = transformers.LlamaConfig(**TINY, attention_dropout=0.5)
     attention = custom_sdpa.transformers.register()
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
-    tokens = torch.randint(1, 50, (2, 30))
+    model, tokens = model.to(device), torch.randint(1, 50, (2, 30), device=device)
 
     def embedding_gradient(seed):
         torch.manual_seed(seed)

@@ -4,6 +4,8 @@ mod prepass;
 mod sm80;
 mod sm90;
 mod sums;
+#[cfg(test)]
+mod tests;
 
 use super::declaration::{Architecture, Phase};
 use super::params::{Backward, Dropout, Params, View};
