@@ -6,6 +6,7 @@
 // teams than the rows need, the keys of each tile too.
 #pragma once
 
+#include "dropout.cuh"
 #include "nonfinite_values.cuh"
 #include "score_modifiers.cuh"
 #include "shape.cuh"
@@ -71,6 +72,8 @@ class Mainloop {
       commit_copies();
       if (round == 1 - S::kStages && owns_rows)
         write_query_metadata<S>(p_, t_, rows_, first_row(), q_.from(first_row()));
+      if (round == 1 - S::kStages && owns_rows && has_dropout())
+        write_dropout_rows<S>(t_, rows_, first_row(), q_.from(first_row()));
       if (round < 0) continue;
       const KeyTile tile = in_flight[0];
       if (tile.first >= kv_iter.steps.end) break;
@@ -109,6 +112,10 @@ class Mainloop {
       out_units[0] = out_units[1] = 1.0f;
     }
     sums.finish(out, softmax);
+    if (has_dropout()) {
+#pragma unroll
+      for (auto& fragment : out) scale_rows(fragment, {t_.dropout.factor, t_.dropout.factor});
+    }
     nonfinite.apply(out);
   }
 
@@ -234,6 +241,11 @@ class Mainloop {
     }
   }
 
+  // Decode, whose teams each load whole steps of keys, is compiled without it.
+  SDPA_INLINE bool has_dropout() const {
+    return kTeamKeys < S::kKeys && SDPA_RARELY(t_.dropout.threshold != 0);
+  }
+
   // Marks and clears the elements of V that are not finite. The warps that have rows and share
   // these keys call this together.
   SDPA_INLINE void set_aside(Nonfinite& nonfinite, const Scores& logits, Tile v) const {
@@ -266,6 +278,7 @@ class Mainloop {
       softmax[m].step(scores[m], rescale[m], headroom_);
       rescales |= rescale[m][0] != 1.0f || rescale[m][1] != 1.0f;
     }
+    if (has_dropout()) drop_weights<Lanes>(t_.dropout, scores, q, k);
     if constexpr (S::kBytes) {
       apply_value_scales(scores[0], rescale[0], out_units, out[0], v);
       add_byte_values<S::kCache>(out[0], scores[0], v);

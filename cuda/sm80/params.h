@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/params.h"
+#include "dropout/params.h"
 
 namespace sdpa {
 
@@ -65,6 +66,7 @@ struct Tiling {
   int32_t value_in_key;             // V is K's first channels, and is read from K's tile
   BlockRows k_blocks;
   BlockRows v_blocks;
+  Dropout dropout;  // prefill alone applies it
 };
 
 // Decode's split-KV. The batch's keys are cut into partitions, and each partition has one block for

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/tanh.cuh"
+#include "dropout/dropout.cuh"
 #include "kv_loader.cuh"
 
 namespace sdpa {
@@ -13,7 +14,8 @@ struct alignas(16) QueryMetadata {
   float scale;
   float zero;
   const char* mask;
-  char stagger[16];
+  DropoutRow dropout;
+  char stagger[8];
 };
 static_assert(sizeof(QueryMetadata) == kQueryMetadataBytes);
 

@@ -2,7 +2,7 @@
 
 use super::convert::{CacheCopy, OperandCopies};
 use super::declaration::{Phase, Template};
-use super::params::{Call, F32, Params};
+use super::params::{Call, Dropout, F32, Params};
 use super::prepass::Prepass;
 use super::runtime::compiled::Function;
 use super::runtime::device::Device;
@@ -62,6 +62,8 @@ pub struct Plan {
     prepass: Prepass,
     prefill: Option<Prefill>,
     decode: Option<Decode>,
+    /// Of the latest call: its seed is no part of the plan.
+    dropout: Dropout,
     is_loaded: bool,
     /// The Hopper kernels' argument. It is 2 KiB, so one plan leaves it to the next.
     sm90_call: Call,
@@ -99,6 +101,7 @@ impl Planner {
             self.plan.choose(problem, *params, device)?;
             self.options = options;
         }
+        self.plan.dropout = Dropout::new(problem);
         Ok(&mut self.plan)
     }
 }
@@ -163,6 +166,9 @@ impl Plan {
         let features = self.features[1];
         self.decode_queries = if self.prefill.is_some() {
             self.decode_queries
+        } else if problem.dropout.is_some() {
+            // Only prefill has dropout.
+            0
         } else if params.has_few_rows_per_list() {
             i32::MAX
         } else if packed || invariant || !exact {
@@ -378,7 +384,9 @@ impl Launches for Plan {
                     Prefill::Sm90(plan) => {
                         plan.launch(sm90_call, params, prepass, queue, scratch)?
                     }
-                    Prefill::Sm80(plan) => plan.launch(params, prepass, queue, scratch)?,
+                    Prefill::Sm80(plan) => {
+                        plan.launch(params, prepass, self.dropout, queue, scratch)?
+                    }
                     Prefill::Class(plan) => plan.launch(params, prepass, queue, scratch)?,
                     Prefill::Latent(plan) => plan.launch(params, queue, scratch)?,
                 }

@@ -40,7 +40,7 @@ pub const FAMILIES: &[Family] = &[
         name: "sm80_prefill",
         template: Sm80Prefill,
         types: HALVES,
-        supports: SM80_GENERAL,
+        supports: SM80_GENERAL.with(&[Dropout]),
         requires: Features::NONE,
         pads_heads: true,
         tiles: &[
@@ -56,7 +56,7 @@ pub const FAMILIES: &[Family] = &[
         name: "sm80_prefill",
         template: Sm80Prefill,
         types: &[Float(F32)],
-        supports: SM80_GENERAL,
+        supports: SM80_GENERAL.with(&[Dropout]),
         requires: Features::NONE,
         pads_heads: true,
         tiles: &[sm80(64, [32, 32], 2), sm80(128, [32, 32], 1), sm80(256, [16, 32], 1)],

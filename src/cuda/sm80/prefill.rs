@@ -2,7 +2,7 @@
 
 use crate::cuda::declaration::{Template, Types};
 use crate::cuda::kernel::{Kernel, Variant};
-use crate::cuda::params::{Divisor, KEY_METADATA_BYTES, PREFILL_WARPS, Params, Tiling};
+use crate::cuda::params::{Divisor, Dropout, KEY_METADATA_BYTES, PREFILL_WARPS, Params, Tiling};
 use crate::cuda::prepass::Prepass;
 use crate::cuda::quantize::Quantizer;
 use crate::cuda::runtime::compiled::Function;
@@ -62,10 +62,11 @@ impl Prefill {
         &self,
         params: &Params,
         prepass: &Prepass,
+        dropout: Dropout,
         queue: &Queue,
         scratch: Scratch,
     ) -> Result<()> {
-        let tiling = self.tiling.with_results_of(prepass, scratch);
+        let tiling = Tiling { dropout, ..self.tiling.with_results_of(prepass, scratch) };
         // SAFETY: the caller's promise.
         unsafe {
             let Some(quantizer) = &self.quantizer else {
