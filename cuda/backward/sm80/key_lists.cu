@@ -1,17 +1,59 @@
-// For the dynamic mask: lists the keys that some row of each segment may keep.
+// What the backward kernel needs of the dynamic mask, beyond the forward pass's top-k.
 #include "common/fragment.cuh"
 #include "prepass/radix_select.cuh"
 #include "segments.cuh"
 
 namespace sdpa::portable {
+namespace {
 
-// One block for each run and KV head. A key that the segment's weakest threshold drops is kept by
-// no row. The others are the `keep` of that threshold's row, and fewer than segment_rows that it
-// does not see.
+// Called once, by the whole block.
+SDPA_INLINE Rank lowest_in_block(Rank own) {
+  __shared__ unsigned long long lowest;
+  if (threadIdx.x == 0) lowest = ~Rank{0};
+  __syncthreads();
+  for (int distance = 16; distance > 0; distance /= 2)
+    own = min(own, __shfl_xor_sync(kAllLanes, own, distance));
+  if (lane_id() == 0) atomicMin(&lowest, own);
+  __syncthreads();
+  return lowest;
+}
+
+}  // namespace
+
+// Where all the queries of a QueryRun see the same keys, top-k gives them a list and no thresholds.
+// Theirs is the list's worst key. One block for each list.
+extern "C" __global__ void __launch_bounds__(kTopKThreads)
+    complete_thresholds(const __grid_constant__ Params p, const __grid_constant__ TopK topk) {
+  await_earlier_kernels();
+  admit_next_kernel();
+  const int kv_head = static_cast<int>(blockIdx.x % p.kv_heads);
+  const int list = static_cast<int>(blockIdx.x / p.kv_heads);
+  int index = list;
+  const int batch = p.q_offsets.data ? find_packed_sequence(p, topk.list_queries, index)
+                                     : list / topk.lists_per_sequence;
+  if (batch < 0) return;
+  if (!p.q_offsets.data) index %= topk.lists_per_sequence;
+  const Sequence sequence(p, batch);
+  const QueryRun run(topk, sequence, index * topk.list_queries);
+  if (run.keys.size() <= topk.keep || run.keys.size() > run.shared.size()) return;
+
+  const int thread = static_cast<int>(threadIdx.x);
+  Rank own = ~Rank{0};
+  for (int i = thread; i < run.best; i += kTopKThreads) {
+    const int key = reinterpret_cast<const int*>(at(topk.lists, list, kv_head))[i];
+    if (key >= 0) own = min(own, rank_of(read_or(0.0f, p.key_scores, batch, kv_head, key), key));
+  }
+  const Threshold threshold = threshold_at(lowest_in_block(own));
+  const int token = sequence.first_row + run.first_query + thread;
+  if (thread < run.queries) write(at(topk.thresholds, sequence.q_batch, kv_head, token), threshold);
+}
+
+// Lists the keys that some row of a segment may keep, in a block for each run and KV head. A key
+// that the segment's weakest threshold drops is kept by no row. The others are the `keep` of that
+// threshold's row, and fewer than segment_rows that it does not see.
 extern "C" __global__ void __launch_bounds__(kTopKThreads)
     list_segment_keys(const __grid_constant__ PortableBackward call) {
   __shared__ RadixSelect select;
-  __shared__ unsigned long long weakest;
   const auto& p = call.p;
   const auto& s = call.s;
   await_earlier_kernels();
@@ -24,8 +66,6 @@ extern "C" __global__ void __launch_bounds__(kTopKThreads)
   const Segment segment(s, sequence, index);
   if (segment.queries.size() <= 0) return;
 
-  if (threadIdx.x == 0) weakest = ~Rank{0};
-  __syncthreads();
   Rank own = ~Rank{0};
   for (int query = segment.queries.begin + static_cast<int>(threadIdx.x);
        query < segment.queries.end; query += kTopKThreads) {
@@ -33,11 +73,9 @@ extern "C" __global__ void __launch_bounds__(kTopKThreads)
         at(call.b.topk.thresholds, sequence.q_batch, kv_head, sequence.first_row + query));
     own = min(own, isnan(threshold.score) ? 0 : rank_of(threshold.score, threshold.key));
   }
-  atomicMin(&weakest, own);
-  __syncthreads();
+  const Threshold threshold = threshold_at(lowest_in_block(own));
 
   KeyList& list = segment.list(s, sequence, kv_head);
-  const Threshold threshold = threshold_at(weakest);
   const Interval seen = sequence.seen_by_any(segment.queries.begin, segment.queries.end - 1);
   const int capacity = s.key_tiles * s.tile_keys;
   const char* mask = at(p.mask, sequence.q_batch);

@@ -119,7 +119,7 @@ class Case:
         return {"out": results[0].detach(), **dict(zip(leaves, found, strict=True))}
 
     def expected(self):
-        leaves = self.leaves(torch.Tensor.double)
+        leaves, self.sink_shares = self.leaves(torch.Tensor.double), []
         whole = torch.zeros_like(self.grad_out, dtype=torch.float64)
         for index, span in enumerate(self.rows):
             rows = self.entry("q_offsets", index), slice(None), slice(span.start, span.stop)
@@ -153,6 +153,8 @@ class Case:
             visible, logits = visible & (places <= given["keep"]), logits + scores
         sinks = get("sinks", q.new_full([self.heads], -torch.inf))
         sinks = sinks[:, None, None].expand(-1, len(queries), 1)
+        if sinks.requires_grad:
+            sinks.register_hook(lambda shares: self.sink_shares.append(shares.flatten()))
         logits = torch.cat([logits.where(visible, -torch.inf), sinks], -1)
         is_blind = (logits == -torch.inf).all(-1, keepdim=True)
         logits = logits.where(~is_blind, 0)
@@ -161,14 +163,21 @@ class Case:
             place = rows[0], self.heads, self.rows[index], len(span)
             kept = kept_by_dropout(p, *given["dropout_state"].tolist(), *place)
             weights = weights * kept.to(self.device) / (1 - p)
-        return weights @ v.repeat_interleave(group, 0), logits.logsumexp(-1)
+        # Without the shift, this derivative too would lose the sum beside a mask's lowest value.
+        top = logits.detach().amax(-1)
+        return weights @ v.repeat_interleave(group, 0), top + (logits - top[..., None]).logsumexp(
+            -1
+        )
 
     def errors(self, found=None):
         """Each result's relative L2 error, as a share of its bound."""
         found, expected = found or self.run(), self.expected()
+        sizes = {name: float(want.norm()) for name, want in expected.items()}
+        if self.sink_shares:
+            # A sink's gradient is one number, in which its rows' shares can happen to cancel.
+            sizes["sinks"] = max(sizes["sinks"], float(torch.cat(self.sink_shares).norm()))
         return {
-            name: float((found[name] - want).norm() / want.norm().clamp(min=1e-30))
-            / BOUNDS[self.dtype]
+            name: float((found[name] - want).norm()) / max(sizes[name], 1e-30) / BOUNDS[self.dtype]
             for name, want in expected.items()
         }
 

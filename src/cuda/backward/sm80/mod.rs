@@ -13,7 +13,8 @@ use crate::cuda::params::{
     TERM_ROWS, TOP_K_THREADS, View,
 };
 use crate::cuda::runtime::compiled::{
-    CONVERT_TENSOR, FINISH_GRAD_Q, FINISH_KEYS, Function, LIST_SEGMENT_KEYS, RENORMALIZE_TERMS,
+    COMPLETE_THRESHOLDS, CONVERT_TENSOR, FINISH_GRAD_Q, FINISH_KEYS, Function, LIST_SEGMENT_KEYS,
+    RENORMALIZE_TERMS,
 };
 use crate::cuda::runtime::device::Device;
 use crate::cuda::runtime::launch::{Queue, Shape, arg};
@@ -38,6 +39,8 @@ pub struct Plan {
     sums: Sums,
     /// The tiles of the row terms, over all heads.
     term_tiles: usize,
+    /// The forward pass's top-k lists, over all heads.
+    topk_lists: usize,
     sm_count: usize,
 }
 
@@ -130,6 +133,10 @@ impl Plan {
             sums: Sums::plan(problem, (params, backward), &schedule, rows, needs),
             schedule,
             term_tiles,
+            topk_lists: match backward.topk.list_queries as usize {
+                0 => 0,
+                run => params.query_batches() * params.tiles(1, run) * params.kv_heads as usize,
+            },
             sm_count: device.sm_count,
         }))
     }
@@ -137,6 +144,7 @@ impl Plan {
     pub fn kernels(&self) -> impl Iterator<Item = Function> {
         let rest = [
             self.copies.any().then_some(CONVERT_TENSOR),
+            (self.topk_lists > 0).then_some(COMPLETE_THRESHOLDS),
             self.sums.lists.map(|_| LIST_SEGMENT_KEYS),
         ];
         [self.function, RENORMALIZE_TERMS, FINISH_GRAD_Q, FINISH_KEYS]
@@ -162,6 +170,10 @@ impl Plan {
         // SAFETY: the caller's promise.
         unsafe {
             self.copies.launch(&mut call, queue, scratch)?;
+            if self.topk_lists > 0 {
+                let shape = Shape::new(self.topk_lists, TOP_K_THREADS as usize, 0)?;
+                queue.launch(COMPLETE_THRESHOLDS, shape, &[arg(params), arg(&backward.topk)])?;
+            }
             let (warps, parts) =
                 (RENORMALIZE_WARPS as usize, (TERM_ROWS / RENORMALIZE_ROWS) as usize);
             let blocks = (term_tiles * parts).min(2 * sm_count);
