@@ -48,8 +48,9 @@ SDPA_INLINE void finish_rows(const PortableBackward& call, int index) {
     const int column = i % across * 8;
     float rows[2][8] = {};
     if (added_to >> first / s.tile_rows & 1) {
-      const auto* block = static_cast<const float*>(
-          __builtin_assume_aligned(grad_q_block(s, index * kTermRows + first, column), 16));
+      const int within = first & (s.tile_rows - 1);
+      const auto* block = static_cast<const float*>(__builtin_assume_aligned(
+          grad_q_block(s, s.tile_rows, index * kTermRows + first - within, within, column), 16));
 #pragma unroll
       for (int j = 0; j < 16; ++j)
         rows[j % 4 / 2][j / 4 * 2 + j % 2] =

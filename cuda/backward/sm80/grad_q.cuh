@@ -18,32 +18,37 @@ SDPA_INLINE int place_in_block(int lane, int element) {
 #endif
 }
 
-// `term` counts rows as the RowTerms do.
-SDPA_INLINE float* grad_q_block(const KeySchedule& s, int term, int column) {
-  return s.grad_q_sums + int64_t{term} * s.grad_q_columns + column / 8 * kBlockFloats;
+// `term` is the first row of a tile of `tile_rows`, counted as in the RowTerms. Its blocks go down
+// its rows first, so that a warp's lie at constant distances.
+SDPA_INLINE float* grad_q_block(const KeySchedule& s, int tile_rows, int term, int row,
+                                int column) {
+  return s.grad_q_sums + int64_t{term} * s.grad_q_columns + column * tile_rows + row * 8;
 }
 
-// Adds a fragment to the blocks from `sums` on. The first to come overwrites them.
-template <bool kIsFirst, int N>
-SDPA_INLINE void add_fragment(float* sums, const float (&x)[N]) {
+// Adds M fragments to the blocks from `sums` on. The first to come overwrites them.
+template <bool kIsFirst, int kTileRows, int M, int N>
+SDPA_INLINE void add_fragments(float* sums, const float (&fragments)[M][N]) {
+  sums += place_in_block(lane_id(), 0);
+  asm("" : "+l"(sums));  // so that the blocks' distances become immediate offsets
 #pragma unroll
-  for (int i = 0; i < N; i += 4) {
-    float* own = sums + i / 4 * kBlockFloats + place_in_block(lane_id(), 0);
+  for (int block = 0; block < M * N / 4; ++block) {
+    const float* x = &fragments[block % M][block / M * 4];
+    float* own = sums + (block / M * (kTileRows / 16) + block % M) * kBlockFloats;
 #if __CUDA_ARCH__ >= 900
     if constexpr (kIsFirst) {
-      __stcg(reinterpret_cast<float4*>(own), float4{x[i], x[i + 1], x[i + 2], x[i + 3]});
+      __stcg(reinterpret_cast<float4*>(own), float4{x[0], x[1], x[2], x[3]});
     } else {
-      asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(own), "f"(x[i]),
-                   "f"(x[i + 1]), "f"(x[i + 2]), "f"(x[i + 3])
+      asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(own), "f"(x[0]), "f"(x[1]),
+                   "f"(x[2]), "f"(x[3])
                    : "memory");
     }
 #else
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       if constexpr (kIsFirst) {
-        __stcg(own + place_in_block(0, j), x[i + j]);
+        __stcg(own + place_in_block(0, j), x[j]);
       } else {
-        asm volatile("red.global.add.f32 [%0], %1;" ::"l"(own + place_in_block(0, j)), "f"(x[i + j])
+        asm volatile("red.global.add.f32 [%0], %1;" ::"l"(own + place_in_block(0, j)), "f"(x[j])
                      : "memory");
       }
     }

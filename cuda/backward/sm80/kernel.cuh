@@ -81,18 +81,23 @@ class Mainloop {
     return {first + (step & (call_.s.stages - 1)) * Stage::kBytes};
   }
 
-  SDPA_INLINE void fetch_rows(int index) const {
-    const Step step = work_.steps[index];
+  // Past the queue's last step this gives some step that is not used.
+  SDPA_INLINE Step step_at(unsigned index) const { return work_.steps[index % kQueuedSteps]; }
+
+  // Starts copying one of kThreads shares of a step's Q and dO.
+  SDPA_INLINE void fetch_rows(int index, unsigned share, bool condition = true) const {
+    const Step step = step_at(index);
     const Sequence& sequence = work_.item.sequence;
-    const auto fetch = [&](RowPieces pieces, typename C::Operand to, const View& tensor, int dim) {
+    const RowPieces pieces(share);
+    const auto fetch = [&](typename C::Operand to, const View& tensor, int dim) {
       const char* first = at(tensor, sequence.q_batch, step.head, sequence.first_row + step.query);
-      pieces.fetch(to, sequence.queries - step.query, dim * sizeof(T), first, tensor.row);
+      pieces.fetch(to, sequence.queries - step.query, dim * sizeof(T), first, tensor.row,
+                   condition);
     };
-#pragma unroll 1
-    for (unsigned thread = threadIdx.x; thread < C::kThreads; thread += blockDim.x) {
-      fetch(RowPieces(thread), stage(index).q(), call_.p.q, call_.p.key_dim);
-      fetch(RowPieces(thread), stage(index).grad_out(), call_.b.grad_out, call_.p.value_dim);
-    }
+    fetch(stage(index).q(), call_.p.q, call_.p.key_dim);
+    fetch(stage(index).grad_out(), call_.b.grad_out, call_.p.value_dim);
+    const char* terms = share % 2 == 0 ? call_.b.terms.log_sums.data : call_.b.terms.deltas.data;
+    prefetch(terms + 4 * (step.term + share / 2 * 8), condition && share < C::kRows / 4);
   }
 
   SDPA_INLINE void make_rows_finite(Stage rows) const {
@@ -101,46 +106,56 @@ class Mainloop {
       Pieces<typename C::Operand, 2 * C::kRows, C::kThreads>(thread).make_finite(rows.q());
   }
 
-  SDPA_INLINE uint32_t* turn_of(int index) const {
-    return call_.s.turns + static_cast<unsigned>(work_.steps[index].term) / C::kRows;
+  SDPA_INLINE uint32_t* turn_of(const Step& step) const {
+    return call_.s.turns + static_cast<unsigned>(step.term) / C::kRows;
   }
 
   // Lets the next key tile add to the rows of a step.
   SDPA_INLINE void pass_turn_of(int index) const {
-    if (threadIdx.x == 0 && index >= 0) pass_turn(turn_of(index), work_.item.tile + 1);
+    if (threadIdx.x == 0 && index >= 0) pass_turn(turn_of(work_.steps[index]), work_.item.tile + 1);
   }
 
+  // The round before the first step only fetches its rows.
   SDPA_INLINE void take_steps(KeyGradients<C>& sums) const {
     const int steps = uniform(work_.queued);
     const bool has_two_stages = call_.s.stages == 2;
-    if (steps > 0) fetch_rows(0);
-    await_pieces();
-    key_pieces().make_finite(groups_.after(warp_ / C::kSlices).k());
-    for (int index = 0; index < steps; ++index) {
-      Step step = work_.steps[index];
-      step.flags = uniform(step.flags);
-      await_pieces();
-      if (step.flags & Step::kGeneral) make_rows_finite(stage(index));
-      __syncthreads();
-      if (has_two_stages && index + 1 < steps) fetch_rows(index + 1);
-      ScorePart<C>(call_, work_.item, keys_, groups_, warp_).compute(step, stage(index));
-      __syncthreads();
-      // By now the last step's additions have landed, so this does not wait for them.
-      pass_turn_of(index - 1);
-      const uint32_t turn = read_turn(turn_of(index));
-      sums.add(stage(index));
-      if (!has_two_stages && index + 1 < steps) {
+    Step step = {};
+    for (int index = -1; index < steps; ++index) {
+      const bool has_next = index + 1 < steps;
+      uint32_t turn = 0;
+      if (index >= 0) {
+        await_pieces();
+        if (index == 0) key_pieces().make_finite(groups_.after(warp_ / C::kSlices).k());
+        if (step.flags & Step::kGeneral) make_rows_finite(stage(index));
         __syncthreads();
-        fetch_rows(index + 1);
+        ScorePart<C>(call_, work_.item, keys_, groups_, warp_).compute(step, stage(index));
+        __syncthreads();
+        // By now the last step's additions have landed, so this does not wait for them.
+        pass_turn_of(index - 1);
+        sums.add_to_grad_v(stage(index).grad_out());
+        fetch_rows(index + 1, threadIdx.x, has_two_stages && has_next);
+        turn = read_turn(turn_of(step));
+        sums.add_to_grad_k(stage(index).q());
       }
-      add_grad_q(index, turn);
+      if ((index < 0 || !has_two_stages) && has_next) {
+        if (index >= 0) __syncthreads();
+#pragma unroll 1
+        for (unsigned share = threadIdx.x; share < C::kThreads; share += blockDim.x)
+          fetch_rows(index + 1, share);
+      }
+      // Behind the additions to dQ this load would wait long.
+      Step next = step_at(index + 1);
+      next.flags = uniform(next.flags);
+      if (index >= 0) add_grad_q(step, turn);
+      step = next;
     }
+    await_pieces();
     __syncthreads();
     pass_turn_of(steps - 1);
   }
 
   // dQ += dS·K. `turn` is a recent value of the rows' turn.
-  SDPA_INLINE void add_grad_q(int index, uint32_t turn) const {
+  SDPA_INLINE void add_grad_q(const Step& step, uint32_t turn) const {
     constexpr int kAcross = C::kDim / kGradQColumns;
 #pragma unroll 1
     for (unsigned part = warp_; part < C::kWarps; part += blockDim.x / 32) {
@@ -155,16 +170,12 @@ class Mainloop {
         multiply<T, C::kGroupKeys>(sums, Rows<typename C::Scores>{group.grad_scores().from(row)},
                                    Columns<typename C::Operand>{group.k(), column});
       }
-      const Step step = work_.steps[index];
-      while (__any_sync(kAllLanes, turn < step.turn)) turn = read_turn(turn_of(index));
-#pragma unroll
-      for (int m = 0; m < C::kGradQRows / 16; ++m) {
-        float* blocks = grad_q_block(call_.s, step.term + row + 16 * m, column);
-        if (step.turn == 0) {
-          add_fragment<true>(blocks, sums[m]);
-        } else {
-          add_fragment<false>(blocks, sums[m]);
-        }
+      while (__any_sync(kAllLanes, turn < step.turn)) turn = read_turn(turn_of(step));
+      float* blocks = grad_q_block(call_.s, C::kRows, step.term, row, column);
+      if (step.turn == 0) {
+        add_fragments<true, C::kRows>(blocks, sums);
+      } else {
+        add_fragments<false, C::kRows>(blocks, sums);
       }
     }
   }

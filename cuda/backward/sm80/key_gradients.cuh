@@ -14,13 +14,13 @@ class KeyGradients {
         first_key_(warp / C::kSlices * C::kGroupKeys),
         column_(warp % C::kSlices * kSliceColumns) {}
 
-  // dV += Pᵀ·dO and dK += dSᵀ·Q
-  SDPA_INLINE void add(typename C::Stage stage) {
-    using Left = Columns<typename C::Scores>;
-    using Right = Columns<typename C::Operand>;
-    multiply<T, C::kRows>(grad_v_, Left{group_.weights(), 0}, Right{stage.grad_out(), column_});
-    multiply<T, C::kRows>(grad_k_, Left{group_.grad_scores(), 0}, Right{stage.q(), column_});
+  // dV += Pᵀ·dO
+  SDPA_INLINE void add_to_grad_v(typename C::Operand grad_out) {
+    add(grad_v_, group_.weights(), grad_out);
   }
+
+  // dK += dSᵀ·Q
+  SDPA_INLINE void add_to_grad_k(typename C::Operand q) { add(grad_k_, group_.grad_scores(), q); }
 
   // The block has finished with K and V, so this may overwrite them.
   SDPA_INLINE void store(const PortableBackward& call, const Item& item) {
@@ -52,6 +52,11 @@ class KeyGradients {
   using T = typename C::T;
   static constexpr int kFragments = C::kGroupKeys / 16;
   using Sums = float[kFragments][kSliceColumns / 2];
+
+  SDPA_INLINE void add(Sums& sums, typename C::Scores scores, typename C::Operand rows) const {
+    multiply<T, C::kRows>(sums, Columns<typename C::Scores>{scores, 0},
+                          Columns<typename C::Operand>{rows, column_});
+  }
 
   SDPA_INLINE void store_partials(float* rows, int pitch, int dim, const Sums& sums) const {
     if (column_ >= dim) return;

@@ -1,15 +1,24 @@
-// Copies rows of Q, dO, K and V into shared memory. Each starts at a multiple of 16 bytes.
+// Copies rows of Q, dO, K and V into shared memory. They are whole pieces of 16 bytes.
 #pragma once
 
 #include "matrix.cuh"
 
 namespace sdpa::portable {
 
-// Starts copying the first `bytes` of a 16-byte piece, and fills the rest with zeros.
-SDPA_INLINE void copy_piece(uint32_t to, const char* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "r"(bytes)
-               : "memory");
+// Starts copying 16 bytes, or zeros unless they are `present`. A predicate for `condition`, unlike
+// a branch, lets the compiler move the copy's arithmetic among the products.
+SDPA_INLINE void copy_piece(uint32_t to, const char* from, bool present, bool condition = true) {
+  asm volatile(
+      "{\n.reg .pred %%pad, p;\nsetp.eq.b32 %%pad, %2, 0;\nsetp.ne.b32 p, %3, 0;\n"
+      "@p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %%pad;\n}" ::"r"(to),
+      "l"(from), "r"(int{present}), "r"(int{condition})
+      : "memory");
+}
+
+SDPA_INLINE void prefetch(const char* sector, bool condition) {
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\n@p prefetch.global.L1 [%0];\n}" ::"l"(sector),
+      "r"(int{condition}));
 }
 
 SDPA_INLINE void await_pieces() { asm volatile("cp.async.wait_all;" ::: "memory"); }
@@ -39,23 +48,23 @@ class Pieces {
         byte_(static_cast<int>(unhoisted(thread) % kPerRow * 16)) {}
 
   // The matrix is padded with zeros.
-  SDPA_INLINE void fetch(M to, int rows, int row_bytes, const char* first, int64_t stride) const {
-    const int bytes = clamp(row_bytes - byte_, 0, 16);
+  SDPA_INLINE void fetch(M to, int rows, int row_bytes, const char* first, int64_t stride,
+                         bool condition = true) const {
+    const int present = byte_ < row_bytes ? rows - first_row_ : 0;
     const char* from = first + first_row_ * stride + byte_;
 #pragma unroll
     for (int i = 0; i < kRows; i += kRowsAtOnce, from += kRowsAtOnce * stride)
-      copy_piece(place(to, i), from, i < rows - first_row_ ? bytes : 0);
+      copy_piece(place(to, i), from, i < present, condition);
   }
 
   // The same for the rows that `list` names.
   SDPA_INLINE void gather(M to, int rows, int row_bytes, const char* first, int64_t stride,
                           const int* list) const {
-    const int bytes = clamp(row_bytes - byte_, 0, 16);
+    const int present = byte_ < row_bytes ? rows - first_row_ : 0;
 #pragma unroll 1
     for (int i = 0; i < kRows; i += kRowsAtOnce) {
-      const bool exists = i < rows - first_row_;
-      const int row = exists ? list[first_row_ + i] : 0;
-      copy_piece(to.at(first_row_ + i, byte_), first + row * stride + byte_, exists ? bytes : 0);
+      const int row = i < present ? list[first_row_ + i] : 0;
+      copy_piece(to.at(first_row_ + i, byte_), first + row * stride + byte_, i < present);
     }
   }
 

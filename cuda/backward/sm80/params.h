@@ -25,7 +25,7 @@ constexpr int32_t kPackedKeys = 2;      // a single run, with the key tiles of a
 struct KeySchedule {
   int32_t tile_rows;
   int32_t tile_keys;
-  int32_t stages;     // of Q and dO
+  int32_t stages;     // of Q and dO: 2, or 1 if shared memory is short
   int32_t is_redo;    // only the marked heads are computed
   int32_t packing;    // what the runs are
   int32_t key_tiles;  // of each run

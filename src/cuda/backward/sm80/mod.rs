@@ -86,13 +86,11 @@ impl Plan {
     ) -> Result<Option<Self>> {
         let Some(kernel) = variant.kernels_for(params).next() else { return Ok(None) };
         let tile = kernel.tile;
-        let blocks = [tile.keys, tile.keys / 2].into_iter().flat_map(|keys| {
-            [2, 1].map(|stages| {
-                (keys, stages, portable_backward_block(kernel.types, tile, keys, stages))
-            })
+        let blocks = [(tile.keys, 2), (tile.keys, 1), (tile.keys / 2, 1)].map(|(keys, stages)| {
+            (keys, stages, portable_backward_block(kernel.types, tile, keys, stages))
         });
         let Some((tile_keys, stages, block)) =
-            { blocks }.find(|(.., block)| block.shared_bytes <= device.shared_bytes)
+            blocks.into_iter().find(|(.., block)| block.shared_bytes <= device.shared_bytes)
         else {
             return Ok(None);
         };
