@@ -22,7 +22,7 @@ macro_rules! features {
         impl Feature {
             /// Those that a problem reports, and that every device serves.
             pub const ALL: &[Self] = &[$(Self::$feature,)+];
-            /// Those that it reports too, but that no CUDA kernel declares.
+            /// Those that it reports too, but that no decode kernel serves.
             pub const OF_TRAINING: &[Self] = &[$(Self::$training_feature,)+];
             /// The layouts and ranges that only the CUDA kernels tell apart.
             pub const OF_CUDA: &[Self] = &[$(Self::$cuda_feature,)+];

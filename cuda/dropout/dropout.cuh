@@ -1,7 +1,7 @@
 // Dropout, for both passes. docs/training.md defines which weights it drops.
 #pragma once
 
-#include "common/element.cuh"
+#include "common/fragment.cuh"
 #include "params.h"
 
 namespace sdpa {
@@ -42,5 +42,22 @@ struct alignas(8) DropoutRow {
     return x ^ x >> 16;
   }
 };
+
+// A bit for each element of a fragment whose weight is dropped. `row_of(half)` is one of the lane's
+// two DropoutRows, and `key_of(i)` an element's key. The loop is rolled, which leaves a kernel's
+// size and registers nearly as they are without dropout.
+template <int N, class RowOf, class KeyOf>
+SDPA_INLINE uint32_t dropped_in_fragment(const Dropout& dropout, RowOf row_of, KeyOf key_of) {
+  static_assert(N <= 32);
+  uint32_t dropped = 0;
+#pragma unroll 1
+  for (int block = N / 4 - 1; block >= 0; --block) {
+    const int keys[2] = {key_of(4 * block), key_of(4 * block + 1)};
+#pragma unroll
+    for (int i = 3; i >= 0; --i)
+      dropped = 2 * dropped + row_of(half_of(i)).drops(dropout, keys[i % 2]);
+  }
+  return dropped;
+}
 
 }  // namespace sdpa

@@ -14,21 +14,15 @@ SDPA_INLINE void write_dropout_rows(const Tiling& t, const RowTile& rows, int fi
       t.dropout, rows.sequence.q_batch, row.head, rows.sequence.first_row + row.query);
 }
 
-// Zeroes the weights that are dropped. The others get their factor once, in the output. The draws
-// are a rolled loop, which leaves the mainloop's size and registers as they are without dropout.
+// Zeroes the weights that are dropped. The others get their factor once, in the output.
 template <class Lanes, int M, int N>
 SDPA_INLINE void drop_weights(const Dropout& dropout, float (&weights)[M][N], Tile q, Tile k) {
-  static_assert(N <= 32);
 #pragma unroll
   for (int m = 0; m < M; ++m) {
     const FragmentMetadata<Lanes> metadata = {q.from(16 * m), k, k};
-    uint32_t dropped = 0;
-#pragma unroll 1
-    for (int first = N - 4; first >= 0; first -= 4) {
-#pragma unroll
-      for (int i = 3; i >= 0; --i)
-        dropped = 2 * dropped + metadata.row(i).dropout.drops(dropout, metadata.key(first | i).key);
-    }
+    const uint32_t dropped = dropped_in_fragment<N>(
+        dropout, [&](int half) { return metadata.row(2 * half).dropout; },
+        [&](int i) { return metadata.key(i).key; });
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       if (dropped >> i & 1) weights[m][i] = 0.0f;

@@ -9,9 +9,14 @@
 
 namespace sdpa::portable {
 
-// The same thread makes each addition to an address, so their order is fixed.
+// The same thread makes each addition to an address, so their order is fixed. Adding 0 touches
+// nothing.
 SDPA_INLINE void add_to_global(float* total, float x) {
-  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(total), "f"(x) : "memory");
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.neu.f32 p, %1, 0f00000000;\n@p red.global.add.f32 [%0], %1;\n}" ::"l"(
+          total),
+      "f"(x)
+      : "memory");
 }
 
 // Sums a fragment over its rows, and adds each column's sum to totals[kStride * column]. Lanes swap
@@ -168,13 +173,11 @@ class ScorePart {
     const int token = sequence.first_row + step.query + row + MmaLanes::row();
     const DropoutRow rows[2] = {DropoutRow::of(dropout, sequence.q_batch, step.head, token),
                                 DropoutRow::of(dropout, sequence.q_batch, step.head, token + 8)};
-    uint32_t dropped = 0;
+    const uint32_t dropped = dropped_in_fragment<N>(
+        dropout, [&](int half) { return rows[half]; }, [&](int i) { return modifiers.key(i); });
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const bool drops = rows[half_of(i)].drops(dropout, modifiers.key(i));
-      gradients[i] = drops ? 0.0f : gradients[i] * dropout.factor;
-      dropped |= uint32_t{drops} << i;
-    }
+    for (int i = 0; i < N; ++i)
+      gradients[i] = dropped >> i & 1 ? 0.0f : gradients[i] * dropout.factor;
     return dropped;
   }
 
@@ -193,11 +196,12 @@ class ScorePart {
     const int head = call_.s.heads_share_mask ? item_.own_head : step.head;
     const int token = item_.sequence.first_row + step.query + row + MmaLanes::row();
     const int key = item_.first_key + group_key_ + first_key() + 2 * MmaLanes::quad();
+    float* lines[2];
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      float* line = reinterpret_cast<float*>(at(sums, batch, head, token + 8 * half_of(i))) + key;
-      if (gradients[i] != 0.0f) add_to_global(line + column_of(i), gradients[i]);
-    }
+    for (int half = 0; half < 2; ++half)
+      lines[half] = reinterpret_cast<float*>(at(sums, batch, head, token + 8 * half)) + key;
+#pragma unroll
+    for (int i = 0; i < N; ++i) add_to_global(lines[half_of(i)] + column_of(i), gradients[i]);
   }
 
   SDPA_INLINE void store(int row, const float (&weights)[N], const float (&gradients)[N]) const {

@@ -152,6 +152,22 @@ def test_both_devices_drop_the_same_weights(cuda, dtype, rows, size):
     assert torch.equal(kept(cuda), kept("cpu"))
 
 
+@pytest.mark.parametrize("cache", ["pages", "lists", "int8", "wide"])
+def test_dropout_on_caches_that_have_no_gradient(cuda, cache):
+    size = 512 if cache == "wide" else 64
+    q, k, v = (torch.randn(2, heads, 70, size).half() for heads in (4, 2, 2))
+    given = {"query": q, "key": k, "value": v, "dropout_state": torch.tensor([1, 2])}
+    if cache == "pages":
+        given["page_table"] = torch.tensor([[1, 0], [0, 1]], dtype=torch.int32)
+    elif cache == "lists":
+        given["key_indices"] = torch.randint(70, (2, 2, 70, 20))
+    elif cache == "int8":
+        given |= {"value": (30 * v).to(torch.int8), "v_scales": torch.full((2, 2), 0.03)}
+    attend = partial(torch.ops.custom_sdpa.attention, dropout_p=0.3)
+    on_cuda = attend(**{name: tensor.to(cuda) for name, tensor in given.items()})[0]
+    assert_close(on_cuda.cpu(), attend(**given)[0], 1e-3)
+
+
 def test_each_replay_of_a_captured_step_drops_other_weights(cuda):
     q, k, v, grad_out = torch.randn(4, 2, 3, 200, 64, device=cuda)
     graph = torch.cuda.CUDAGraph()
