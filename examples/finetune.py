@@ -1,4 +1,4 @@
-"""Fine-tunes SmolLM2 on the CPU for a few steps, with both passes of its attention in this library.
+"""Fine-tunes SmolLM2 for a few steps, with both passes of its attention in this library.
 
     python examples/finetune.py --steps 20
 
@@ -24,19 +24,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--attention", default=custom_sdpa.transformers.register())
+    parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     model = AutoModelForCausalLM.from_pretrained(
         MODEL, dtype=torch.float32, attn_implementation=arguments.attention
-    )
+    ).to(arguments.device)
     chats = [
         [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
         for question, answer in LESSONS.items()
     ]
     batch = tokenizer.apply_chat_template(
         chats, padding=True, return_dict=True, return_tensors="pt"
-    )
+    ).to(arguments.device)
     labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
 
     model.train()
@@ -52,7 +53,7 @@ def main() -> None:
     model.eval()
     prompt = tokenizer.apply_chat_template(
         chats[0][:1], add_generation_prompt=True, return_dict=True, return_tensors="pt"
-    )
+    ).to(arguments.device)
     tokens = model.generate(**prompt, max_new_tokens=16, do_sample=False)
     print(tokenizer.decode(tokens[0, prompt.input_ids.shape[1] :], skip_special_tokens=True))
 

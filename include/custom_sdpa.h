@@ -692,9 +692,9 @@ int32_t custom_sdpa_key_scores(struct custom_sdpa_context *ctx,
                                const custom_sdpa_tensor *out);
 
 /**
- * Computes attention's gradients, on the CPU. args are those of the forward call, which must have
- * had an lse; its out and lse hold what it wrote, and are only read. CUDA, pages, 8-bit tensors,
- * block formats and the 8-bit precisions are unsupported.
+ * Computes attention's gradients. args are those of the forward call, which must have had an lse;
+ * its out and lse hold what it wrote, and are only read. Pages, key lists, 8-bit tensors, block
+ * formats, the 8-bit precisions and on CUDA head sizes above 256 are unsupported.
  */
 int32_t custom_sdpa_attention_backward(struct custom_sdpa_context *ctx,
                                        const struct custom_sdpa_attention_args *args,

@@ -119,7 +119,7 @@ impl Context {
         if problem.is_empty() { Ok(c"none") } else { self.backend().kernel_name(&problem) }
     }
 
-    /// Computes attention's gradients, on the CPU. `forward` has an `lse`; that and its `out` hold
+    /// Computes attention's gradients. `forward` has an `lse`; that and its `out` hold
     /// what [`Self::attention`] wrote, and are only read.
     pub fn attention_backward(&mut self, forward: &Attention, gradients: &Gradients) -> Result<()> {
         forward.in_use.during(|| {

@@ -32,9 +32,9 @@ pub struct custom_sdpa_gradient_args {
     pub grad_key_scores: Descriptor,
 }
 
-/// Computes attention's gradients, on the CPU. args are those of the forward call, which must have
-/// had an lse; its out and lse hold what it wrote, and are only read. CUDA, pages, 8-bit tensors,
-/// block formats and the 8-bit precisions are unsupported.
+/// Computes attention's gradients. args are those of the forward call, which must have had an lse;
+/// its out and lse hold what it wrote, and are only read. Pages, key lists, 8-bit tensors, block
+/// formats, the 8-bit precisions and on CUDA head sizes above 256 are unsupported.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn custom_sdpa_attention_backward(
     ctx: *mut custom_sdpa_context,
