@@ -59,6 +59,10 @@ struct Config {
   // The work item and the keys' terms come first, then the groups, and then the stages.
   static constexpr int kHeaderBytes = kWorkBytes + kKeys * 8;
 
+  // Whether a head has the columns from `first` on. Only for the widest heads is it worth a branch
+  // to skip the padding.
+  static SDPA_INLINE bool has_columns(int first, int dim) { return kDim <= 128 || first < dim; }
+
   static SDPA_INLINE bool is_halved() { return blockDim.x < kThreads; }
 };
 

@@ -71,13 +71,12 @@ SDPA_INLINE int64_t find_place(const PortableBackward& call, const Sequence& seq
                                int index, int key) {
   const auto& [p, b, s] = call;
   const Segment segment(s, sequence, index);
-  if (!s.lists.data) return index < s.segments ? segment.first_place(s, sequence) + key : -1;
-  if (index >= ceil_div(sequence.queries, s.segment_rows)) return -1;
-  KeyList& list = segment.list(s, sequence, kv_head);
-  if (!sequence.seen_by_any(segment.queries.begin, segment.queries.end - 1).contains(key) ||
-      list.threshold.drops(read_or(0.0f, p.key_scores, sequence.batch, kv_head, key), key)) {
+  if (!sequence.seen_by_any(segment.queries.begin, segment.queries.end - 1).contains(key))
     return -1;
-  }
+  if (!s.lists.data) return segment.first_place(s, sequence) + key;
+  KeyList& list = segment.list(s, sequence, kv_head);
+  if (list.threshold.drops(read_or(0.0f, p.key_scores, sequence.batch, kv_head, key), key))
+    return -1;
   for (Interval rest = {0, list.size}; rest.size() > 0;) {
     const int middle = rest.begin + rest.size() / 2;
     const int found = list.keys()[middle];
@@ -91,7 +90,7 @@ SDPA_INLINE int64_t find_place(const PortableBackward& call, const Sequence& seq
 template <class Visit>
 SDPA_INLINE void for_each_place(const PortableBackward& call, const Sequence& sequence, int kv_head,
                                 int key, Visit visit) {
-  const int segments = max(ceil_div(sequence.queries, call.s.segment_rows), 1);
+  const int segments = ceil_div(sequence.queries, call.s.segment_rows);
   for (int first = 0; first < segments; first += 32) {
     const int index = first + lane_id();
     const int64_t own = index < segments ? find_place(call, sequence, kv_head, index, key) : -1;

@@ -126,16 +126,16 @@ class Mainloop {
       if (index >= 0) {
         await_pieces();
         if (index == 0) key_pieces().make_finite(groups_.after(warp_ / C::kSlices).k());
-        if (step.flags & Step::kGeneral) make_rows_finite(stage(index));
+        if (step.kind != Step::kFull) make_rows_finite(stage(index));
         __syncthreads();
         ScorePart<C>(call_, work_.item, keys_, groups_, warp_).compute(step, stage(index));
         __syncthreads();
         // By now the last step's additions have landed, so this does not wait for them.
         pass_turn_of(index - 1);
-        sums.add_to_grad_v(stage(index).grad_out());
+        sums.add_to_grad_v(stage(index).grad_out(), call_.p.value_dim);
         fetch_rows(index + 1, threadIdx.x, has_two_stages && has_next);
         turn = read_turn(turn_of(step));
-        sums.add_to_grad_k(stage(index).q());
+        sums.add_to_grad_k(stage(index).q(), call_.p.key_dim);
       }
       if ((index < 0 || !has_two_stages) && has_next) {
         if (index >= 0) __syncthreads();
@@ -145,7 +145,7 @@ class Mainloop {
       }
       // Behind the additions to dQ this load would wait long.
       Step next = step_at(index + 1);
-      next.flags = uniform(next.flags);
+      next.kind = uniform(next.kind);
       if (index >= 0) add_grad_q(step, turn);
       step = next;
     }

@@ -15,12 +15,14 @@ class KeyGradients {
         column_(warp % C::kSlices * kSliceColumns) {}
 
   // dV += Pᵀ·dO
-  SDPA_INLINE void add_to_grad_v(typename C::Operand grad_out) {
-    add(grad_v_, group_.weights(), grad_out);
+  SDPA_INLINE void add_to_grad_v(typename C::Operand grad_out, int dim) {
+    if (C::has_columns(column_, dim)) add(grad_v_, group_.weights(), grad_out);
   }
 
   // dK += dSᵀ·Q
-  SDPA_INLINE void add_to_grad_k(typename C::Operand q) { add(grad_k_, group_.grad_scores(), q); }
+  SDPA_INLINE void add_to_grad_k(typename C::Operand q, int dim) {
+    if (C::has_columns(column_, dim)) add(grad_k_, group_.grad_scores(), q);
+  }
 
   // The block has finished with K and V, so this may overwrite them.
   SDPA_INLINE void store(const PortableBackward& call, const Item& item) {

@@ -64,7 +64,7 @@ class ScorePart {
     if (kParts < C::kSlices && index_ >= kParts) return;
     const int first = index_ / C::kKeyParts * C::kPartRows;
     // f32 gains too little from a path of its own.
-    if (std::is_same_v<T, f32> || (step.flags & Step::kGeneral)) {
+    if (std::is_same_v<T, f32> || step.kind >= Step::kGeneral) {
 #pragma unroll 1
       for (int row = first; row < first + C::kPartRows; row += 16) general(step, stage, row);
     } else {
@@ -87,9 +87,38 @@ class ScorePart {
                  rows);
   }
 
-  // A step that hides nothing, and only scales its scores.
-  SDPA_INLINE void plain(const Step& step, typename C::Stage stage, int row) const {
+  // Rows of Q or dO times the part's rows of K or V, for a head of `dim`.
+  SDPA_INLINE void multiply_heads(float (&products)[kFragments][N], typename C::Operand rows,
+                                  typename C::Operand keys, int dim) const {
     using Operand = Rows<typename C::Operand>;
+    constexpr int kAlways = C::kDim <= 128 ? C::kDim : C::kDim - kSliceColumns;
+    keys = keys.from(first_key());
+    multiply<T, kAlways>(products, Operand{rows}, Operand{keys});
+    if (kAlways < C::kDim && C::has_columns(kAlways, dim)) {
+      constexpr int kByte = kAlways * sizeof(T);
+      multiply<T, kSliceColumns>(products, Operand{rows, kByte}, Operand{keys, kByte});
+    }
+  }
+
+  // Zeroes P and dS outside each row's interval.
+  SDPA_INLINE void hide_outside(int first_query, float (&weights)[N], float (&gradients)[N]) const {
+    const Sequence& sequence = item_.sequence;
+    const int origin = item_.first_key + group_key_ + first_key() + 2 * MmaLanes::quad();
+    Interval columns[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int query = first_query + MmaLanes::row() + 8 * half;
+      const Interval visible = query < sequence.queries ? sequence.visible(query) : Interval{};
+      columns[half] = {visible.begin - origin, visible.end - origin};
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (!columns[half_of(i)].contains(column_of(i))) weights[i] = gradients[i] = 0.0f;
+    }
+  }
+
+  // A step that only scales its scores.
+  SDPA_INLINE void plain(const Step& step, typename C::Stage stage, int row) const {
     float log_sums[kFragments][2];
     float deltas[kFragments][2];
 #pragma unroll
@@ -98,11 +127,9 @@ class ScorePart {
       deltas[i / 2][i % 2] = term(call_.b.terms.deltas, step, row, 8 * i) * C::kWeightUnit;
     }
     float weights[kFragments][N] = {};
-    multiply<T, C::kDim>(weights, Operand{stage.q().from(row)},
-                         Operand{group_.k().from(first_key())});
+    multiply_heads(weights, stage.q().from(row), group_.k(), call_.p.key_dim);
     float gradients[kFragments][N] = {};
-    multiply<T, C::kDim>(gradients, Operand{stage.grad_out().from(row)},
-                         Operand{group_.v().from(first_key())});
+    multiply_heads(gradients, stage.grad_out().from(row), group_.v(), call_.p.value_dim);
     const float scale = call_.p.scale * kLog2e;
 #pragma unroll
     for (int m = 0; m < kFragments; ++m) {
@@ -112,15 +139,21 @@ class ScorePart {
         gradients[m][i] =
             weights[m][i] * fmaf(gradients[m][i], C::kWeightUnit, -deltas[m][half_of(i)]);
       }
-      store(row + 16 * m, weights[m], gradients[m]);
     }
+    if (step.kind == Step::kEdge) {
+#pragma unroll
+      for (int m = 0; m < kFragments; ++m)
+        hide_outside(step.query + row + 16 * m, weights[m], gradients[m]);
+    }
+#pragma unroll
+    for (int m = 0; m < kFragments; ++m) store(row + 16 * m, weights[m], gradients[m]);
   }
 
   SDPA_INLINE void general(const Step& step, typename C::Stage stage, int row) const {
     using Operand = Rows<typename C::Operand>;
     const auto& [p, b, s] = call_;
     const ScoreModifiers<N> modifiers(p, b.topk, item_.sequence, step.head, step.query + row,
-                                      keys_ + group_key_ + first_key(), step.flags & Step::kMasked);
+                                      keys_ + group_key_ + first_key(), step.kind == Step::kMasked);
     float shifts[2];
     float log_sums[2];
     float deltas[2];
@@ -133,7 +166,7 @@ class ScorePart {
     float products[2][1][N] = {};
     constexpr int kDepth = 128 / sizeof(T);
 #pragma unroll 1
-    for (int byte = 0; byte < C::Operand::kPitch; byte += 128) {
+    for (int byte = 0; byte < max(p.key_dim, p.value_dim) * int{sizeof(T)}; byte += 128) {
       multiply<T, kDepth>(products[0], Operand{stage.q().from(row), byte},
                           Operand{group_.k().from(first_key()), byte});
       multiply<T, kDepth>(products[1], Operand{stage.grad_out().from(row), byte},

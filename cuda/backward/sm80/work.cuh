@@ -25,13 +25,16 @@ struct Item {
 
 // One tile of one head's rows.
 struct alignas(16) Step {
-  static constexpr uint32_t kGeneral = 1;  // some score needs more than the scale
-  static constexpr uint32_t kMasked = 2;
+  // Each kind needs what those before it do.
+  static constexpr uint32_t kFull = 0;     // the scores are only scaled
+  static constexpr uint32_t kEdge = 1;     // some lie outside their row's interval
+  static constexpr uint32_t kGeneral = 2;  // they take other modifiers
+  static constexpr uint32_t kMasked = 3;   // the mask among them
 
   int query;
   int head;
   int term;  // the first row's, counted through all the heads of the RowTerms
-  uint32_t flags : 2;
+  uint32_t kind : 2;
   uint32_t turn : 30;  // when the rows' turn has reached this, the step may add to dQ
 };
 
@@ -132,6 +135,8 @@ class Work {
     found.earlier_key = tile > 0 ? found.key(-1) : 0;
     const int begin = max(found.first_key - sequence.upper + 1, segment.queries.begin);
     const int end = min(found.last_key - sequence.lower + 1, segment.queries.end);
+    // No partial sums are read for keys that the segment does not see.
+    if (begin >= end && s.partials) return false;
     if (begin < end) found.row_tiles = {begin / s.tile_rows, ceil_div(end, s.tile_rows)};
     found.own_batch = own_batch;
     found.own_head = own_head;
@@ -177,12 +182,13 @@ class Work {
     const int heads_before = sequence.q_batch * p.kv_heads * p.group + step.head;
     step.term = heads_before * b.terms.tiles * kTermRows + first_term(p, sequence) + step.query;
     step.turn = turn;
-    const bool is_plain =
-        p.softcap == 0.0f && !p.key_scores.data && b.dropout.threshold == 0 && !b.grad_mask.data &&
-        !masked &&
-        sequence.seen_by_all(step.query, last_query).covers(item.first_key, s.tile_keys) &&
-        !reinterpret_cast<const int*>(b.terms.marks.data)[step.term / kTermRows];
-    step.flags = (is_plain ? 0 : Step::kGeneral) | (masked ? Step::kMasked : 0);
+    const bool is_full =
+        sequence.seen_by_all(step.query, last_query).covers(item.first_key, s.tile_keys);
+    const bool is_general = p.softcap != 0.0f || p.key_scores.data || b.dropout.threshold != 0 ||
+                            b.grad_mask.data ||
+                            reinterpret_cast<const int*>(b.terms.marks.data)[step.term / kTermRows];
+    step.kind = is_full ? Step::kFull : Step::kEdge;
+    if (is_general || masked) step.kind = masked ? Step::kMasked : Step::kGeneral;
     return true;
   }
 

@@ -74,19 +74,21 @@ fn plan(call: Call, chip: Chip) -> Result<(Vec<Function>, usize)> {
 }
 
 #[test]
-fn every_portable_kernel_is_reached_on_every_chip() {
-    for chip in [H100, A100, RTX_4090] {
-        let calls = [DType::F32, DType::F16, DType::Bf16].into_iter().flat_map(|dtype| {
-            [1, 64, 65, 128, 192, 256].map(|head_size| Call { dtype, head_size, ..USUAL })
-        });
-        let reached: Vec<_> = calls.flat_map(|call| plan(call, chip).unwrap().0).collect();
-        let portable = Variant::of_families(|family| {
-            family.template.phase() == Phase::Backward
-                && family.template.architecture() == Architecture::Sm80
-        });
-        for kernel in portable.flat_map(Variant::kernels) {
-            assert!(reached.contains(&kernel.function), "{:?} on {chip:?}", kernel.function.name);
+fn every_head_size_is_served_and_every_portable_kernel_reached() {
+    let mut reached = Vec::new();
+    for dtype in [DType::F32, DType::F16, DType::Bf16] {
+        for head_size in [1, 64, 65, 128, 192, 256] {
+            for chip in [H100, A100, RTX_4090] {
+                reached.extend(plan(Call { dtype, head_size, ..USUAL }, chip).unwrap().0);
+            }
         }
+    }
+    let portable = Variant::of_families(|family| {
+        family.template.phase() == Phase::Backward
+            && family.template.architecture() == Architecture::Sm80
+    });
+    for kernel in portable.flat_map(Variant::kernels) {
+        assert!(reached.contains(&kernel.function), "{:?}", kernel.function.name);
     }
 }
 

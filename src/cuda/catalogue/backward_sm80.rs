@@ -31,7 +31,12 @@ pub const FAMILIES: &[Family] = &[
         supports: SUPPORTS,
         requires: Features::NONE,
         pads_heads: true,
-        tiles: &[tile(64, [64, 128]), tile(128, [64, 128]), tile(256, [32, 64])],
+        tiles: &[
+            tile(64, [64, 128]),
+            tile(128, [64, 128]),
+            tile(256, [64, 64]),
+            tile(256, [32, 64]),
+        ],
     },
     Family {
         name: "sm80_backward",

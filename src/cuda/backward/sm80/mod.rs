@@ -6,7 +6,7 @@ mod schedule;
 use super::prepass::clear;
 use super::sums::Shaped;
 use crate::cuda::catalogue::portable_backward_block;
-use crate::cuda::kernel::Variant;
+use crate::cuda::kernel::{Kernel, Variant};
 use crate::cuda::params::{
     Backward, EVERY_ROW, FINISH_THREADS, GRAD_Q_COLUMNS, KEY_SUM_SLOTS, KeySchedule, Params,
     PortableBackward, RENORMALIZE_ROWS, RENORMALIZE_WARP_BYTES, RENORMALIZE_WARPS, SLICE_COLUMNS,
@@ -84,13 +84,14 @@ impl Plan {
         device: &Device,
         needs: &mut Needs,
     ) -> Result<Option<Self>> {
-        let Some(kernel) = variant.kernels_for(params).next() else { return Ok(None) };
-        let tile = kernel.tile;
-        let blocks = [(tile.keys, 2), (tile.keys, 1), (tile.keys / 2, 1)].map(|(keys, stages)| {
-            (keys, stages, portable_backward_block(kernel.types, tile, keys, stages))
+        let mut blocks = variant.kernels_for(params).flat_map(|kernel| {
+            let Kernel { types, tile, .. } = kernel;
+            [(tile.keys, 2), (tile.keys, 1), (tile.keys / 2, 1)].map(|(keys, stages)| {
+                (kernel, keys, stages, portable_backward_block(types, tile, keys, stages))
+            })
         });
-        let Some((tile_keys, stages, block)) =
-            blocks.into_iter().find(|(.., block)| block.shared_bytes <= device.shared_bytes)
+        let Some((Kernel { tile, function, .. }, tile_keys, stages, block)) =
+            blocks.find(|(.., block)| block.shared_bytes <= device.shared_bytes)
         else {
             return Ok(None);
         };
@@ -125,7 +126,7 @@ impl Plan {
         needs.counters = needs.counters.max(1 + rows / tile.rows);
         let items = (schedule.fields.chains * schedule.fields.key_tiles) as usize;
         Ok(Some(Self {
-            function: kernel.function,
+            function,
             shape: Shape::new(items.min(resident), block.threads, block.shared_bytes)?,
             copies: InputCopies::plan(problem, params, needs)?,
             sums: Sums::plan(problem, (params, backward), &schedule, rows, needs),
