@@ -4,6 +4,7 @@
 
 #include "config.cuh"
 #include "dropout/dropout.cuh"
+#include "loads.cuh"
 #include "logits.cuh"
 #include "work.cuh"
 
@@ -100,24 +101,59 @@ class ScorePart {
     }
   }
 
-  // Zeroes P and dS outside each row's interval.
-  SDPA_INLINE void hide_outside(int first_query, float (&weights)[N], float (&gradients)[N]) const {
+  // The terms of the key of a fragment's element i.
+  SDPA_INLINE KeyTerms key_terms(int i) const {
+    return keys_[group_key_ + first_key() + 2 * MmaLanes::quad() + column_of(i)];
+  }
+
+  // The top-k threshold of the lane's row, `rows` into the step.
+  SDPA_INLINE const char* threshold_at(const Step& step, int rows) const {
     const Sequence& sequence = item_.sequence;
-    const int origin = item_.first_key + group_key_ + first_key() + 2 * MmaLanes::quad();
-    Interval columns[2];
+    const TopK& topk = call_.b.topk;
+    const int query = min(step.query + rows + MmaLanes::row(), sequence.queries - 1);
+    return at(topk.thresholds, sequence.q_batch,
+              topk.heads_per_threshold == 1 ? step.head : item_.kv_head,
+              sequence.first_row + query);
+  }
+
+  // The key scores go into the accumulators, where they cost the other steps nothing.
+  SDPA_INLINE void start_from_key_scores(const Step& step, int row,
+                                         float (&products)[kFragments][N]) const {
+    const float inverse = fast_inverse(call_.p.scale);
+#pragma unroll
+    for (int i = 0; i < kFragments * N; ++i)
+      products[i / N][i % N] = key_terms(i % N).score * inverse;
+    prefetch(threshold_at(step, row + MmaLanes::quad() % (2 * kFragments) * 8),
+             call_.b.topk.thresholds.data);
+  }
+
+  // Zeroes a fragment's P and dS for the keys that its rows' intervals or thresholds hide.
+  SDPA_INLINE void hide(const Step& step, int row, float (&weights)[N],
+                        float (&gradients)[N]) const {
+    const Sequence& sequence = item_.sequence;
+    Interval visible[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int query = first_query + MmaLanes::row() + 8 * half;
-      const Interval visible = query < sequence.queries ? sequence.visible(query) : Interval{};
-      columns[half] = {visible.begin - origin, visible.end - origin};
+      const int query = step.query + row + MmaLanes::row() + 8 * half;
+      visible[half] = query < sequence.queries ? sequence.visible(query) : Interval{};
     }
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      if (!columns[half_of(i)].contains(column_of(i))) weights[i] = gradients[i] = 0.0f;
+      const KeyTerms key = key_terms(i);
+      if (!visible[half_of(i)].contains(key.key) || key.score == -INFINITY)
+        weights[i] = gradients[i] = 0.0f;
+    }
+    if (!call_.b.topk.thresholds.data) return;
+    const Threshold thresholds[2] = {read<Threshold>(threshold_at(step, row)),
+                                     read<Threshold>(threshold_at(step, row + 8))};
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const KeyTerms key = key_terms(i);
+      if (thresholds[half_of(i)].drops(key.score, key.key)) weights[i] = gradients[i] = 0.0f;
     }
   }
 
-  // A step that only scales its scores.
+  // A full step, or one on an edge.
   SDPA_INLINE void plain(const Step& step, typename C::Stage stage, int row) const {
     float log_sums[kFragments][2];
     float deltas[kFragments][2];
@@ -127,6 +163,7 @@ class ScorePart {
       deltas[i / 2][i % 2] = term(call_.b.terms.deltas, step, row, 8 * i) * C::kWeightUnit;
     }
     float weights[kFragments][N] = {};
+    if (SDPA_RARELY(call_.p.key_scores.data)) start_from_key_scores(step, row, weights);
     multiply_heads(weights, stage.q().from(row), group_.k(), call_.p.key_dim);
     float gradients[kFragments][N] = {};
     multiply_heads(gradients, stage.grad_out().from(row), group_.v(), call_.p.value_dim);
@@ -139,14 +176,19 @@ class ScorePart {
         gradients[m][i] =
             weights[m][i] * fmaf(gradients[m][i], C::kWeightUnit, -deltas[m][half_of(i)]);
       }
+      store(row + 16 * m, weights[m], gradients[m]);
     }
-    if (step.kind == Step::kEdge) {
+    // Storing twice keeps this branch from parting the stores above from the products.
+    if (step.kind == Step::kFull) return;
+    float sums[N] = {};
 #pragma unroll
-      for (int m = 0; m < kFragments; ++m)
-        hide_outside(step.query + row + 16 * m, weights[m], gradients[m]);
+    for (int m = 0; m < kFragments; ++m) {
+      hide(step, row + 16 * m, weights[m], gradients[m]);
+      store(row + 16 * m, weights[m], gradients[m]);
+#pragma unroll
+      for (int i = 0; i < N; ++i) sums[i] += gradients[m][i];
     }
-#pragma unroll
-    for (int m = 0; m < kFragments; ++m) store(row + 16 * m, weights[m], gradients[m]);
+    if (call_.s.key_sums) add_key_sums(step, sums);
   }
 
   SDPA_INLINE void general(const Step& step, typename C::Stage stage, int row) const {

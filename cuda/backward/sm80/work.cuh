@@ -27,7 +27,7 @@ struct Item {
 struct alignas(16) Step {
   // Each kind needs what those before it do.
   static constexpr uint32_t kFull = 0;     // the scores are only scaled
-  static constexpr uint32_t kEdge = 1;     // some lie outside their row's interval
+  static constexpr uint32_t kEdge = 1;     // keys may have scores, or lie outside a row's interval
   static constexpr uint32_t kGeneral = 2;  // they take other modifiers
   static constexpr uint32_t kMasked = 3;   // the mask among them
 
@@ -182,9 +182,12 @@ class Work {
     const int heads_before = sequence.q_batch * p.kv_heads * p.group + step.head;
     step.term = heads_before * b.terms.tiles * kTermRows + first_term(p, sequence) + step.query;
     step.turn = turn;
+    // An edge step divides the key scores by the scale.
+    const bool divides = !p.key_scores.data || (fabsf(p.scale) > 1e-6f && fabsf(p.scale) < 1e6f);
     const bool is_full =
+        !p.key_scores.data &&
         sequence.seen_by_all(step.query, last_query).covers(item.first_key, s.tile_keys);
-    const bool is_general = p.softcap != 0.0f || p.key_scores.data || b.dropout.threshold != 0 ||
+    const bool is_general = p.softcap != 0.0f || !divides || b.dropout.threshold != 0 ||
                             b.grad_mask.data ||
                             reinterpret_cast<const int*>(b.terms.marks.data)[step.term / kTermRows];
     step.kind = is_full ? Step::kFull : Step::kEdge;

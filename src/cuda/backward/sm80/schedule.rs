@@ -61,7 +61,7 @@ impl Schedule {
                 // Under causality the longest item has twice the average's rows.
                 let wanted = resident * if params.has_right == 0 { 1 } else { 2 };
                 let splits = !packs_queries && !work.is_invariant && 8 * items < 7 * wanted;
-                let segments = if splits { 2 * wanted / items } else { 1 };
+                let segments = if splits { (2 * resident / items).max(2) } else { 1 };
                 let rows = queries.div_ceil(segments).max(MIN_SEGMENT_ROWS.div_ceil(group));
                 (DENSE_RUNS, rows.next_multiple_of(TERM_ROWS as usize), tiles)
             }
