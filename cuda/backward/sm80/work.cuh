@@ -99,6 +99,16 @@ class Work {
   }
 
  private:
+  // After offsets that fall, earlier sequences may own some of this one's tiles. Its others would
+  // wait for those in vain.
+  static SDPA_INLINE bool overlaps_earlier_keys(const Params& p, const Sequence& sequence) {
+    bool overlaps = false;
+#pragma unroll 1
+    for (int batch = lane_id(); batch < sequence.batch; batch += 32)
+      overlaps |= read_index(p.k_offsets, batch) > sequence.kv_batch;
+    return __any_sync(kAllLanes, overlaps);
+  }
+
   // Tickets go section by section, and in a section through the chains for each key tile in turn.
   SDPA_INLINE bool find_item(const PortableBackward& call, int ticket, int round) {
     const auto& [p, b, s] = call;
@@ -119,6 +129,7 @@ class Work {
     if (s.is_redo && !redo_flag(p, b.terms, batch, kv_head)) return false;
 
     const Sequence sequence(p, batch);
+    if (s.packing == kPackedKeys && overlaps_earlier_keys(p, sequence)) return false;
     const Segment segment(s, sequence, index);
     const int first = tile * s.tile_keys;
     Item found = {sequence, kv_head, tile, sequence.keys - first};
