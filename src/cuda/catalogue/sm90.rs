@@ -95,7 +95,8 @@ pub const FAMILIES: &[Family] = &[
             sm90([64, 64], [128, 128], 4, 2100),
             sm90([128, 128], [64, 128], 2, 1900),
             sm90([128, 128], [128, 128], 2, 2700),
-            sm90([256, 256], [128, 64], 2, 2600),
+            // With 512 threads, a kernel starts with too few registers for an output this wide.
+            sm90([256, 256], [64, 64], 2, 1700),
         ],
     },
     Family {
