@@ -120,14 +120,15 @@ fn integer_query<V: Vector>(
     to: &mut [V],
 ) -> Affine {
     let offset = format.query_offset();
-    let Affine { scale, zero, sum } = stored_integers(format, input, at, to);
-    if offset != 0 {
-        vectorized!(V, {
+    let Affine { scale, zero, sum } = vectorized!(V, {
+        let affine = stored_integers(format, input, at, to);
+        if offset != 0 {
             for words in to {
                 *words = words.map_bits(|bytes| bytes ^ u32::from_ne_bytes([offset; 4]));
             }
-        })
-    }
+        }
+        affine
+    });
     Affine {
         scale: scale * factor,
         zero: zero + f32::from(offset),
@@ -136,24 +137,22 @@ fn integer_query<V: Vector>(
 }
 
 /// Encodes a row of int8 in an integer format.
-#[inline(never)]
+#[inline(always)]
 pub fn stored_integers<V: Vector>(
     format: Format,
     input: &Input,
     at: [usize; 3],
     to: &mut [V],
 ) -> Affine {
-    vectorized!(V, {
-        let bytes = input.values.row(at);
-        if format == Format::I16 {
-            rows::load::<V, I8Pairs>(bytes, to)
-        } else {
-            rows::load::<V, f32>(bytes, to)
-        }
-        let mut sum = 0;
-        for &byte in bytes {
-            sum += i32::from(byte as i8);
-        }
-        Affine { sum: sum as f32, ..Affine::stored(input, at) }
-    })
+    let bytes = input.values.row(at);
+    if format == Format::I16 {
+        rows::load::<V, I8Pairs>(bytes, to)
+    } else {
+        rows::load::<V, f32>(bytes, to)
+    }
+    let mut sum = 0;
+    for &byte in bytes {
+        sum += i32::from(byte as i8);
+    }
+    Affine { sum: sum as f32, ..Affine::stored(input, at) }
 }

@@ -18,7 +18,6 @@ use crate::dtype::DType;
 use crate::problem::Input;
 use crate::simd::stored::{Stored, with_stored};
 use crate::simd::{Vector, blocks, floats, rows, transpose, vectorized};
-use crate::view::View;
 
 /// Which version of a block's values a product reads. See [`non_finite`].
 #[derive(Clone, Copy)]
@@ -193,7 +192,7 @@ impl<'a, V: Vector> Block<'a, V> {
         } else if prefill.quantizes_keys() {
             self.quantize_keys(prefill, task, keys, directions, &mut staging.quantizer);
         } else if prefill.qk.format == Format::Bf16 {
-            load::<V, f32>(task, &problem.k.values, keys, self.keys, self.key_stride);
+            load::<V, f32>(task, &problem.k, keys, self.keys, self.key_stride);
         } else {
             self.copy_integer_keys(prefill, task, keys);
         }
@@ -220,9 +219,17 @@ impl<'a, V: Vector> Block<'a, V> {
     /// Packs keys that are int8 already.
     fn copy_integer_keys(&mut self, prefill: &Prefill<V>, task: &Task, keys: &Keys) {
         let (input, format, stride) = (&prefill.problem.k, prefill.qk.format, self.key_stride);
-        keys.for_each(&task.sequence, &input.values, task.heads.start, |nth, at, _| {
-            let words = &mut self.keys[nth * stride..][..stride];
-            self.affines[nth] = encode::stored_integers(format, input, at, words);
+        vectorized!(V, {
+            keys.for_each(
+                &task.sequence,
+                &input.values,
+                task.heads.start,
+                #[inline(always)]
+                |nth, at, _| {
+                    let words = &mut self.keys[nth * stride..][..stride];
+                    self.affines[nth] = encode::stored_integers(format, input, at, words);
+                },
+            )
         })
     }
 
@@ -279,7 +286,7 @@ impl<'a, V: Vector> Block<'a, V> {
                 let keys = keys.part(square * 2 * V::LANES..(square + 1) * 2 * V::LANES);
                 staging[keys.len() * vectors..].fill(V::zero());
                 if per_word == 2 {
-                    load::<V, f32>(task, &input.values, &keys, staging, vectors);
+                    load::<V, f32>(task, input, &keys, staging, vectors);
                 } else {
                     widen(task, input, &keys, staging, vectors);
                     round_to_bf16(staging);
@@ -323,9 +330,8 @@ fn round_to_bf16<V: Vector>(values: &mut [V]) {
 #[inline(never)]
 fn widen<V: Vector>(task: &Task, input: &Input, keys: &Keys, to: &mut [V], stride: usize) {
     let (cache, vectors) = (&input.values, input.values.head_size().div_ceil(V::LANES));
-    if const { V::SPECIALIZES } && cache.dtype.size() > 1 {
-        return with_stored!(cache.dtype, T, load::<V, T>(task, cache, keys, to, stride);
-            F32 f32, F16 half::f16, Bf16 half::bf16);
+    if const { V::SPECIALIZES } && !cache.dtype.is_block_format() {
+        return with_stored!(cache.dtype, T => load::<V, T>(task, input, keys, to, stride));
     }
     keys.for_each(&task.sequence, cache, task.heads.start, |nth, at, row| {
         let to = &mut to[nth * stride..][..vectors];
@@ -339,16 +345,29 @@ fn widen<V: Vector>(task: &Task, input: &Input, keys: &Keys, to: &mut [V], strid
     })
 }
 
-/// These keys' rows of a cache, `stride` vectors apart. As f32, rows of any type are only copied.
+/// [`widen`], for one stored type. As f32, rows of any type are only copied.
 #[inline(never)]
-fn load<V: Vector, T: Stored>(task: &Task, cache: &View, keys: &Keys, to: &mut [V], stride: usize) {
+fn load<V: Vector, T: Stored>(
+    task: &Task,
+    input: &Input,
+    keys: &Keys,
+    to: &mut [V],
+    stride: usize,
+) {
+    let vectors = input.values.head_size().div_ceil(V::LANES);
     vectorized!(V, {
         keys.for_each(
             &task.sequence,
-            cache,
+            &input.values,
             task.heads.start,
             #[inline(always)]
-            |nth, _, row| rows::load::<V, T>(row, &mut to[nth * stride..][..stride]),
+            |nth, at, row| {
+                let to = &mut to[nth * stride..][..stride];
+                rows::load::<V, T>(row, to);
+                if T::BYTES == 1 {
+                    encode::dequantize(input, at, 1.0, &mut to[..vectors]);
+                }
+            },
         )
     })
 }
