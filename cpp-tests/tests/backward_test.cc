@@ -172,6 +172,7 @@ TEST_P(CudaBackward, OffsetsThatOverlapNeitherHangNorWriteOutOfBounds) {
   for (const Dtype dtype : kFloatTypes) {
     Call call = Build(Packed(dtype, 64));
     call.q_offsets = Tensor::Of(Dtype::kInt32, {128, 900, -4, 220});
+    Differentiate(runner(), call, 8);
     call.k_offsets = Tensor::Of(Dtype::kInt32, {100, 360, 0, 1 << 30});
     Differentiate(runner(), call, 8);
   }

@@ -85,7 +85,7 @@ TEST_P(F32Ranges, LargeValuesOfSmallWeight) {
 }
 
 TEST_P(F32Ranges, AKeyWhoseLogitIsMinusInfinityHasNoWeight) {
-  for (Case spec : Prefills()) {
+  for (const Case& spec : Prefills()) {
     const Call call = Ramp(With(With(spec, &Case::page_size, 0), &Case::causal, false));
     call.q.Narrowed(3, 0, 1).Fill(1);
     call.k.Set({149, 0}, -INFINITY);

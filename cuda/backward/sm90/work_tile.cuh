@@ -17,7 +17,20 @@ SDPA_INLINE unsigned draw(const BackwardSchedule& s) {
   return __shfl_sync(kAllLanes, drawn, 0);
 }
 
-// Called by a whole warp. `batch` is -1 for a tile of packed keys that no sequence owns.
+// After offsets that fall, a sequence shares tiles and their turns with earlier ones, and would
+// wait for them in vain. Called by a whole warp.
+SDPA_INLINE bool overlaps_earlier(const View& offsets, int batch, int total) {
+  if (!offsets.data) return false;
+  const int begin = packed_rows(offsets, batch, total).begin;
+  bool overlaps = false;
+#pragma unroll 1
+  for (int earlier = lane_id(); earlier < batch; earlier += 32)
+    overlaps |= clamp(read_index(offsets, earlier), 0, total) > begin;
+  return __any_sync(kAllLanes, overlaps);
+}
+
+// Called by a whole warp. `batch` is -1 for a tile that is to be skipped, as one of packed keys
+// that no sequence owns is.
 template <int kKeys>
 SDPA_INLINE Destination destination_of(const Call& call, unsigned index, int& batch) {
   const Params& p = call.params;
@@ -37,6 +50,9 @@ SDPA_INLINE Destination destination_of(const Call& call, unsigned index, int& ba
   batch = static_cast<int>(head / p.kv_heads);
   to.kv_head = static_cast<int>(head) - batch * p.kv_heads;
   if (p.k_offsets.data) batch = find_tile_owner(p.k_offsets, p.batch, p.keys, 1, kKeys, 1, tile);
+  if (batch > 0 && (overlaps_earlier(p.k_offsets, batch, p.keys) ||
+                    overlaps_earlier(p.q_offsets, batch, p.queries)))
+    batch = -1;
   to.first_key = tile * kKeys;
   return to;
 }
