@@ -20,6 +20,9 @@ const KEYS: usize = LATENT_KEYS as usize;
 const SMALL_HEAD: i32 = 256;
 /// The portable decode kernels are faster up to this many rows, and twice as many on an 8-bit cache.
 const FEW_ROWS: usize = 16;
+/// But one block combines all their splits of a sequence, which is slow where those are many.
+const FEW_SEQUENCES: i32 = 2;
+const LONG_KEYS: usize = 1 << 14;
 /// The kernels count rows, keys and units in 32 bits, with room to round them up.
 const MAX_COUNT: usize = 1 << 30;
 /// Sequences of up to this many KV tiles are done before a combine would be.
@@ -67,7 +70,11 @@ impl Plan {
         if params.key_dim.max(params.value_dim) <= SMALL_HEAD || params.k.dtype != params.v.dtype {
             return None;
         }
-        if params.most_rows() * params.k.element_size() <= FEW_ROWS * size_of::<u16>() {
+        let few_and_long =
+            params.batch * params.kv_heads <= FEW_SEQUENCES && params.most_keys() >= LONG_KEYS;
+        if params.most_rows() * params.k.element_size() <= FEW_ROWS * size_of::<u16>()
+            && (!few_and_long || params.has_key_lists())
+        {
             return None;
         }
         let kernel = variant.kernels_for(params).next()?;
