@@ -155,11 +155,15 @@ impl Plan {
         self.decode_queries = if packed { few_queries } else { 0 };
         let splits = exact && !invariant && problem.dynamic_mask.is_none();
         let all_keys = keys.saturating_mul(params.batch as usize * params.kv_heads as usize);
-        let is_brief = params.most_rows() <= 2 * FEW_ROWS as usize
-            && all_keys <= FEW_KEYS
-            && (params.batch == 1 || !params.is_ragged())
+        let is_even = params.batch == 1 || !params.is_ragged();
+        // An even batch on a 16-bit cache is bound by memory on either kernel, and theirs combines sooner.
+        let is_plain =
+            params.batch > 1 && params.k.element_size() == 2 && !params.mask.is_present();
+        let suits_decode = params.most_rows() <= 2 * FEW_ROWS as usize
+            && is_even
+            && (all_keys <= FEW_KEYS || is_plain)
             && !params.has_key_lists();
-        if splits && device.has_sm90_kernels && params.queries > few_queries && !is_brief {
+        if splits && device.has_sm90_kernels && params.queries > few_queries && !suits_decode {
             params.with_more_than(self.decode_queries);
             self.choose_hopper(problem, params, device)?;
         }
