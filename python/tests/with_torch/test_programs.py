@@ -53,6 +53,7 @@ def test_the_comparison_checks_and_times_every_cpu_peer(tmp_path):
     assert len(saved["rows"]) == 2
     for row in saved["rows"]:
         timed = {name for name, timing in row["timings"].items() if timing["microseconds"]}
+        timed.discard("ggml")  # It is a peer only once llama.cpp has been built.
         assert timed == {"ours", "ours-c", "ours-bshd", "executorch", "pytorch", "onnxruntime"}
     assert saved["ceilings"][0]["flops"] > 0
     assert "| B1 H32/8 S128 D128 f32 causal" in (tmp_path / "results.md").read_text()
