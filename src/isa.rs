@@ -59,6 +59,24 @@ impl Isa {
 }
 
 impl Path {
+    #[cfg(test)]
+    pub const ALL: [Self; 11] = {
+        use Path::*;
+        [
+            Scalar,
+            Avx2,
+            Avx2Vnni,
+            Avx512,
+            Avx512Vnni,
+            Avx512Bf16,
+            Amx,
+            Neon,
+            NeonDotprod,
+            NeonI8mm,
+            NeonBf16,
+        ]
+    };
+
     /// The paths of the architecture that this is built for.
     #[cfg(target_arch = "x86_64")]
     const NATIVE: &[Self] = &[

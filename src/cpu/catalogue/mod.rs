@@ -58,7 +58,7 @@ pub struct Kernel {
     pub name: &'static CStr,
     pub family: Family,
     pub microkernel: Microkernel,
-    paths: &'static [Path],
+    paths: Paths,
     operands: &'static [Operands],
     pub tile: Tile,
     /// The time of a multiply-add, roughly, against the others of its family.
@@ -126,42 +126,32 @@ pub const INTERLEAVED_STREAMS: FastPath = FastPath {
     ]),
 };
 
-const AVX512: &[Path] = &[Path::Avx512, Path::Avx512Vnni, Path::Avx512Bf16, Path::Amx];
-const BELOW_AVX512: &[Path] = &[
-    Path::Scalar,
-    Path::Avx2,
-    Path::Avx2Vnni,
-    Path::Neon,
-    Path::NeonDotprod,
-    Path::NeonI8mm,
-    Path::NeonBf16,
-];
-const ANY_PATH: &[Path] = &[
-    Path::Scalar,
-    Path::Avx2,
-    Path::Avx2Vnni,
-    Path::Avx512,
-    Path::Avx512Vnni,
-    Path::Avx512Bf16,
-    Path::Amx,
-    Path::Neon,
-    Path::NeonDotprod,
-    Path::NeonI8mm,
-    Path::NeonBf16,
-];
-const WITHOUT_AMX: &[Path] = &[
-    Path::Scalar,
-    Path::Avx2,
-    Path::Avx2Vnni,
-    Path::Avx512,
-    Path::Avx512Vnni,
-    Path::Avx512Bf16,
-    Path::Neon,
-    Path::NeonDotprod,
-    Path::NeonI8mm,
-    Path::NeonBf16,
-];
-const WITHOUT_INT8_DOT: &[Path] = &[Path::Scalar, Path::Avx2, Path::Avx512, Path::Neon];
+/// A set of paths.
+#[derive(Clone, Copy)]
+struct Paths(u16);
+
+impl Paths {
+    const ALL: Self = Self(u16::MAX);
+
+    const fn of(paths: &[Path]) -> Self {
+        match paths {
+            [] => Self(0),
+            [first, rest @ ..] => Self(1 << *first as u16 | Self::of(rest).0),
+        }
+    }
+
+    const fn without(self, others: Self) -> Self {
+        Self(self.0 & !others.0)
+    }
+
+    fn contains(self, path: Path) -> bool {
+        self.0 >> path as u16 & 1 != 0
+    }
+}
+
+const AMX: Paths = Paths::of(&[Path::Amx]);
+const AVX512: Paths = Paths::of(&[Path::Avx512, Path::Avx512Vnni, Path::Avx512Bf16, Path::Amx]);
+const WITHOUT_INT8_DOT: Paths = Paths::of(&[Path::Scalar, Path::Avx2, Path::Avx512, Path::Neon]);
 
 /// Whether `V` is the vector of the [`AVX512`] paths. Code for those alone is built for no other.
 pub const fn is_avx512<V: Vector>() -> bool {
@@ -172,7 +162,7 @@ const PREFILL: Kernel = Kernel {
     name: c"cpu-prefill-f32",
     family: Family::Prefill,
     microkernel: Microkernel::Fma,
-    paths: BELOW_AVX512,
+    paths: Paths::ALL.without(AVX512),
     operands: &[Operands::Floats, Operands::Bf16, Operands::Bytes],
     tile: Tile { rows: None, keys: 8, depth: 1 },
     cost: 32,
@@ -183,7 +173,7 @@ const PREFILL: Kernel = Kernel {
 const DECODE: Kernel = Kernel {
     name: c"cpu-decode-f32",
     family: Family::Decode,
-    paths: ANY_PATH,
+    paths: Paths::ALL,
     operands: &[
         Operands::Floats,
         Operands::Bf16,
@@ -213,7 +203,7 @@ static KERNELS: [Kernel; 17] = [
     Kernel {
         name: c"cpu-prefill-bf16",
         microkernel: Microkernel::Bf16,
-        paths: &[Path::Avx512Bf16],
+        paths: Paths::of(&[Path::Avx512Bf16]),
         operands: &[Operands::Bf16],
         cost: 16,
         min_rows: 28,
@@ -231,7 +221,7 @@ static KERNELS: [Kernel; 17] = [
     Kernel {
         name: c"cpu-prefill-int8",
         microkernel: Microkernel::Int8,
-        paths: &[Path::Avx2Vnni, Path::Avx512Vnni, Path::Avx512Bf16, Path::NeonDotprod],
+        paths: Paths::of(&[Path::Avx2Vnni, Path::Avx512Vnni, Path::Avx512Bf16, Path::NeonDotprod]),
         operands: &[Operands::Int8],
         cost: 8,
         min_rows: 28,
@@ -240,7 +230,7 @@ static KERNELS: [Kernel; 17] = [
     Kernel {
         name: c"cpu-prefill-amx-bf16",
         microkernel: Microkernel::AmxBf16,
-        paths: &[Path::Amx],
+        paths: AMX,
         operands: &[Operands::Bf16],
         tile: AMX_TILE,
         cost: 2,
@@ -250,7 +240,7 @@ static KERNELS: [Kernel; 17] = [
     Kernel {
         name: c"cpu-prefill-amx-int8",
         microkernel: Microkernel::AmxInt8,
-        paths: &[Path::Amx],
+        paths: AMX,
         operands: &[Operands::Int8],
         tile: AMX_TILE,
         cost: 1,
@@ -260,7 +250,7 @@ static KERNELS: [Kernel; 17] = [
     Kernel {
         name: c"cpu-prefill-bfmmla",
         microkernel: Microkernel::Bfmmla,
-        paths: &[Path::NeonBf16],
+        paths: Paths::of(&[Path::NeonBf16]),
         operands: &[Operands::Bf16],
         tile: MMLA_TILE,
         cost: 9,
@@ -269,7 +259,7 @@ static KERNELS: [Kernel; 17] = [
     Kernel {
         name: c"cpu-prefill-i8mm",
         microkernel: Microkernel::Smmla,
-        paths: &[Path::NeonI8mm, Path::NeonBf16],
+        paths: Paths::of(&[Path::NeonI8mm, Path::NeonBf16]),
         operands: &[Operands::Int8],
         tile: MMLA_TILE,
         cost: 5,
@@ -305,15 +295,7 @@ static KERNELS: [Kernel; 17] = [
     Kernel {
         name: c"cpu-decode-int8",
         microkernel: Microkernel::Int8,
-        paths: &[
-            Path::Avx2Vnni,
-            Path::Avx512Vnni,
-            Path::Avx512Bf16,
-            Path::Amx,
-            Path::NeonDotprod,
-            Path::NeonI8mm,
-            Path::NeonBf16,
-        ],
+        paths: Paths::ALL.without(WITHOUT_INT8_DOT),
         operands: &[Operands::Int8, Operands::Int8Blocks, Operands::Int8Nibbles],
         cost: 8,
         ..DECODE
@@ -321,7 +303,7 @@ static KERNELS: [Kernel; 17] = [
     Kernel {
         name: c"cpu-decode-maddubs",
         microkernel: Microkernel::Maddubs,
-        paths: &[Path::Avx2],
+        paths: Paths::of(&[Path::Avx2]),
         operands: &[Operands::Int8Nibbles],
         cost: 16,
         ..DECODE
@@ -329,7 +311,7 @@ static KERNELS: [Kernel; 17] = [
     Kernel {
         name: c"cpu-backward-f32",
         family: Family::Backward,
-        paths: WITHOUT_AMX,
+        paths: Paths::ALL.without(AMX),
         operands: &[Operands::Floats],
         min_rows: 1,
         features: BACKWARD_FEATURES,
@@ -339,7 +321,7 @@ static KERNELS: [Kernel; 17] = [
         name: c"cpu-backward-amx",
         family: Family::Backward,
         microkernel: Microkernel::AmxBf16,
-        paths: &[Path::Amx],
+        paths: AMX,
         operands: &[Operands::Floats],
         tile: AMX_TILE,
         cost: 16,
@@ -354,7 +336,7 @@ pub struct Kernels(u32);
 
 impl Kernels {
     pub fn of_isa(isa: Isa) -> Self {
-        Self(u32::MAX).filter(|kernel| kernel.paths.contains(&isa.path()))
+        Self(u32::MAX).filter(|kernel| kernel.paths.contains(isa.path()))
     }
 
     /// Those of a family that can multiply `operands` for a problem that needs `features`. Refuses

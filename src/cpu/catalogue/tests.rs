@@ -268,8 +268,13 @@ fn tables() -> String {
     );
     text += "|---|---|---|---|--:|--:|---|\n";
     for Kernel { name, paths, operands, tile, cost, min_rows, features, .. } in &KERNELS {
-        let names: Vec<_> = paths.iter().map(|path| path.name().to_str().unwrap()).collect();
-        let paths = if *paths == ANY_PATH { "All".to_owned() } else { names.join(", ") };
+        let names: Vec<_> = Path::ALL
+            .into_iter()
+            .filter(|&path| paths.contains(path))
+            .map(|path| path.name().to_str().unwrap())
+            .collect();
+        let paths =
+            if names.len() == Path::ALL.len() { "All".to_owned() } else { names.join(", ") };
         let operands = format!("{operands:?}").to_lowercase().replace(['[', ']'], "");
         let rows = tile.rows.map_or("panel".to_owned(), |rows| rows.to_string());
         let (name, keys, features) = (name.to_str().unwrap(), tile.keys, lacking(*features));
