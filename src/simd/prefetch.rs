@@ -3,7 +3,7 @@
 pub const LINE: usize = 64;
 
 /// The cache that a line is brought into.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Level {
     L1,
     L2,

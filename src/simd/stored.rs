@@ -3,7 +3,6 @@
 use half::{bf16, f16};
 
 use super::Vector;
-use super::prefetch::Level;
 use crate::dtype::E4m3;
 
 pub trait Stored {
@@ -11,7 +10,6 @@ pub trait Stored {
     const BYTES: usize;
     /// The registers that AVX2 keeps for the widening's constants.
     const CONSTANTS: usize;
-    const PREFETCH: Level = Level::L1;
 
     /// # Safety
     /// `V::LANES * BYTES` bytes are readable.
@@ -20,21 +18,6 @@ pub trait Stored {
 
 /// Two int8 a lane, widened to i16.
 pub struct I8Pairs;
-
-/// `T`, prefetched only as far as L2. As a type, the choice costs the inner loops nothing.
-pub struct ViaL2<T>(T);
-
-impl<T: Stored> Stored for ViaL2<T> {
-    const BYTES: usize = T::BYTES;
-    const CONSTANTS: usize = T::CONSTANTS;
-    const PREFETCH: Level = Level::L2;
-
-    #[inline(always)]
-    unsafe fn load<V: Vector>(from: *const u8) -> V {
-        // SAFETY: the caller's promise.
-        unsafe { T::load(from) }
-    }
-}
 
 macro_rules! stored {
     ($($type:ty: $bytes:literal, $constants:literal, $load:path;)+) => {$(

@@ -15,7 +15,7 @@ use crate::dtype::DType;
 use crate::simd::blocks::{self, with_block_format};
 use crate::simd::dot::{DotI16, Extension};
 use crate::simd::prefetch::Level;
-use crate::simd::stored::{I8Pairs, Stored, ViaL2, with_stored};
+use crate::simd::stored::{I8Pairs, Stored, with_stored};
 use crate::simd::{Vector, floats, floats_mut, rows, vectorized};
 use crate::view::View;
 
@@ -48,15 +48,6 @@ impl<V: Vector> Multiplier<V> {
             _ if dtype.is_block_format() => {
                 Self::Floats(with_block_format!(dtype, F => block_rows::tiles::<V, F>()))
             }
-            // Prefetching into L2 doubles the code, so it is built only where it is known to pay:
-            // an 8-bit cache is bound by arithmetic, and Zen 4 has AVX-512.
-            _ if const { is_avx512::<V>() }
-                && dtype.size() > 1
-                && target.tuning.decode_prefetch == Level::L2 =>
-            {
-                with_stored!(dtype, T, Self::floats::<T>(short, rows, vectors);
-                    F32 ViaL2<f32>, F16 ViaL2<half::f16>, Bf16 ViaL2<half::bf16>)
-            }
             _ => with_stored!(dtype, T => Self::floats::<T>(short, rows, vectors)),
         }
     }
@@ -88,6 +79,7 @@ pub struct CacheReader<'a, V: Vector> {
     /// See [`CacheRows::step`].
     step: usize,
     lookahead_bytes: usize,
+    prefetch: Level,
     /// For a [`Widener`].
     staging: &'a mut [V],
 }
@@ -128,10 +120,14 @@ impl<'a, V: Vector> CacheReader<'a, V> {
         // have their sums stored half as often.
         let crowded = 2 * STEP * padded_bytes >= target.tuning.l1_bytes && rows <= 16;
         let step = if (aliased || crowded) && !blocks { STEP / 2 } else { STEP };
-        let lookahead_bytes = match multiplier {
-            Multiplier::Floats(Tiles { prefetch: Level::L2, .. }) => target.tuning.task_bytes / 2,
+        let prefetch = match multiplier {
+            Multiplier::Floats(tiles) => tiles.prefetch.min(target.tuning.decode_prefetch),
+            _ => Level::L1,
+        };
+        let lookahead_bytes = match prefetch {
+            Level::L2 => target.tuning.task_bytes / 2,
             // Half of L1, and room for the scales of a block format.
-            _ => target.tuning.l1_bytes / 32 * 17,
+            Level::L1 => target.tuning.l1_bytes / 32 * 17,
         };
         let (offsets, staging) = (Offsets::new(arena), arena.take(STEP * vectors));
         Self {
@@ -146,6 +142,7 @@ impl<'a, V: Vector> CacheReader<'a, V> {
             offsets,
             step,
             lookahead_bytes,
+            prefetch,
             staging,
         }
     }
@@ -284,7 +281,7 @@ impl<'a, V: Vector> CacheReader<'a, V> {
         let span_rows = matches!(self.multiplier, Multiplier::Floats(tiles) if tiles.span_rows);
         let step = if alone && span_rows { BLOCK } else { self.step };
         let (vectors, head_stride) = (self.vectors, view.byte_stride(1));
-        let lookahead_bytes = self.lookahead_bytes;
+        let (lookahead_bytes, prefetch) = (self.lookahead_bytes, self.prefetch);
         let part = |base, heads, offsets| CacheRows {
             base,
             heads,
@@ -294,6 +291,7 @@ impl<'a, V: Vector> CacheReader<'a, V> {
             vectors,
             step,
             lookahead_bytes,
+            prefetch,
         };
         let finite_only = block.finite_only && matches!(side, Side::Values);
         if self.whole && !finite_only {

@@ -1,7 +1,7 @@
 //! The order in which the decode kernel reads a cache in place, and what it prefetches meanwhile.
 
 use crate::simd::Vector;
-use crate::simd::prefetch::PrefetchRange;
+use crate::simd::prefetch::{Level, PrefetchRange};
 use crate::simd::stored::Stored;
 
 /// The most keys that one head takes before the next head has its turn. In a [B,S,H,D] cache each
@@ -27,6 +27,14 @@ pub struct CacheRows {
     /// A step of all the heads that is larger than this would crowd the cache that it is prefetched
     /// into, and is prefetched head by head.
     pub lookahead_bytes: usize,
+    /// Where to prefetch to, for tiles that have the choice: see [`farthest_level`].
+    pub prefetch: Level,
+}
+
+/// The choice of a level is a branch in the inner loops, so tiles have it only where it is known to
+/// pay: an 8-bit cache is bound by arithmetic, and Zen 4 has AVX-512.
+pub const fn farthest_level<V: Vector, T: Stored>() -> Level {
+    if V::LANES == 16 && T::BYTES > 1 { Level::L2 } else { Level::L1 }
 }
 
 /// The rows that a tile prefetches: as many as it reads.
@@ -44,9 +52,16 @@ pub(super) enum Lookahead {
 
 impl Lookahead {
     #[inline(always)]
-    pub fn fetch<T: Stored>(self, start: *const u8, bytes: usize) {
-        if !matches!(self, Self::Nothing) {
-            T::PREFETCH.lines(start, bytes);
+    pub fn fetch<V: Vector, T: Stored, const N: usize>(
+        self,
+        level: Level,
+        starts: [*const u8; N],
+        bytes: usize,
+    ) {
+        match (self, level.min(farthest_level::<V, T>())) {
+            (Self::Nothing, _) => {}
+            (_, Level::L1) => starts.into_iter().for_each(|start| Level::L1.lines(start, bytes)),
+            (_, Level::L2) => starts.into_iter().for_each(|start| Level::L2.lines(start, bytes)),
         }
     }
 

@@ -3,7 +3,7 @@
 
 #![allow(clippy::needless_range_loop, reason = "the indices are the maths")]
 
-use super::cache_rows::{CacheRows, Lookahead};
+use super::cache_rows::{CacheRows, Lookahead, farthest_level};
 use crate::simd::dot::{Dot, Fma};
 use crate::simd::prefetch::Level;
 use crate::simd::stored::Stored;
@@ -69,6 +69,7 @@ pub struct Tiles<V> {
     /// Each tile spans a whole row of the cache, so it reads in address order however long a step
     /// is.
     pub span_rows: bool,
+    /// The farthest level that the tiles can prefetch to.
     pub prefetch: Level,
 }
 
@@ -81,7 +82,7 @@ impl<V: Vector> Tiles<V> {
                 dots: |job| dots::<V, T, _>(Fma, job),
                 weighted_sums: |job| vectorized!(V, { weighted_sums::<V, T, false>(*job) }),
                 span_rows: false,
-                prefetch: T::PREFETCH,
+                prefetch: farthest_level::<V, T>(),
             }
         }
     }
@@ -138,7 +139,7 @@ unsafe fn dot_tiles<V: Vector, T: Stored, S: Dot<V>, const ROWS: usize, const KE
     next: Lookahead,
     first_row: usize,
 ) -> usize {
-    let CacheRows { base, offsets, count, vectors, .. } = job.keys;
+    let CacheRows { base, offsets, count, vectors, prefetch, .. } = job.keys;
     let vector_bytes = V::LANES * T::BYTES;
     // SAFETY: the promise of `dots`.
     unsafe {
@@ -164,17 +165,14 @@ unsafe fn dot_tiles<V: Vector, T: Stored, S: Dot<V>, const ROWS: usize, const KE
                     pair_bytes,
                 ),
             };
+            let of_pair = |pair: usize| later.map(|later| later.wrapping_add(pair * advance));
             for pair in 0..vectors / 2 {
-                for later in later {
-                    next.fetch::<T>(later.wrapping_add(pair * advance), pair_bytes);
-                }
+                next.fetch::<V, T, KEYS>(prefetch, of_pair(pair), pair_bytes);
                 add_column::<V, T, S, ROWS, KEYS>(dot, &mut sums, keys, queries, 2 * pair);
                 add_column::<V, T, S, ROWS, KEYS>(dot, &mut sums, keys, queries, 2 * pair + 1);
             }
             if vectors % 2 == 1 {
-                for later in later {
-                    next.fetch::<T>(later.wrapping_add(vectors / 2 * advance), vector_bytes);
-                }
+                next.fetch::<V, T, KEYS>(prefetch, of_pair(vectors / 2), vector_bytes);
                 add_column::<V, T, S, ROWS, KEYS>(dot, &mut sums, keys, queries, vectors - 1);
             }
             if S::INTEGER {
@@ -306,7 +304,7 @@ pub(super) unsafe fn weighted_tile<
     first_row: usize,
     first_column: usize,
 ) -> usize {
-    let CacheRows { base, offsets, count, vectors, .. } = job.values;
+    let CacheRows { base, offsets, count, vectors, prefetch, .. } = job.values;
     let vector_bytes = V::LANES * T::BYTES;
     let (later, later_offsets) = next.of_columns::<V, T, WIDTH>(job.values, first_column);
     let mut sums = [[V::zero(); WIDTH]; ROWS];
@@ -314,7 +312,8 @@ pub(super) unsafe fn weighted_tile<
     unsafe {
         let base = base.add(first_column * vector_bytes);
         for key in 0..count {
-            next.fetch::<T>(later.wrapping_add(*later_offsets.add(key)), WIDTH * vector_bytes);
+            let start = later.wrapping_add(*later_offsets.add(key));
+            next.fetch::<V, T, 1>(prefetch, [start], WIDTH * vector_bytes);
             let mut loaded = [V::zero(); WIDTH];
             for i in 0..WIDTH {
                 loaded[i] = T::load(base.add(*offsets.add(key) + i * vector_bytes));

@@ -5,7 +5,7 @@
 
 #![allow(clippy::needless_range_loop, reason = "the indices are the maths")]
 
-use super::cache_rows::{CacheRows, Lookahead};
+use super::cache_rows::{CacheRows, Lookahead, farthest_level};
 use super::gemv::{Dots, SCORE_STRIDE, Tiles, WeightedSums, weighted_tile};
 use crate::simd::stored::Stored;
 use crate::simd::{Vector, vectorized};
@@ -40,7 +40,7 @@ fn of_shape<V: Vector, T: Stored, const ROWS: usize, const WIDTH: usize>() -> Ti
             dots: |job| vectorized!(V, { dots::<V, T, ROWS, WIDTH>(*job) }),
             weighted_sums: |job| vectorized!(V, { weighted_sums::<V, T, ROWS, WIDTH>(*job) }),
             span_rows: true,
-            prefetch: T::PREFETCH,
+            prefetch: farthest_level::<V, T>(),
         }
     }
 }
@@ -84,7 +84,7 @@ unsafe fn dot_tiles<V: Vector, T: Stored, const ROWS: usize, const WIDTH: usize>
     job: Dots,
     next: Lookahead,
 ) {
-    let (CacheRows { base, offsets, count, .. }, scores) = (job.keys, job.scores);
+    let (CacheRows { base, offsets, count, prefetch, .. }, scores) = (job.keys, job.scores);
     let vector_bytes = V::LANES * T::BYTES;
     let (later, later_offsets) = next.of_columns::<V, T, WIDTH>(job.keys, 0);
     // SAFETY: the promise of `dots`.
@@ -94,8 +94,8 @@ unsafe fn dot_tiles<V: Vector, T: Stored, const ROWS: usize, const WIDTH: usize>
             let mut sums = [[V::zero(); 4]; ROWS];
             for key in 0..4 {
                 let nth = 4 * tile + key;
-                T::PREFETCH
-                    .lines(later.wrapping_add(*later_offsets.add(nth)), WIDTH * vector_bytes);
+                let start = later.wrapping_add(*later_offsets.add(nth));
+                next.fetch::<V, T, 1>(prefetch, [start], WIDTH * vector_bytes);
                 let from = base.add(*offsets.add(nth));
                 for column in 0..WIDTH {
                     let loaded: V = T::load(from.add(column * vector_bytes));
