@@ -28,6 +28,16 @@ impl Avx2 {
     }
 }
 
+/// Keeps the compiler from merging the shuffles on either side, which it then does in many more.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn opaque(mut vector: __m256i) -> __m256i {
+    unsafe {
+        std::arch::asm!("/* {} */", inout(ymm_reg) vector, options(pure, nomem, nostack, preserves_flags))
+    };
+    vector
+}
+
 impl Vector for Avx2 {
     const REGISTERS: usize = 16;
 
@@ -169,34 +179,43 @@ impl Vector for Avx2 {
     }
 
     #[inline(always)]
-    unsafe fn load_byte_columns(rows: [*const u8; 4]) -> Self {
-        Self::from_bits(unsafe {
-            // A broadcast is part of its load. Each half then picks its own four columns.
-            let row = |nth: usize| _mm256_set1_epi64x(rows[nth].cast::<i64>().read_unaligned());
-            let (ab, cd) =
-                (_mm256_unpacklo_epi32(row(0), row(1)), _mm256_unpacklo_epi32(row(2), row(3)));
-            let words =
-                _mm256_shuffle_pd::<0b1100>(_mm256_castsi256_pd(ab), _mm256_castsi256_pd(cd));
-            let order = bytemuck::cast([super::TRANSPOSE_BYTES; 2]);
-            _mm256_shuffle_epi8(_mm256_castpd_si256(words), order)
-        })
+    unsafe fn load_two_byte_columns([a, b, c, d]: [*const u8; 4]) -> [Self; 2] {
+        unsafe {
+            // The low half takes each row's even words, and the high half its odd ones.
+            let words = _mm256_setr_epi32(0, 4, 2, 6, 1, 5, 3, 7);
+            let ab = _mm256_permutevar8x32_epi32(_mm256_loadu2_m128i(b.cast(), a.cast()), words);
+            let cd = _mm256_permutevar8x32_epi32(_mm256_loadu2_m128i(d.cast(), c.cast()), words);
+            let (ab, cd, order) =
+                (opaque(ab), opaque(cd), bytemuck::cast([super::TRANSPOSE_BYTES; 2]));
+            [
+                Self::from_bits(opaque(_mm256_shuffle_epi8(
+                    opaque(_mm256_unpacklo_epi64(ab, cd)),
+                    order,
+                ))),
+                Self::from_bits(opaque(_mm256_shuffle_epi8(
+                    opaque(_mm256_unpackhi_epi64(ab, cd)),
+                    order,
+                ))),
+            ]
+        }
     }
 
     #[inline(always)]
-    unsafe fn load_quads(from: impl Fn(usize) -> *const u8) -> Self {
-        Self::from_bits(unsafe { _mm256_loadu2_m128i(from(1).cast(), from(0).cast()) })
+    unsafe fn load_quads(from: [*const u8; 4]) -> Self {
+        Self::from_bits(unsafe { opaque(_mm256_loadu2_m128i(from[1].cast(), from[0].cast())) })
     }
 
     #[inline(always)]
     fn transpose_quads([a, b, c, d]: [Self; 4]) -> [Self; 4] {
         unsafe {
-            let (ab_low, ab_high) = (_mm256_unpacklo_ps(a.0, b.0), _mm256_unpackhi_ps(a.0, b.0));
-            let (cd_low, cd_high) = (_mm256_unpacklo_ps(c.0, d.0), _mm256_unpackhi_ps(c.0, d.0));
+            let [a, b, c, d] = [a.bits(), b.bits(), c.bits(), d.bits()];
+            let (ab_low, ab_high) = (_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
+            let (cd_low, cd_high) = (_mm256_unpacklo_epi32(c, d), _mm256_unpackhi_epi32(c, d));
             [
-                Self(_mm256_shuffle_ps::<0x44>(ab_low, cd_low)),
-                Self(_mm256_shuffle_ps::<0xee>(ab_low, cd_low)),
-                Self(_mm256_shuffle_ps::<0x44>(ab_high, cd_high)),
-                Self(_mm256_shuffle_ps::<0xee>(ab_high, cd_high)),
+                Self::from_bits(opaque(_mm256_unpacklo_epi64(ab_low, cd_low))),
+                Self::from_bits(opaque(_mm256_unpackhi_epi64(ab_low, cd_low))),
+                Self::from_bits(opaque(_mm256_unpacklo_epi64(ab_high, cd_high))),
+                Self::from_bits(opaque(_mm256_unpackhi_epi64(ab_high, cd_high))),
             ]
         }
     }

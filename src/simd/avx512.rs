@@ -32,7 +32,7 @@ impl Avx512 {
     }
 }
 
-/// Keeps the compiler from merging the shuffles on either side, which it then does in nine.
+/// Keeps the compiler from merging the shuffles on either side, which it then does in many more.
 #[inline]
 #[target_feature(enable = "avx512f")]
 fn opaque(mut vector: __m512i) -> __m512i {
@@ -40,6 +40,25 @@ fn opaque(mut vector: __m512i) -> __m512i {
         std::arch::asm!("/* {} */", inout(zmm_reg) vector, options(pure, nomem, nostack, preserves_flags))
     };
     vector
+}
+
+#[inline(always)]
+unsafe fn load_halves(low: *const u8, high: *const u8) -> __m512i {
+    unsafe {
+        let low = _mm512_castsi256_si512(_mm256_loadu_si256(low.cast()));
+        opaque(_mm512_inserti64x4::<1>(low, _mm256_loadu_si256(high.cast())))
+    }
+}
+
+/// The columns of four rows of 16 bytes, which start at these words of two vectors.
+#[inline(always)]
+unsafe fn byte_columns(low: __m512i, high: __m512i, [a, b, c, d]: [i32; 4]) -> Avx512 {
+    Avx512::from_bits(unsafe {
+        let quads = _mm512_setr_epi32(0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3);
+        let words = _mm512_add_epi32(_mm512_setr4_epi32(a, b, c, d), quads);
+        let order = _mm512_broadcast_i32x4(bytemuck::cast(super::TRANSPOSE_BYTES));
+        _mm512_shuffle_epi8(opaque(_mm512_permutex2var_epi32(low, words, high)), order)
+    })
 }
 
 impl Vector for Avx512 {
@@ -179,37 +198,53 @@ impl Vector for Avx512 {
     }
 
     #[inline(always)]
-    unsafe fn load_quads(from: impl Fn(usize) -> *const u8) -> Self {
+    unsafe fn load_quads([a, b, c, d]: [*const u8; 4]) -> Self {
         Self::from_bits(unsafe {
-            let low = _mm256_loadu2_m128i(from(1).cast(), from(0).cast());
-            let high = _mm256_loadu2_m128i(from(3).cast(), from(2).cast());
-            _mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high)
+            let quads = _mm512_castsi256_si512(_mm256_loadu2_m128i(b.cast(), a.cast()));
+            let quads = _mm512_inserti32x4::<2>(opaque(quads), _mm_loadu_si128(c.cast()));
+            opaque(_mm512_inserti32x4::<3>(opaque(quads), _mm_loadu_si128(d.cast())))
         })
     }
 
     #[inline(always)]
-    unsafe fn load_byte_columns(rows: [*const u8; 4]) -> Self {
-        Self::from_bits(unsafe {
-            let quads = Self::load_quads(
-                #[inline(always)]
-                |row| rows[row],
-            );
-            let order = bytemuck::cast(super::TRANSPOSE_BYTES);
-            let words = _mm512_permutexvar_epi32(_mm512_cvtepu8_epi32(order), quads.bits());
-            _mm512_shuffle_epi8(opaque(words), _mm512_broadcast_i32x4(order))
-        })
+    unsafe fn load_two_quads([a, b, c, d]: [*const u8; 4]) -> [Self; 2] {
+        unsafe {
+            let (ab, cd) = (load_halves(a, b), load_halves(c, d));
+            [
+                Self::from_bits(opaque(_mm512_shuffle_i32x4::<0x88>(ab, cd))),
+                Self::from_bits(opaque(_mm512_shuffle_i32x4::<0xdd>(ab, cd))),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_byte_columns([a, b, c, d]: [*const u8; 4]) -> Self {
+        unsafe {
+            let ab = _mm512_castsi256_si512(_mm256_loadu2_m128i(b.cast(), a.cast()));
+            let cd = _mm512_castsi256_si512(_mm256_loadu2_m128i(d.cast(), c.cast()));
+            byte_columns(ab, cd, [0, 4, 16, 20])
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_two_byte_columns([a, b, c, d]: [*const u8; 4]) -> [Self; 2] {
+        unsafe {
+            let (ab, cd) = (load_halves(a, b), load_halves(c, d));
+            [byte_columns(ab, cd, [0, 8, 16, 24]), byte_columns(ab, cd, [4, 12, 20, 28])]
+        }
     }
 
     #[inline(always)]
     fn transpose_quads([a, b, c, d]: [Self; 4]) -> [Self; 4] {
         unsafe {
-            let (ab_low, ab_high) = (_mm512_unpacklo_ps(a.0, b.0), _mm512_unpackhi_ps(a.0, b.0));
-            let (cd_low, cd_high) = (_mm512_unpacklo_ps(c.0, d.0), _mm512_unpackhi_ps(c.0, d.0));
+            let [a, b, c, d] = [a.bits(), b.bits(), c.bits(), d.bits()];
+            let (ab_low, ab_high) = (_mm512_unpacklo_epi32(a, b), _mm512_unpackhi_epi32(a, b));
+            let (cd_low, cd_high) = (_mm512_unpacklo_epi32(c, d), _mm512_unpackhi_epi32(c, d));
             [
-                Self(_mm512_shuffle_ps::<0x44>(ab_low, cd_low)),
-                Self(_mm512_shuffle_ps::<0xee>(ab_low, cd_low)),
-                Self(_mm512_shuffle_ps::<0x44>(ab_high, cd_high)),
-                Self(_mm512_shuffle_ps::<0xee>(ab_high, cd_high)),
+                Self::from_bits(opaque(_mm512_unpacklo_epi64(ab_low, cd_low))),
+                Self::from_bits(opaque(_mm512_unpackhi_epi64(ab_low, cd_low))),
+                Self::from_bits(opaque(_mm512_unpacklo_epi64(ab_high, cd_high))),
+                Self::from_bits(opaque(_mm512_unpackhi_epi64(ab_high, cd_high))),
             ]
         }
     }

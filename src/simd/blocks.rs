@@ -15,8 +15,12 @@ pub trait BlockFormat {
     const BYTES: usize = Self::DTYPE.block_bytes().unwrap();
     /// The runs of 16 bytes that the codes fill.
     const QUADS: usize = (Self::BYTES - SCALE_BYTES) / 16;
-    /// [`Self::codes`] are 0 to 15.
+    /// Unsigned [`Self::codes`] are 0 to 15.
     const NIBBLES: bool = Self::QUADS == 1;
+    /// An unsigned code stands for `(code - BIAS) * scale`.
+    const BIAS: u8;
+    /// A signed code stands for `code * UNIT * scale`.
+    const UNIT: f32;
 
     /// A vector of a block's values, from value `nth * V::LANES` on.
     ///
@@ -24,12 +28,9 @@ pub trait BlockFormat {
     /// The block is readable, and `nth` is below [`vectors_per_block`].
     unsafe fn decode<V: Vector>(block: *const u8, nth: usize, scale: V) -> V;
 
-    /// Turns stored words into a byte for each of the values that they hold in one half of the
-    /// block: `value = (byte - bias) * scale`. The bytes will be read as `unsigned` ones, or not.
+    /// Turns stored words into a byte, `unsigned` or signed, for each of the values that they hold
+    /// in one half of the block.
     fn codes<V: Vector>(words: V, half: usize, unsigned: bool) -> V;
-
-    /// See [`Self::codes`].
-    fn bias(unsigned: bool) -> i32;
 
     /// Writes a block's codes, and returns its scale. The bytes are those of ggml's reference
     /// encoder.
@@ -41,6 +42,8 @@ pub struct Q8;
 
 impl BlockFormat for Q8 {
     const DTYPE: DType = DType::Q8_0;
+    const BIAS: u8 = 128;
+    const UNIT: f32 = 1.0;
 
     #[inline(always)]
     unsafe fn decode<V: Vector>(block: *const u8, nth: usize, scale: V) -> V {
@@ -51,10 +54,6 @@ impl BlockFormat for Q8 {
     #[inline(always)]
     fn codes<V: Vector>(words: V, _: usize, unsigned: bool) -> V {
         if unsigned { words.map_bits(|word| word ^ 0x8080_8080) } else { words }
-    }
-
-    fn bias(unsigned: bool) -> i32 {
-        if unsigned { 128 } else { 0 }
     }
 
     #[inline(always)]
@@ -74,6 +73,8 @@ pub struct Q4;
 
 impl BlockFormat for Q4 {
     const DTYPE: DType = DType::Q4_0;
+    const BIAS: u8 = 8;
+    const UNIT: f32 = 1.0 / 16.0;
 
     #[inline(always)]
     unsafe fn decode<V: Vector>(block: *const u8, nth: usize, scale: V) -> V {
@@ -83,12 +84,11 @@ impl BlockFormat for Q4 {
     }
 
     #[inline(always)]
-    fn codes<V: Vector>(words: V, half: usize, _: bool) -> V {
-        words.map_bits(|word| word >> (4 * half) & 0x0f0f_0f0f)
-    }
-
-    fn bias(_: bool) -> i32 {
-        8
+    fn codes<V: Vector>(words: V, half: usize, unsigned: bool) -> V {
+        match unsigned {
+            true => words.map_bits(|word| word >> (4 * half) & 0x0f0f_0f0f),
+            false => words.map_bits(|word| word << (4 - 4 * half) & 0xf0f0_f0f0 ^ 0x8080_8080),
+        }
     }
 
     #[inline(always)]

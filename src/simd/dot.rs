@@ -12,8 +12,8 @@ pub trait Dot<V: Vector>: Copy {
     const TAKES_COLUMNS: bool = false;
     /// It reads the bytes of `b` as unsigned, as x86 does.
     const UNSIGNED_B: bool = false;
-    /// The bytes of `b` must be 0 to 15. A sum starts at 0, takes up to eight words, and is an i32
-    /// only after [`Self::widen_sum`].
+    /// The bytes of `b` must be 0 to 15. A sum is two i16 that take up to eight words, and is an
+    /// i32 only after [`Self::widen_sum`].
     const NIBBLES_ONLY: bool = false;
     /// The sums are i32, not f32.
     const INTEGER: bool;

@@ -33,6 +33,7 @@ use dot::Extension;
 pub const MAX_LANES: usize = 16;
 
 /// The byte shuffle that transposes four words.
+#[cfg(target_arch = "x86_64")]
 const TRANSPOSE_BYTES: [u8; 16] = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15];
 
 /// Lanes of 32 bits: f32, unless a method says that they hold packed integers.
@@ -117,15 +118,25 @@ pub trait Vector:
         codes.ints_to_floats() * scale
     }
 
-    /// Fills each quad with the 16 bytes at `from(its number)`.
+    /// Fills quad `i` with the 16 bytes at `from[i]`.
     ///
     /// # Safety
-    /// The bytes are in bounds.
+    /// The bytes are in bounds, for as many quads as the vector has.
     #[inline(always)]
-    unsafe fn load_quads(from: impl Fn(usize) -> *const u8) -> Self {
+    unsafe fn load_quads(from: [*const u8; 4]) -> Self {
         const { assert!(Self::LANES == 4) };
         // SAFETY: the caller's promise.
-        unsafe { from(0).cast::<Self>().read_unaligned() }
+        unsafe { from[0].cast::<Self>().read_unaligned() }
+    }
+
+    /// [`Self::load_quads`], and the same 16 bytes further on.
+    ///
+    /// # Safety
+    /// As for both loads.
+    #[inline(always)]
+    unsafe fn load_two_quads(from: [*const u8; 4]) -> [Self; 2] {
+        // SAFETY: the caller's promise.
+        unsafe { [Self::load_quads(from), Self::load_quads(advance(from, 16))] }
     }
 
     /// Fills lane `i` with byte `i` of each of four rows.
@@ -142,6 +153,17 @@ pub trait Vector:
         columns
     }
 
+    /// [`Self::load_byte_columns`], and the same `LANES` bytes further on.
+    ///
+    /// # Safety
+    /// As for both loads.
+    #[inline(always)]
+    unsafe fn load_two_byte_columns(rows: [*const u8; 4]) -> [Self; 2] {
+        let later = advance(rows, Self::LANES);
+        // SAFETY: the caller's promise.
+        unsafe { [Self::load_byte_columns(rows), Self::load_byte_columns(later)] }
+    }
+
     /// Transposes the square of 4 × 4 lanes that each quad makes across the vectors.
     #[inline(always)]
     fn transpose_quads([a, b, c, d]: [Self; 4]) -> [Self; 4] {
@@ -149,6 +171,12 @@ pub trait Vector:
         let ((ac_low, ac_high), (bd_low, bd_high)) = (a.zip(c), b.zip(d));
         let (low, high) = (ac_low.zip(bd_low), ac_high.zip(bd_high));
         [low.0, low.1, high.0, high.1]
+    }
+
+    /// Moves one byte of each lane to its top, and zeroes the rest.
+    #[inline(always)]
+    fn top_byte(self, byte: usize) -> Self {
+        self.map_bits(|word| word << (24 - 8 * byte) & 0xff00_0000)
     }
 
     /// Applies a few integer operations to each lane, which the compiler makes vector instructions.
@@ -193,7 +221,8 @@ pub trait Vector:
     /// 0, 1, 2, …
     #[inline(always)]
     fn lane_numbers() -> Self {
-        let numbers: [f32; MAX_LANES] = std::array::from_fn(|lane| lane as f32);
+        let numbers: [f32; MAX_LANES] =
+            [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
         bytemuck::pod_read_unaligned(bytemuck::cast_slice(&numbers[..Self::LANES]))
     }
 
@@ -273,6 +302,12 @@ pub(crate) use vectorized;
 pub fn keep_the_loop() {
     // SAFETY: no instructions.
     unsafe { std::arch::asm!("", options(nostack, preserves_flags)) };
+}
+
+/// Each address, `bytes` further on.
+#[inline(always)]
+pub fn advance([a, b, c, d]: [*const u8; 4], bytes: usize) -> [*const u8; 4] {
+    [a.wrapping_add(bytes), b.wrapping_add(bytes), c.wrapping_add(bytes), d.wrapping_add(bytes)]
 }
 
 pub fn floats<V: Vector>(vectors: &[V]) -> &[f32] {

@@ -156,11 +156,13 @@ impl Vector for Neon {
     }
 
     #[inline(always)]
-    unsafe fn load_byte_columns(rows: [*const u8; 4]) -> Self {
+    unsafe fn load_two_byte_columns([a, b, c, d]: [*const u8; 4]) -> [Self; 2] {
         unsafe {
-            let words = rows.map(|row| row.cast::<u32>().read_unaligned());
-            let order = vld1q_u8(super::TRANSPOSE_BYTES.as_ptr());
-            Self(vreinterpretq_f32_u8(vqtbl1q_u8(vld1q_u8(words.as_ptr().cast()), order)))
+            let row = |from| vcombine_u8(vld1_u8(from), vdup_n_u8(0));
+            let ab = vreinterpretq_u16_u8(vzip1q_u8(row(a), row(b)));
+            let cd = vreinterpretq_u16_u8(vzip1q_u8(row(c), row(d)));
+            let (low, high) = (vzip1q_u16(ab, cd), vzip2q_u16(ab, cd));
+            [Self(vreinterpretq_f32_u16(low)), Self(vreinterpretq_f32_u16(high))]
         }
     }
 

@@ -178,6 +178,9 @@ impl<'a, V: Vector> CacheReader<'a, V> {
             Multiplier::MaddubsBlocks(dot) => {
                 block_rows_int8::quantize_queries(dot, self.dtype, queries)
             }
+            Multiplier::Floats(_) if self.dtype.is_block_format() => {
+                block_rows::scale_queries(queries)
+            }
             _ => {}
         }
     }

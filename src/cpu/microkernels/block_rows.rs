@@ -1,16 +1,24 @@
-//! Decode's products on a cache in a block format, which is decoded in registers.
+//! Decode's products on a cache in a block format, in floats. A block's scale multiplies a vector
+//! of keys' sums or weights, and never the values.
 
 #![allow(clippy::needless_range_loop, reason = "the indices are the maths")]
 
-use std::ops::Range;
+use std::mem::MaybeUninit;
 
-use super::cache_rows::{CacheRows, Lookahead, STEP};
-use super::gemv::{Dots, SCORE_STRIDE, Tiles, WeightedSums, store_scores};
-use crate::simd::blocks::{BlockFormat, scale_of, vectors_per_block};
-use crate::simd::prefetch::{LINE, Level};
-use crate::simd::{MAX_LANES, Vector, vectorized};
+use super::block_rows_tile::{KEYS, Scales, Step, Tile, WORDS, steps};
+use super::gemv::{Dots, SCORE_STRIDE, Tiles, WeightedSums};
+use crate::dtype::BLOCK_VALUES;
+use crate::simd::blocks::{BlockFormat, vectors_per_block};
+use crate::simd::prefetch::Level;
+use crate::simd::{Vector, keep_the_loop, vectorized};
 
-/// The tiles for float queries.
+/// Q·K converts a code in the top byte of its lane, where it counts this many times.
+const TOP_BYTE: f32 = (1 << 24) as f32;
+/// Queries are divided by the largest sum of a block's codes, so that a sum overflows only if its
+/// score does.
+const HEADROOM: f32 = (128 * BLOCK_VALUES) as f32;
+
+/// The tiles for queries that have been through [`scale_queries`].
 pub fn tiles<V: Vector, F: BlockFormat>() -> Tiles<V> {
     // SAFETY: each passes its caller's promise on.
     unsafe {
@@ -23,52 +31,10 @@ pub fn tiles<V: Vector, F: BlockFormat>() -> Tiles<V> {
     }
 }
 
-/// [`CacheRows::steps`], for a cache of blocks. `visit` gets the blocks in a row too.
-///
-/// # Safety
-/// As for that function.
 #[inline(always)]
-pub(super) unsafe fn steps<V: Vector, F: BlockFormat>(
-    cache: CacheRows,
-    mut visit: impl FnMut(usize, usize, CacheRows, usize, Lookahead),
-) {
-    let blocks = cache.vectors / vectors_per_block::<V>();
-    // SAFETY: the caller's promise.
-    unsafe {
-        cache.steps::<false>(
-            blocks * F::BYTES,
-            #[inline(always)]
-            |head, first_key, rows, next| visit(head, first_key, rows, blocks, next),
-        )
-    }
-}
-
-/// Prefetches as much of the next step as these of its keys have in one block.
-///
-/// # Safety
-/// `next` came from [`steps`].
-#[inline(always)]
-pub(super) unsafe fn prefetch<F: BlockFormat>(
-    next: Lookahead,
-    keys: Range<usize>,
-    block: usize,
-    blocks: usize,
-) {
-    let last = blocks * F::BYTES - 1;
-    match next {
-        Lookahead::Contiguous(start) => {
-            let done = (keys.start * blocks + block * keys.len()) * F::BYTES;
-            Level::L1.lines(start.wrapping_add(done), keys.len() * F::BYTES);
-        }
-        // Line `block` of each row, if it has one: a block is shorter than a line.
-        Lookahead::Rows(base, offsets) if block * LINE < last + LINE => {
-            let base = base.wrapping_add(last.min(block * LINE));
-            for key in keys {
-                // SAFETY: a step's offsets follow each step.
-                Level::L1.lines(base.wrapping_add(unsafe { *offsets.add(key) }), 1);
-            }
-        }
-        _ => {}
+pub fn scale_queries<V: Vector>(queries: &mut [V]) {
+    for query in queries {
+        *query = *query * V::splat(1.0 / (TOP_BYTE * HEADROOM));
     }
 }
 
@@ -76,9 +42,7 @@ pub(super) unsafe fn prefetch<F: BlockFormat>(
 macro_rules! for_row_tiles {
     ($rows:expr, |$first:ident, $height:ident| $tile:expr) => {
         for $first in (0..$rows).step_by(4) {
-            $crate::cpu::microkernels::block_rows::for_row_tiles!(
-                @match $rows - $first, $height, $tile, 1 => 1, 2 => 2, 3 => 3, _ => 4
-            )
+            for_row_tiles!(@match $rows - $first, $height, $tile, 1 => 1, 2 => 2, 3 => 3, _ => 4)
         }
     };
     (@match $left:expr, $height:ident, $tile:expr, $($pattern:pat => $value:literal),+) => {
@@ -90,198 +54,190 @@ macro_rules! for_row_tiles {
         }
     };
 }
-pub(super) use for_row_tiles;
+
+/// The vectors of sums that each of `ROWS` rows keeps in registers.
+const fn width<V: Vector, const ROWS: usize>() -> usize {
+    if 4 * ROWS + 6 <= V::REGISTERS && vectors_per_block::<V>() >= 4 { 4 } else { 2 }
+}
+
+/// A vector of a row's scores for a step.
+#[inline(always)]
+pub(super) fn scores<V: Vector>(job: Dots, row: usize, column: usize) -> *mut V {
+    job.scores.wrapping_add(row * SCORE_STRIDE + column * V::LANES).cast()
+}
+
+/// Zeroes a step's scores, to which each block then adds its share.
+///
+/// # Safety
+/// The job is in bounds. A row of scores is a whole number of steps.
+#[inline(always)]
+pub(super) unsafe fn clear_scores<V: Vector>(job: Dots) {
+    for row in 0..job.rows {
+        for column in 0..KEYS / V::LANES {
+            // SAFETY: the caller's promise.
+            unsafe { *scores(job, row, column) = V::zero() };
+        }
+        keep_the_loop();
+    }
+}
+
+/// A vector of a row's weights for a step, with zeros past the last key.
+///
+/// # Safety
+/// The job is in bounds. A row of weights is a whole number of steps.
+#[inline(always)]
+pub(super) unsafe fn weights<V: Vector>(job: WeightedSums<V>, row: usize, nth: usize) -> V {
+    let left = V::splat(job.values.count as f32 - (nth * V::LANES) as f32);
+    // SAFETY: the caller's promise.
+    let weights = unsafe { *job.weights.add(row * SCORE_STRIDE).cast::<V>().add(nth) };
+    V::lane_numbers().if_below(left, weights, V::zero())
+}
 
 #[inline(always)]
 unsafe fn dots<V: Vector, F: BlockFormat>(job: Dots) {
+    let mut tile = Tile::UNSET;
     // SAFETY: all that the job describes is in bounds.
     unsafe {
         steps::<V, F>(
             job.keys,
             #[inline(always)]
-            |head, first_key, keys, blocks, next| {
-                let job = job.of_step::<V>(head, first_key, keys);
-                for_row_tiles!(job.rows, |row, ROWS| match V::REGISTERS {
-                    32 => dot_tiles::<V, F, ROWS, 4>(job, blocks, next, row),
-                    _ => dot_tiles::<V, F, ROWS, 2>(job, blocks, next, row),
-                })
+            |head, first_key, step| {
+                let job = job.of_step::<V>(head, first_key, step.rows);
+                clear_scores::<V>(job);
+                for block in 0..step.blocks {
+                    tile.load_keys::<V, F>(step, block, false);
+                    for_row_tiles!(job.rows, |row, ROWS| {
+                        dot_tile::<V, F, ROWS>(job, step, &tile, block, row)
+                    })
+                }
             },
         )
     }
 }
 
-/// The scores of `ROWS` rows from `first_row` on, `KEYS` keys at a time.
+/// One block's share of the scores of `ROWS` rows from `first_row` on.
 #[inline(always)]
-unsafe fn dot_tiles<V: Vector, F: BlockFormat, const ROWS: usize, const KEYS: usize>(
+unsafe fn dot_tile<V: Vector, F: BlockFormat, const ROWS: usize>(
     job: Dots,
-    blocks: usize,
-    next: Lookahead,
+    step: Step,
+    tile: &Tile,
+    block: usize,
     first_row: usize,
 ) {
-    let CacheRows { base, offsets, count, vectors, .. } = job.keys;
     // SAFETY: the promise of `dots`.
     unsafe {
-        let queries = job.queries.cast::<V>().add(first_row * vectors);
-        for tile in 0..count.div_ceil(KEYS) {
-            let first_key = tile * KEYS;
-            let keys: [_; KEYS] =
-                std::array::from_fn(|key| base.add(*offsets.add(first_key + key)));
-            let mut sums = [[V::zero(); KEYS]; ROWS];
-            for block in 0..blocks {
-                prefetch::<F>(next, first_key..first_key + KEYS, block, blocks);
-                let mut scales = [V::zero(); KEYS];
-                for key in 0..KEYS {
-                    scales[key] = scale_of(keys[key].add(block * F::BYTES));
+        let size = step.blocks * BLOCK_VALUES;
+        let queries = job.queries.cast::<f32>().add(first_row * size + block * BLOCK_VALUES);
+        let width = width::<V, ROWS>();
+        for part in 0..KEYS / V::LANES / width {
+            let mut sums = [[V::zero(); 4]; ROWS];
+            for word in 0..WORDS {
+                if first_row + part == 0 && word % 4 == 1 {
+                    step.prefetch::<F>(block, 2 + word / 4);
                 }
-                for nth in 0..vectors_per_block::<V>() {
-                    let mut decoded = [V::zero(); KEYS];
-                    for key in 0..KEYS {
-                        decoded[key] = F::decode(keys[key].add(block * F::BYTES), nth, scales[key]);
+                for byte in 0..4 {
+                    let mut codes = [V::zero(); 4];
+                    for i in 0..width {
+                        codes[i] = tile.get::<V>(part * width + i, word).top_byte(byte);
+                        codes[i] = codes[i].ints_to_floats();
                     }
                     for row in 0..ROWS {
-                        let query =
-                            *queries.add(row * vectors + block * vectors_per_block::<V>() + nth);
-                        for key in 0..KEYS {
-                            sums[row][key] = decoded[key].mul_add(query, sums[row][key]);
+                        let query = V::splat(*queries.add(row * size + 4 * word + byte));
+                        for i in 0..width {
+                            sums[row][i] = codes[i].mul_add(query, sums[row][i]);
                         }
                     }
                 }
+                keep_the_loop();
             }
-            store_scores(job.scores.add(first_row * SCORE_STRIDE + first_key), &sums);
+            for i in 0..width {
+                let column = part * width + i;
+                // An infinite scale becomes NaN, or its key could score -inf and go unnoticed.
+                let scales = tile.scales.vector::<V>(column);
+                let scales = scales.mul_add(V::splat(F::UNIT * HEADROOM), scales * V::zero());
+                for row in 0..ROWS {
+                    let score = scores::<V>(job, first_row + row, column);
+                    *score = sums[row][i].mul_add(scales, *score);
+                }
+            }
         }
     }
 }
 
+/// P·V gathers the scales of this many blocks before it uses any, so that it need not wait for them.
+pub(super) const BLOCKS_AT_ONCE: usize = 4;
+
 #[inline(always)]
 unsafe fn weighted_sums<V: Vector, F: BlockFormat>(job: WeightedSums<V>) {
+    let mut scales = [Scales::UNSET; BLOCKS_AT_ONCE];
     // SAFETY: all that the job describes is in bounds.
     unsafe {
         steps::<V, F>(
             job.values,
             #[inline(always)]
-            |head, first_key, values, blocks, next| {
-                let job = job.of_step(head, first_key, values);
-                for_row_tiles!(job.rows, |row, ROWS| weighted_rows::<V, F, ROWS>(
-                    job, blocks, next, row
-                ))
+            |head, first_key, step| {
+                let job = job.of_step(head, first_key, step.rows);
+                for first in (0..step.blocks).step_by(BLOCKS_AT_ONCE) {
+                    for (scales, block) in scales.iter_mut().zip(first..step.blocks) {
+                        scales.load::<F>(step, block);
+                        keep_the_loop();
+                    }
+                    for (scales, block) in scales.iter().zip(first..step.blocks) {
+                        for_row_tiles!(job.rows, |row, ROWS| {
+                            weighted_tile::<V, F, ROWS>(job, step, scales, block, row)
+                        })
+                    }
+                }
             },
         )
     }
 }
 
-/// The outputs of `ROWS` rows from `row` on.
+/// One block of the outputs of `ROWS` rows from `first_row` on.
 #[inline(always)]
-unsafe fn weighted_rows<V: Vector, F: BlockFormat, const ROWS: usize>(
+unsafe fn weighted_tile<V: Vector, F: BlockFormat, const ROWS: usize>(
     job: WeightedSums<V>,
-    blocks: usize,
-    next: Lookahead,
-    row: usize,
+    step: Step,
+    scales: &Scales,
+    block: usize,
+    first_row: usize,
 ) {
-    // Four sums for each row, and the vectors that are decoded.
-    let width = if 4 * ROWS + 6 <= V::REGISTERS { 4 } else { 2 };
-    let per_block = vectors_per_block::<V>();
-    let mut block = 0;
+    let (per_block, width) = (vectors_per_block::<V>(), width::<V, ROWS>());
+    let mut scaled = [[MaybeUninit::<V>::uninit(); KEYS / 4]; ROWS];
     // SAFETY: the promise of `weighted_sums`.
     unsafe {
-        while width > per_block && block + 2 <= blocks {
-            prefetch::<F>(next, 0..STEP, block, blocks);
-            let first = scaled_weights::<V, F, ROWS>(job, row, block);
-            let weights = [first, scaled_weights::<V, F, ROWS>(job, row, block + 1)];
-            prefetch::<F>(next, 0..STEP, block + 1, blocks);
-            weighted_tile::<V, F, ROWS, 4>(job, &weights, row, block, 0);
-            block += 2;
+        for nth in 0..KEYS / V::LANES {
+            for row in 0..ROWS {
+                scaled[row][nth].write(weights(job, first_row + row, nth) * scales.vector(nth));
+            }
         }
-        for block in block..blocks {
-            prefetch::<F>(next, 0..STEP, block, blocks);
-            let weights = &[scaled_weights::<V, F, ROWS>(job, row, block)];
-            let width = width.min(per_block);
-            for part in 0..per_block / width {
-                match width {
-                    4 => weighted_tile::<V, F, ROWS, 4>(job, weights, row, block, 4 * part),
-                    _ => weighted_tile::<V, F, ROWS, 2>(job, weights, row, block, 2 * part),
+        for part in 0..per_block / width {
+            // From both halves of the block, which may share their bytes.
+            let column = |i: usize| part * width / 2 + i / 2 + i % 2 * per_block / 2;
+            let mut sums = [[V::zero(); 4]; ROWS];
+            for first_key in (0..step.rows.count).step_by(4) {
+                if first_row + part == 0 && first_key % 8 == 0 {
+                    step.prefetch::<F>(block, first_key / 8);
+                }
+                for key in first_key..first_key + 4 {
+                    let mut codes = [V::zero(); 4];
+                    for i in 0..width {
+                        codes[i] = F::decode(step.block::<F>(key, block), column(i), V::splat(1.0));
+                    }
+                    for row in 0..ROWS {
+                        let weight = V::splat(*scaled[row].as_ptr().cast::<f32>().add(key));
+                        for i in 0..width {
+                            sums[row][i] = weight.mul_add(codes[i], sums[row][i]);
+                        }
+                    }
                 }
             }
-        }
-    }
-}
-
-/// Each row's weights for a step, times the scales of one block of each key. That is one
-/// multiplication for a vector of keys, where scaling the values takes one for each vector of them.
-#[inline(always)]
-unsafe fn scaled_weights<V: Vector, F: BlockFormat, const ROWS: usize>(
-    job: WeightedSums<V>,
-    first_row: usize,
-    block: usize,
-) -> [[f32; STEP]; ROWS] {
-    let mut scaled = [[0.0; STEP]; ROWS];
-    for first_key in (0..STEP).step_by(V::LANES) {
-        // SAFETY: the promise of `weighted_sums`. A row of weights is a whole number of steps.
-        unsafe {
-            let scales = scales_of_keys::<V, F>(job.values, first_key, block);
             for row in 0..ROWS {
-                let from = job.weights.add((first_row + row) * SCORE_STRIDE + first_key);
-                let to = scaled[row].as_mut_ptr().add(first_key);
-                to.cast::<V>().write_unaligned(from.cast::<V>().read_unaligned() * scales);
-            }
-        }
-    }
-    scaled
-}
-
-/// The scale of one block of each key, for a vector of keys.
-///
-/// # Safety
-/// The keys are within a step of the cache.
-#[inline(always)]
-pub(super) unsafe fn scales_of_keys<V: Vector, F: BlockFormat>(
-    CacheRows { base, offsets, .. }: CacheRows,
-    first_key: usize,
-    block: usize,
-) -> V {
-    let mut halves = [0u16; MAX_LANES];
-    // SAFETY: the caller's promise, and the array is as long as any vector.
-    unsafe {
-        for key in 0..V::LANES {
-            let from = base.add(block * F::BYTES).add(*offsets.add(first_key + key));
-            halves[key] = from.cast::<u16>().read_unaligned();
-        }
-        V::load_f16(halves.as_ptr().cast())
-    }
-}
-
-/// `WIDTH` vectors of the outputs of `ROWS` rows: whole blocks from `first_block` on, or the part
-/// of that block from its vector `first`. `weights` has the [`scaled_weights`] of each block.
-#[inline(always)]
-unsafe fn weighted_tile<V: Vector, F: BlockFormat, const ROWS: usize, const WIDTH: usize>(
-    job: WeightedSums<V>,
-    weights: &[[[f32; STEP]; ROWS]],
-    first_row: usize,
-    first_block: usize,
-    first: usize,
-) {
-    let CacheRows { base, offsets, count, vectors, .. } = job.values;
-    let (per_block, skipped) = (vectors_per_block::<V>(), first_block * F::BYTES);
-    let mut sums = [[V::zero(); WIDTH]; ROWS];
-    // SAFETY: the promise of `weighted_sums`.
-    unsafe {
-        for key in 0..count.min(STEP) {
-            let mut codes = [V::zero(); WIDTH];
-            for i in 0..WIDTH {
-                let block = base.add(skipped + *offsets.add(key) + i / per_block * F::BYTES);
-                codes[i] = F::decode(block, first + i % per_block, V::splat(1.0));
-            }
-            for row in 0..ROWS {
-                for i in 0..WIDTH {
-                    let weight = V::splat(weights[i / per_block][row][key]);
-                    sums[row][i] = weight.mul_add(codes[i], sums[row][i]);
+                let outputs =
+                    job.outputs.add(((first_row + row) * step.blocks + block) * per_block);
+                for i in 0..width {
+                    *outputs.add(column(i)) = *outputs.add(column(i)) + sums[row][i];
                 }
-            }
-        }
-        let outputs = job.outputs.add(first_row * vectors + first_block * per_block + first);
-        for row in 0..ROWS {
-            for i in 0..WIDTH {
-                let total = outputs.add(row * vectors + i);
-                *total = *total + sums[row][i];
             }
         }
     }

@@ -11,6 +11,7 @@ mod amx;
 pub mod amx_split;
 pub mod block_rows;
 pub mod block_rows_int8;
+mod block_rows_tile;
 pub mod cache_rows;
 pub mod gemv;
 pub mod many_rows;
