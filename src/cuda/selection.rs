@@ -131,7 +131,7 @@ impl Demand<'_> {
         let Params { k, v, out, .. } = self.params;
         let exact = self.precision == Precision::Exact;
         match types {
-            Types::Float(float) => exact && out.dtype == float.code(),
+            Types::Float(float) => exact && float.admits(out.dtype),
             Types::ByteCache { out: float, cache } => {
                 exact && float.admits(out.dtype) && [k.dtype, v.dtype] == [cache.code(); 2]
             }
