@@ -151,12 +151,21 @@ impl View<'_> {
 
     /// # Safety
     /// The view is an output, and nothing else uses this row meanwhile.
-    #[inline(never)]
+    #[inline(always)]
     #[allow(clippy::mut_from_ref, reason = "threads share a view, and write disjoint rows")]
-    pub unsafe fn row_mut(&self, index: [usize; 3]) -> &mut [u8] {
-        assert!(self.holds(index) && (self.shape[3] == 1 || self.strides[3] == 1));
+    pub unsafe fn row_mut(&self, [batch, head, token]: [usize; 3]) -> &mut [u8] {
+        let (start, len) = self.checked_row(batch, head, token);
         // SAFETY: just checked, and the caller's promise.
-        unsafe { slice::from_raw_parts_mut(self.at(index), self.shape[3] * self.dtype.size()) }
+        unsafe { slice::from_raw_parts_mut(start, len) }
+    }
+
+    /// A row's address and bytes. An array of indices would go through memory, where its wide copy
+    /// waits for every store before it.
+    #[inline(never)]
+    fn checked_row(&self, batch: usize, head: usize, token: usize) -> (*mut u8, usize) {
+        let index = [batch, head, token];
+        assert!(self.holds(index) && (self.shape[3] == 1 || self.strides[3] == 1));
+        (self.at(index), self.shape[3] * self.dtype.size())
     }
 
     /// [`Self::run`], to write.
