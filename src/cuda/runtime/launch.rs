@@ -107,6 +107,21 @@ impl Queue<'_> {
     /// `arguments` are those that the kernel declares, `shape` is one that it was written for, and
     /// the memory that they name stays valid until it has run.
     pub unsafe fn launch(&self, kernel: Function, shape: Shape, arguments: &[Arg]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.launch_as(kernel, shape, arguments, false) }
+    }
+
+    /// With `is_cooperative`, the driver sees to it that all the blocks run at once.
+    ///
+    /// # Safety
+    /// As for [`Self::launch`].
+    pub unsafe fn launch_as(
+        &self,
+        kernel: Function,
+        shape: Shape,
+        arguments: &[Arg],
+        is_cooperative: bool,
+    ) -> Result<()> {
         use sys::CUlaunchAttributeID::*;
         let loaded = self.find(kernel)?;
         let attribute = |id| sys::CUlaunchAttribute {
@@ -120,11 +135,15 @@ impl Queue<'_> {
         ]
         .map(attribute);
         attributes[0].value.programmaticStreamSerializationAllowed = 1;
+        if is_cooperative {
+            attributes[0] = attribute(CU_LAUNCH_ATTRIBUTE_COOPERATIVE);
+            attributes[0].value.cooperative = 1;
+        }
         attributes[1].value.clusterDim.x = shape.cluster;
         attributes[1].value.clusterDim.y = 1;
         attributes[1].value.clusterDim.z = 1;
-        let attributes =
-            &mut attributes[usize::from(!loaded.starts_early)..1 + usize::from(shape.cluster > 1)];
+        let first = usize::from(!loaded.starts_early && !is_cooperative);
+        let attributes = &mut attributes[first..1 + usize::from(shape.cluster > 1)];
         let config = sys::CUlaunchConfig {
             gridDimX: shape.grid[0],
             gridDimY: shape.grid[1],
