@@ -40,11 +40,19 @@ impl Amx {
     }
 }
 
+/// A tile instruction and eight `nop`s. While the core's other hardware thread uses AMX, tile
+/// instructions that follow each other directly take half as long again. Alone, the gap is free.
+macro_rules! spaced {
+    ($instruction:literal, $($operands:tt)*) => {
+        asm!($instruction, ".fill 8, 1, 0x90", $($operands)*)
+    };
+}
+
 impl Tiles {
     #[inline(always)]
     pub fn zero<const TILE: u8>(&self) {
         // SAFETY: touches a configured tile register alone.
-        unsafe { asm!("tilezero tmm{}", const TILE, options(nostack, nomem)) };
+        unsafe { spaced!("tilezero tmm{}", const TILE, options(nostack, nomem)) };
     }
 
     /// # Safety
@@ -53,7 +61,7 @@ impl Tiles {
     pub unsafe fn load<const TILE: u8>(&self, from: *const u8, stride: usize) {
         // SAFETY: the caller's promise.
         unsafe {
-            asm!("tileloadd tmm{}, [{} + {}]", const TILE, in(reg) from, in(reg) stride, options(nostack, readonly))
+            spaced!("tileloadd tmm{}, [{} + {}]", const TILE, in(reg) from, in(reg) stride, options(nostack, readonly))
         };
     }
 
@@ -63,7 +71,7 @@ impl Tiles {
     pub unsafe fn store<const TILE: u8>(&self, to: *mut u8) {
         // SAFETY: the caller's promise.
         unsafe {
-            asm!("tilestored [{} + {}], tmm{}", in(reg) to, in(reg) ROW_BYTES, const TILE, options(nostack))
+            spaced!("tilestored [{} + {}], tmm{}", in(reg) to, in(reg) ROW_BYTES, const TILE, options(nostack))
         };
     }
 
@@ -73,9 +81,9 @@ impl Tiles {
         // SAFETY: touches configured tile registers alone.
         unsafe {
             if INT8 {
-                asm!("tdpbsud tmm{}, tmm{}, tmm{}", const SUMS, const A, const B, options(nostack, nomem));
+                spaced!("tdpbsud tmm{}, tmm{}, tmm{}", const SUMS, const A, const B, options(nostack, nomem));
             } else {
-                asm!("tdpbf16ps tmm{}, tmm{}, tmm{}", const SUMS, const A, const B, options(nostack, nomem));
+                spaced!("tdpbf16ps tmm{}, tmm{}, tmm{}", const SUMS, const A, const B, options(nostack, nomem));
             }
         }
     }
