@@ -78,9 +78,13 @@ impl<'a, V: Vector> Driver<'a, V> {
         {
             return prefix.prefill().name();
         }
-        let prefill = sequences
-            .any(|sequence| self.planner.method(sequence.rows(), sequence.keys().len()).prefill);
-        if prefill { self.prefill.name() } else { self.decode.name(self.capacity.decode_rows) }
+        let is_prefill = |sequence: &Sequence| {
+            self.planner.method(sequence.rows(), sequence.keys().len()).prefill
+        };
+        match sequences.find(is_prefill) {
+            Some(sequence) => self.prefill.for_size(sequence.rows(), sequence.keys().len()).name(),
+            None => self.decode.name(self.capacity.decode_rows),
+        }
     }
 
     pub fn scratch_bytes(&self) -> usize {

@@ -65,6 +65,18 @@ impl Tiles {
         };
     }
 
+    /// [`Self::load`] for rows that follow one another, and that need not stay in L1.
+    ///
+    /// # Safety
+    /// The rows are readable.
+    #[inline(always)]
+    pub unsafe fn stream<const TILE: u8>(&self, from: *const u8) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            spaced!("tileloaddt1 tmm{}, [{} + {}]", const TILE, in(reg) from, in(reg) ROW_BYTES, options(nostack, readonly))
+        };
+    }
+
     /// # Safety
     /// A tile's rows, one after another, are writable.
     #[inline(always)]

@@ -17,6 +17,8 @@ pub mod math;
 pub mod mmla;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+#[cfg(target_arch = "x86_64")]
+pub mod planes;
 mod portable;
 pub mod prefetch;
 pub mod rows;

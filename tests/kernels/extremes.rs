@@ -5,9 +5,10 @@ use custom_sdpa::{DType, Precision};
 use crate::harness::{Case, Inputs, Output, PLAIN, TYPES, contexts};
 
 /// Each type in decode's three kinds of tile and in prefill, on whole vectors and on padded ones.
+/// AMX splits the f32 of the last.
 fn shapes() -> impl Iterator<Item = Case> {
     TYPES.into_iter().flat_map(|types| {
-        [(2, 64), (6, 20), (11, 32), (70, 48)].map(|(tokens, size)| Case {
+        [(2, 64), (6, 20), (11, 32), (70, 48), (70, 60)].map(|(tokens, size)| Case {
             types,
             tokens,
             keys: 300,
@@ -119,14 +120,17 @@ fn logits_near_the_end_of_f32() {
 /// Each of the other keys weighs less than half of the last bit of key 0's weight.
 #[test]
 fn long_sums_take_in_small_terms() {
-    for (tokens, keys, keep) in
-        [(1, 300_000, None), (1, 100_000, Some(99_999)), (60, 60_000, Some(59_999))]
-    {
-        let case = Case { tokens, keys, keep, head_size: 1, value_size: 4, causal: false, ..PLAIN };
+    for (tokens, keys, keep, [head_size, value_size]) in [
+        (1, 300_000, None, [1, 4]),
+        (1, 100_000, Some(99_999), [1, 4]),
+        (60, 60_000, Some(59_999), [1, 4]),
+        (64, 10_000, Some(9_999), [26, 26]),
+    ] {
+        let case = Case { tokens, keys, keep, head_size, value_size, causal: false, ..PLAIN };
         let mut inputs = Inputs::random(case, 5);
         inputs.key_scores.fill(0.0);
         inputs.q.edit(|token, _, _| 17.0 + (token % 6) as f32);
-        inputs.k.edit(|key, _, _| f32::from(key == 0));
+        inputs.k.edit(|key, channel, _| f32::from(key + channel == 0));
         inputs.v.edit(|key, _, _| if key == 0 { 1.0 } else { -1.1 });
         check(&inputs, &inputs.reference());
     }

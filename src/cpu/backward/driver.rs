@@ -70,10 +70,12 @@ impl<'a> Driver<'a> {
         let whole = chains.sort(self.workers, order);
         let (whole, cut) = order.split_at(whole);
         threads.for_each(self.slots, whole.len(), &|worker, index| {
-            for link in 0..chains.links() {
-                let cell = chains.cell([whole[index], link], Grid::WHOLE, 0, 0);
+            let cell =
+                |index, link| Some(chains.cell([*whole.get(index)?, link], Grid::WHOLE, 0, 0));
+            let next = cell(index + self.slots, 0);
+            for cell in (0..chains.links()).filter_map(|link| cell(index, link)) {
                 // SAFETY: the chain is this task's alone, and the slot is its worker's.
-                unsafe { self.run_cell(&cell, worker, worker, &buffers) };
+                unsafe { self.run_cell((&cell, next.as_ref()), worker, worker, &buffers) };
             }
         })?;
         for cut in cut.chunks(self.slots) {
@@ -86,7 +88,7 @@ impl<'a> Driver<'a> {
                         let cell = chains.cell([cut[slot], link], grid, band, wave);
                         // SAFETY: each chain has its slot, and a wave's cells of one head share no
                         // row and no key.
-                        unsafe { self.run_cell(&cell, slot, worker, &buffers) };
+                        unsafe { self.run_cell((&cell, None), slot, worker, &buffers) };
                     })?;
                 }
             }
@@ -112,11 +114,19 @@ impl<'a> Driver<'a> {
         (arena.take(self.chains.count()), buffers)
     }
 
+    /// `next` is the cell that the worker will probably run afterwards.
+    ///
     /// # Safety
     /// No other thread has this worker, another head of the cell's chain, another head in this
     /// slot, or a cell of this head with any of its rows, its keys or its column of the grid.
     #[inline(never)]
-    unsafe fn run_cell(&self, cell: &Cell, slot: usize, worker: usize, buffers: &Buffers) {
+    unsafe fn run_cell(
+        &self,
+        (cell, next): (&Cell, Option<&Cell>),
+        slot: usize,
+        worker: usize,
+        buffers: &Buffers,
+    ) {
         let (backward, problem, sequence) = (&self.backward, self.backward.problem, &cell.sequence);
         let rows = slot * self.rows + cell.rows.start..slot * self.rows + cell.rows.end;
         let row = |row: usize| row.div_ceil(backward.lanes) * backward.sums_per_micropanel();
@@ -135,7 +145,8 @@ impl<'a> Driver<'a> {
                 sums.grad_sinks.fill(0.0);
             }
             let memory = buffers.workers.chunk(worker, self.worker_bytes);
-            backward.run(cell, sums, CellOutput::new(problem, cell, backward.vectors), memory);
+            let output = CellOutput::new(problem, cell, backward.vectors);
+            backward.for_sequence(sequence).run(cell, next, sums, output, memory);
         }
     }
 }

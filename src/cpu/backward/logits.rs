@@ -23,8 +23,6 @@ use crate::simd::Vector;
 
 /// A row's lane of its micropanel's [`State`].
 pub struct RowState<'a> {
-    pub token: &'a mut f32,
-    pub threshold: &'a mut f32,
     pub row_max: &'a mut f32,
     pub sum: &'a mut f32,
 }
@@ -37,6 +35,8 @@ pub trait Logits {
         task: &Task,
         summary: &'s [u32],
     ) -> (&'s [u32], Selection<'s>);
+    /// Notes each row's token, and its threshold if it has one.
+    fn load_rows(&mut self, task: &Task, selection: Selection);
     fn row(&mut self, row: usize) -> RowState<'_>;
     fn begin(&mut self, task: &Task, keys: &Keys, selection: Selection);
     fn seen_by(&self, tokens: Range<usize>) -> Option<(Range<usize>, bool)>;
@@ -67,11 +67,10 @@ pub fn lend<V: Vector>(
     body: &mut dyn FnMut(&mut dyn Logits),
 ) -> Result<()> {
     let mut prefill =
-        Prefill::with_operands(problem, problem.features(), target, [Operands::Floats; 2])?;
+        Prefill::<V>::with_operands(problem, problem.features(), target, [Operands::Floats; 2])?
+            .unsplit();
     prefill.key_multiple = keys;
     let states = arena.take(rows / V::LANES);
-    // Spare lanes are never set, and subnormal garbage there would be slow.
-    states.fill(State::<V>::zeroed());
     let (block, staging) = (Block::new(&prefill, arena), arena.take(SCORE_STRIDE));
     body(&mut InF32 { prefill, block, states, staging });
     Ok(())
@@ -95,11 +94,22 @@ impl<V: Vector> Logits for InF32<'_, '_, V> {
         selector.for_prefill::<V>(task, summary)
     }
 
+    fn load_rows(&mut self, Task { sequence, rows, .. }: &Task, selection: Selection) {
+        // Spare lanes are never set, and subnormal garbage there would be slow.
+        self.states[..rows.len().div_ceil(V::LANES)].fill(State::zeroed());
+        let first_token = sequence.tokens_of(rows).start;
+        for (row, (token, _)) in sequence.rows_at(0, rows.clone()).enumerate() {
+            let (state, lane) = (&mut self.states[row / V::LANES], row % V::LANES);
+            *lane_of(&mut state.token, lane) = (token - first_token) as f32;
+            if let Selection::Thresholds { of_rows, .. } = selection {
+                *lane_of(&mut state.threshold, lane) = of_rows[row];
+            }
+        }
+    }
+
     fn row(&mut self, row: usize) -> RowState<'_> {
-        let State { token, threshold, row_max, sum, .. } = &mut self.states[row / V::LANES];
-        let [token, threshold, row_max, sum] =
-            [token, threshold, row_max, sum].map(|vector| lane_of(vector, row % V::LANES));
-        RowState { token, threshold, row_max, sum }
+        let (State { row_max, sum, .. }, lane) = (&mut self.states[row / V::LANES], row % V::LANES);
+        RowState { row_max: lane_of(row_max, lane), sum: lane_of(sum, lane) }
     }
 
     fn begin(&mut self, task: &Task, keys: &Keys, selection: Selection) {

@@ -4,14 +4,17 @@
 use std::ops::Range;
 
 use super::products::Half;
-use super::runs::Runs;
+use super::runs::{Runs, Strided};
 use super::softmax::RowTerms;
 use super::tile::Tile;
-use super::{STRIP_ROWS, Worker};
+use super::vectors::Update;
+use super::{Backward, STRIP_ROWS, Worker};
 use crate::cpu::keys::Keys;
+use crate::cpu::microkernels::matmul::Shape;
 use crate::cpu::prefill::BLOCK;
 use crate::cpu::sequence::Task;
 use crate::cpu::topk::Selection;
+use crate::visibility::intersect;
 
 /// The most panels in a strip: a panel has at least two vectors of four rows.
 const MAX_PANELS: usize = STRIP_ROWS / 8;
@@ -19,6 +22,8 @@ const MAX_PANELS: usize = STRIP_ROWS / 8;
 /// Rows that stay packed while the blocks of keys pass.
 pub struct Chunk<'a> {
     pub task: &'a Task<'a>,
+    /// The rows that this thread will probably take afterwards, and their first block.
+    pub next: Option<&'a (Task<'a>, Keys<'a>)>,
     /// All the head's keys, or under top-k those that any of the rows keeps.
     pub keys: Keys<'a>,
     pub selection: Selection<'a>,
@@ -28,23 +33,30 @@ pub struct Chunk<'a> {
     pub is_loaded: bool,
 }
 
-impl Chunk<'_> {
-    /// The numbers of the keys in each block that some row sees, from the last block to the first.
-    pub fn blocks(&self) -> impl Iterator<Item = Range<usize>> + use<> {
-        let Task { sequence, rows, .. } = self.task;
-        let seen = self.keys.numbers_in(sequence.visible.seen_by_any(sequence.tokens_of(rows)));
-        let blocks = (seen.start / BLOCK..seen.end.div_ceil(BLOCK)).rev();
-        blocks.map(move |block| block * BLOCK..seen.end.min((block + 1) * BLOCK))
-    }
+/// The numbers of the `keys` in each block where some row sees one of `positions`, from
+/// the last block to the first.
+#[inline(never)]
+pub fn blocks(
+    Task { sequence, rows, .. }: &Task,
+    keys: &Keys,
+    positions: Range<usize>,
+) -> impl ExactSizeIterator<Item = Range<usize>> + Clone + use<> {
+    let seen = sequence.visible.seen_by_any(sequence.tokens_of(rows));
+    let seen = keys.numbers_in(intersect(&seen, &positions));
+    let blocks = (seen.start / BLOCK..seen.end.div_ceil(BLOCK)).rev();
+    blocks.map(move |block| block * BLOCK..seen.end.min((block + 1) * BLOCK))
 }
 
 impl Worker<'_, '_> {
+    #[inline(never)]
     pub(super) fn mainloop(&mut self, chunk: &mut Chunk, grad_kv: &mut [f32]) {
         let (task, per_strip) = (chunk.task, STRIP_ROWS / self.backward.panel_rows);
         let panels = task.rows.len().div_ceil(self.backward.panel_rows);
-        let own = chunk.keys.numbers_in(self.cell.keys.clone());
-        for block in chunk.blocks().filter(|block| own.contains(&block.start)) {
+        let blocks = blocks(task, &chunk.keys, self.cell.keys.clone());
+        for (nth, block) in blocks.clone().enumerate() {
             let (keys, mut is_loaded) = (&chunk.keys.part(block), false);
+            let following = blocks.clone().nth(nth + 1).map(|block| chunk.keys.part(block));
+            self.plan_prefetches(chunk, [nth, blocks.len()], keys, following);
             self.logits.begin(task, keys, chunk.selection);
             for first in (0..panels).step_by(per_strip) {
                 let tiles = &mut [const { None }; MAX_PANELS][..per_strip.min(panels - first)];
@@ -57,9 +69,14 @@ impl Worker<'_, '_> {
                 else {
                     continue;
                 };
-                if !std::mem::replace(&mut is_loaded, true) {
+                let mut accumulate = std::mem::replace(&mut is_loaded, true);
+                if !accumulate {
                     self.load_rows(chunk);
                     self.load_keys(task, keys);
+                    accumulate = part.start > 0 || part.end < keys.len();
+                    if accumulate {
+                        self.clear_sums(keys.len());
+                    }
                 }
                 for (panel, tile) in tiles.iter().enumerate() {
                     self.clear_beside(panel, tile.as_ref(), &part);
@@ -67,13 +84,41 @@ impl Worker<'_, '_> {
                         self.differentiate(chunk, tile);
                     }
                 }
-                for half in [Half::Keys, Half::Values] {
-                    self.products.add_grad_kv(half, part.clone(), rows.clone(), self.buffers);
+                for half in Half::BOTH {
+                    let micropanels = self.backward.vectors_of(half);
+                    let shape =
+                        Shape { micropanels, rows: part.len(), depth: rows.len(), accumulate };
+                    self.products.add_grad_kv(half, shape, [part.start, rows.start], self.buffers);
                 }
             }
             if is_loaded {
                 self.finish_keys(keys, grad_kv);
             }
+        }
+    }
+
+    pub(super) fn load_keys(&mut self, task: &Task, keys: &Keys) {
+        self.logits.pack(task, keys);
+        self.products.load_keys(keys.len(), self.logits.packed_from(0));
+    }
+
+    fn clear_sums(&mut self, keys: usize) {
+        let Backward { kernel, key_vectors, value_vectors, .. } = self.backward;
+        for run in 0..key_vectors + value_vectors {
+            self.buffers.sums.run(run, keys.next_multiple_of(kernel.tile.keys)).fill(0.0);
+        }
+    }
+
+    /// Adds the block's sums to `totals`, which have a row for each of the cell's keys.
+    fn finish_keys(&mut self, keys: &Keys, totals: &mut [f32]) {
+        let (backward, sums) = (self.backward, &self.buffers.sums);
+        let row = backward.key_vectors + backward.value_vectors;
+        // A span's rows are neighbours, and go in one call.
+        let run = if matches!(keys, Keys::Span(_)) { keys.len() } else { 1 };
+        for nth in (0..keys.len()).step_by(run) {
+            let first = (keys.position(nth) - self.cell.keys.start) * backward.sums_per_key();
+            let to = Strided { floats: &mut totals[first..], strides: [row, 1] };
+            backward.vectors.update(Update::Add, [run, row], sums.across([0, nth]), to);
         }
     }
 

@@ -15,10 +15,10 @@
 //! The rest runs once for a tile or a row, and one copy of it serves every instruction set.
 
 mod driver;
-mod keys;
 mod logits;
 mod mainloop;
 mod output;
+mod prefetch;
 mod products;
 mod rows;
 mod runs;
@@ -35,20 +35,19 @@ use super::Target;
 use super::catalogue::{self, Family, Kernel, Operands};
 use super::keys::Keys;
 use super::microkernels::Microkernel;
-use super::prefill::BLOCK;
-use super::sequence::{Method, Sequence, Task};
+use super::prefill::{BLOCK, fills_tiles, is_worth_splitting};
+use super::sequence::Sequence;
 use super::topk::{Selection, Selector, keys_without_top_k};
 use crate::arena::Arena;
 use crate::error::Result;
 use crate::problem::BackwardProblem;
 use crate::simd::Vector;
 
-use keys::KeyGradients;
 use logits::{Lend, Logits};
-use mainloop::Chunk;
+use mainloop::{Chunk, blocks};
 use output::CellOutput;
-use products::Products;
-use rows::Operand;
+use prefetch::Prefetches;
+use products::{InF32, Products};
 use runs::Runs;
 use schedule::Cell;
 use softmax::RowTerms;
@@ -56,6 +55,8 @@ use vectors::Vectors;
 
 /// The rows that one product sums into dK or dV: whole panels, for every vector type.
 const STRIP_ROWS: usize = 64;
+/// The rows that are read together: the steps of one of AMX's tiles.
+const STAGED_ROWS: usize = 32;
 
 /// The kernel's code for one vector type.
 #[derive(Clone, Copy)]
@@ -71,10 +72,13 @@ impl Instance {
 }
 
 /// The kernel's dimensions for one problem.
+#[derive(Clone, Copy)]
 struct Backward<'a> {
     problem: &'a BackwardProblem<'a>,
     target: Target,
     kernel: &'static Kernel,
+    /// The kernel on FMA, for sequences too short to pay for splitting their operands.
+    unsplit: &'static Kernel,
     vectors: &'static dyn Vectors,
     lend_logits: Lend,
     lanes: usize,
@@ -102,9 +106,8 @@ struct Sums<'a> {
 }
 
 struct Buffers<'a> {
-    /// Q times the scale, and dO.
-    operands: [Operand<'a>; 2],
-    key_gradients: KeyGradients<'a>,
+    /// A block's dK and dV: a run for each vector of channels, with that of every key.
+    sums: Runs<'a>,
     /// A panel's S, which becomes its logits and then P, and its dP, which becomes dS.
     scores: [Runs<'a>; 2],
     /// dS and P of [`STRIP_ROWS`] rows, with a run for each key, as the f32 microkernel
@@ -113,8 +116,9 @@ struct Buffers<'a> {
     /// A micropanel's slopes of softcap, and its factors of dropout.
     slopes: Runs<'a>,
     factors: Runs<'a>,
-    /// A micropanel's rows on their way through a transpose.
-    staging: Runs<'a>,
+    /// Rows on their way in or out.
+    staging: [Runs<'a>; 2],
+    prefetches: Prefetches<'a>,
 }
 
 /// A thread at work on a cell.
@@ -135,11 +139,13 @@ impl<'a> Backward<'a> {
         catalogue::check_top_k_in_prefill(forward)?;
         let keys = (0..forward.batch.size).map(|index| Sequence::new(forward, index).keys().len());
         let lanes = vectors.lanes();
-        let kernel = kernels.cheapest();
+        let unsplit = kernels.without(Microkernel::AmxF32).cheapest();
+        let kernel = if fills_tiles(forward) { kernels.cheapest() } else { unsplit };
         Ok(Self {
             problem,
             target,
             kernel,
+            unsplit,
             vectors,
             lend_logits,
             lanes,
@@ -152,6 +158,12 @@ impl<'a> Backward<'a> {
         })
     }
 
+    /// The kernel as a sequence gets it.
+    fn for_sequence(&self, sequence: &Sequence) -> Self {
+        let splits = is_worth_splitting(sequence.rows(), sequence.keys().len());
+        Self { kernel: if splits { self.kernel } else { self.unsplit }, ..*self }
+    }
+
     /// The floats that [`Sums`] has for each micropanel's dQ, and for each key.
     fn sums_per_micropanel(&self) -> usize {
         Runs::floats_per_run(self.channels, self.lanes)
@@ -162,12 +174,16 @@ impl<'a> Backward<'a> {
     }
 
     fn worker_bytes(&self) -> Result<usize> {
-        let mut outcome = Ok(());
-        let bytes = Arena::measure(|arena| {
-            self.buffers(arena);
-            outcome = self.with_parts(arena, &mut |_, _| {});
-        });
-        outcome.map(|()| bytes)
+        let mut most = 0;
+        for backward in [*self, Self { kernel: self.unsplit, ..*self }] {
+            let mut outcome = Ok(());
+            most = most.max(Arena::measure(|arena| {
+                backward.buffers(arena);
+                outcome = backward.with_parts(arena, &mut |_, _| {});
+            }));
+            outcome?;
+        }
+        Ok(most)
     }
 
     /// Top-k's summary of a head, its selector's memory, and the rest.
@@ -176,20 +192,21 @@ impl<'a> Backward<'a> {
         let (lanes, width) = (self.lanes, self.panel_rows / self.lanes);
         let selector_bytes = Arena::measure(|arena| self.selector(arena));
         let buffers = Buffers {
-            operands: [self.key_vectors, self.value_vectors]
-                .map(|len| Operand::new(self, len, arena)),
-            key_gradients: KeyGradients::new(self, arena),
+            sums: Runs::new(self.key_vectors + self.value_vectors, BLOCK, lanes, arena),
             scores: [(); 2].map(|()| Runs::new(width, BLOCK, lanes, arena)),
             strip: (self.kernel.microkernel == Microkernel::Fma)
                 .then(|| [(); 2].map(|()| Runs::new(BLOCK, STRIP_ROWS / lanes, lanes, arena))),
             slopes: Runs::new(1, BLOCK, lanes, arena),
             factors: Runs::new(1, BLOCK, lanes, arena),
-            staging: Runs::new(lanes, self.key_vectors.max(self.value_vectors), lanes, arena),
+            staging: [self.key_vectors.max(self.value_vectors); 2]
+                .map(|len| Runs::new(STAGED_ROWS, len, lanes, arena)),
+            prefetches: Prefetches::new(self.chunk_rows, arena),
         };
         (arena.take(self.top_k_keys), arena.take(selector_bytes), buffers)
     }
 
     /// Calls `body` with the parts of a worker whose types depend on the instruction set.
+    #[inline(never)]
     fn with_parts(
         &self,
         arena: &mut Arena,
@@ -197,11 +214,11 @@ impl<'a> Backward<'a> {
     ) -> Result<()> {
         let products: &mut dyn Products = match self.kernel.microkernel {
             #[cfg(target_arch = "x86_64")]
-            Microkernel::AmxBf16 => {
+            Microkernel::AmxF32 => {
                 let amx = crate::simd::amx::Amx::detect(self.target.isa).expect("its path has it");
                 &mut split::Split::new(self, amx, arena)
             }
-            Microkernel::Fma => &mut products::InF32(self),
+            Microkernel::Fma => &mut InF32::new(self, arena),
             _ => unreachable!("the catalogue has no other backward kernel"),
         };
         let (forward, sizes) = (&self.problem.forward, [self.chunk_rows, self.kernel.tile.keys]);
@@ -219,6 +236,7 @@ impl<'a> Backward<'a> {
     fn run<'s>(
         &self,
         cell: &Cell,
+        next: Option<&Cell>,
         mut sums: Sums,
         mut output: CellOutput<'s>,
         memory: &'s mut [u8],
@@ -229,14 +247,20 @@ impl<'a> Backward<'a> {
         let outcome = self.with_parts(arena, &mut |logits, products| {
             let (output, buffers) = (&mut output, &mut buffers);
             Worker { backward: self, cell, output, logits, products, buffers }
-                .run(&mut sums, summary, selector);
+                .run(next, &mut sums, summary, selector);
         });
         outcome.expect("prefill took this problem when the scratch was measured");
     }
 }
 
 impl Worker<'_, '_> {
-    fn run(&mut self, sums: &mut Sums, summary: &mut [u32], selector: &mut [u8]) {
+    fn run(
+        &mut self,
+        next: Option<&Cell>,
+        sums: &mut Sums,
+        summary: &mut [u32],
+        selector: &mut [u8],
+    ) {
         let (backward, cell @ &Cell { sequence, head, .. }) = (self.backward, self.cell);
         let top_k = sequence.keys().len() > keys_without_top_k(sequence.problem);
         let summary = &mut summary[..if top_k { sequence.keys().len() } else { 0 }];
@@ -251,19 +275,15 @@ impl Worker<'_, '_> {
         }
         let (rows, lanes) = (schedule::chunk_rows(&sequence), backward.lanes);
         let grad_q = sums.grad_q.chunks_mut(rows / lanes * backward.sums_per_micropanel());
-        for (nth, (terms, grad_q)) in sums.terms.chunks_mut(rows).zip(grad_q).enumerate() {
-            let first = cell.rows.start + nth * rows;
-            let task = &Task {
-                sequence,
-                heads: head..head + 1,
-                rows: first..first + terms.len(),
-                keys: sequence.keys(),
-                split: 0,
-                splits: 1,
-                takes_all_splits: false,
-                method: Method { prefill: true, top_k },
-                first_partial: 0,
-            };
+        let tasks = cell.rows.clone().step_by(rows).filter_map(|first| cell.chunk(first));
+        for (task, (terms, grad_q)) in tasks.zip(sums.terms.chunks_mut(rows).zip(grad_q)) {
+            let next = cell.chunk(task.rows.end).or_else(|| next?.chunk(next?.rows.start));
+            let next = next.map(|next| {
+                let keys = Keys::Span(next.sequence.keys());
+                let first = blocks(&next, &keys, next.keys.clone()).next();
+                (next, keys.part(first.unwrap_or_default()))
+            });
+            let (task, next) = (&task, next.as_ref());
             let (keys, selection) = if top_k {
                 let selector = backward.selector(&mut Arena::new(selector));
                 let (kept, selection) = self.logits.select(selector, task, summary);
@@ -272,7 +292,7 @@ impl Worker<'_, '_> {
                 (Keys::Span(sequence.keys()), Selection::All)
             };
             let grad_q = Runs::over(grad_q, backward.channels, lanes);
-            let chunk = &mut Chunk { task, keys, selection, terms, grad_q, is_loaded: false };
+            let chunk = &mut Chunk { task, next, keys, selection, terms, grad_q, is_loaded: false };
             if cell.starts_rows {
                 self.find_terms(chunk, sums.grad_sinks);
             }
@@ -282,9 +302,8 @@ impl Worker<'_, '_> {
             }
         }
         if cell.ends_keys {
-            for (key, sums) in cell.keys.clone().zip(sums.grad_kv.chunks(backward.sums_per_key())) {
-                self.output.write_key(key, sums.split_at(backward.key_vectors * lanes));
-            }
+            let first_value = backward.key_vectors * lanes;
+            self.output.write_keys(sums.grad_kv, backward.sums_per_key(), first_value);
         }
     }
 }

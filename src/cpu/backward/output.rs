@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
 
+use super::runs::Runs;
 use super::schedule::Cell;
 use super::vectors::Vectors;
 use crate::cpu::keys::Keys;
@@ -31,22 +32,27 @@ impl<'a> CellOutput<'a> {
         Self { problem, cell, vectors }
     }
 
-    /// Takes a row of dS·K, which lacks the scale.
-    pub fn write_query(&mut self, row: usize, sums: &[f32]) {
+    /// Takes a run of dS·K for each row, which lacks the scale.
+    pub fn write_queries(&mut self, rows: Range<usize>, sums: &Runs) {
         let Self { problem, cell, vectors } = *self;
-        assert!(cell.rows.contains(&row));
-        // SAFETY: the row is the cell's.
-        let to = unsafe { problem.grad_q.row_mut(cell.sequence.row_at(cell.head, row)) };
-        vectors.store(problem.grad_q.dtype, sums, problem.forward.scale, to);
+        assert!(cell.rows.start <= rows.start && rows.end <= cell.rows.end);
+        for (nth, (_, at)) in cell.sequence.rows_at(cell.head, rows).enumerate() {
+            // SAFETY: the row is the cell's.
+            let to = unsafe { problem.grad_q.row_mut(at) };
+            vectors.store(problem.grad_q.dtype, sums.at([nth, 0]), problem.forward.scale, to);
+        }
     }
 
-    pub fn write_key(&mut self, key: usize, (grad_k, grad_v): (&[f32], &[f32])) {
+    /// Takes `per_key` floats for each of the cell's keys: dK, and from `first_value` on dV.
+    pub fn write_keys(&mut self, sums: &[f32], per_key: usize, first_value: usize) {
         let Self { problem, cell, vectors } = *self;
-        assert!(cell.keys.contains(&key));
-        let (batch, slot) = problem.forward.batch.locate(cell.sequence.index, key);
-        for (view, sums) in [(&problem.grad_k, grad_k), (&problem.grad_v, grad_v)] {
-            // SAFETY: the key is the cell's.
-            vectors.store(view.dtype, sums, 1.0, unsafe { view.row_mut([batch, cell.head, slot]) });
+        for (key, sums) in cell.keys.clone().zip(sums.chunks(per_key)) {
+            let (batch, slot) = problem.forward.batch.locate(cell.sequence.index, key);
+            for (view, sums) in [(&problem.grad_k, sums), (&problem.grad_v, &sums[first_value..])] {
+                // SAFETY: the key is the cell's.
+                let to = unsafe { view.row_mut([batch, cell.head, slot]) };
+                vectors.store(view.dtype, sums, 1.0, to);
+            }
         }
     }
 

@@ -9,7 +9,8 @@ use std::ops::Range;
 
 use super::STRIP_ROWS;
 use crate::cpu::prefill::BLOCK;
-use crate::cpu::sequence::Sequence;
+use crate::cpu::sequence::{Method, Sequence, Task};
+use crate::cpu::topk::keys_without_top_k;
 use crate::problem::{AttentionProblem, BackwardProblem};
 
 /// Each cell loads its rows again, which costs over half as much as a block of keys does. So a cell
@@ -17,10 +18,10 @@ use crate::problem::{AttentionProblem, BackwardProblem};
 const BLOCKS_PER_CELL: usize = 4;
 
 /// A chunk's rows share the cost of packing each block and of adding up its sums. Each row is kept
-/// five times, as Q and dO in two layouts and as dQ, but is read seldom enough to come from L3.
+/// five times, as Q and dO in two layouts and as dQ, and every block reads them all from L2.
 pub fn most_chunk_rows(problem: &AttentionProblem) -> usize {
     let row_bytes = 4 * (3 * problem.head_size + 2 * problem.value_size);
-    ((2 << 20) / row_bytes).clamp(1, 512).next_multiple_of(STRIP_ROWS)
+    ((800 << 10) / row_bytes).clamp(1, 512).next_multiple_of(STRIP_ROWS)
 }
 
 /// Fewer where a sequence would have too few chunks for threads to share. They change the bits, so
@@ -42,6 +43,26 @@ pub struct Cell<'a> {
     pub ends_rows: bool,
     pub starts_keys: bool,
     pub ends_keys: bool,
+}
+
+impl<'a> Cell<'a> {
+    /// The chunk that starts at a row, if the cell has it.
+    #[inline(never)]
+    pub fn chunk(&self, first: usize) -> Option<Task<'a>> {
+        let Self { sequence, head, ref rows, .. } = *self;
+        let top_k = sequence.keys().len() > keys_without_top_k(sequence.problem);
+        rows.contains(&first).then(|| Task {
+            sequence,
+            heads: head..head + 1,
+            rows: first..rows.end.min(first + chunk_rows(&sequence)),
+            keys: self.keys.clone(),
+            split: 0,
+            splits: 1,
+            takes_all_splits: false,
+            method: Method { prefill: true, top_k },
+            first_partial: 0,
+        })
+    }
 }
 
 /// Into how many parts a head's rows and keys are cut.
@@ -148,6 +169,7 @@ impl<'a> Chains<'a> {
     }
 
     /// The cell that a band has in a wave.
+    #[inline(never)]
     pub fn cell(
         &self,
         [chain, link]: [usize; 2],

@@ -4,10 +4,11 @@ use std::f32::consts::LOG2_E;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::mainloop::Chunk;
-use super::{Backward, Worker};
+use super::mainloop::{Chunk, blocks};
+use super::{STAGED_ROWS, Worker};
 use crate::cpu::sequence::Task;
 use crate::cpu::softmax::SoftmaxState;
+use crate::simd::MAX_LANES;
 
 /// Below this size, the rounding of a log-sum-exp changes a weight by less than 4e-6. Beside a
 /// mask's lowest value it loses the sum altogether.
@@ -20,13 +21,15 @@ pub struct RowTerms {
     /// The log-sum-exp, unless that is coarse.
     pub shift: f32,
     pub log2_factor: f32,
-    /// dO·O, less the gradient of the log-sum-exp.
+    pub out_by_grad: f32,
+    /// That dO·O, less the gradient of the log-sum-exp.
     pub delta: f32,
 }
 
 impl RowTerms {
     /// Of a row that sees no key and has no sink: every weight is 0.
-    pub const BLIND: Self = Self { shift: f32::INFINITY, log2_factor: 0.0, delta: 0.0 };
+    pub const BLIND: Self =
+        Self { shift: f32::INFINITY, log2_factor: 0.0, out_by_grad: 0.0, delta: 0.0 };
 
     pub fn sees_keys(&self) -> bool {
         self.shift != Self::BLIND.shift
@@ -37,19 +40,49 @@ impl RowTerms {
     }
 }
 
+/// Makes dO·O the dP of each key that has all but 2^-11 of its row's weight, as it is to within the
+/// rounding of a 16-bit output. Dropout's factor makes even a single value round there, and the
+/// difference would be all of the row's dS.
+#[inline(never)]
+pub fn cancel_sole_keys(terms: &[RowTerms], lanes: usize, logits: &[f32], gradients: &mut [f32]) {
+    let [mut shifts, mut limits, mut products] = [[f32::INFINITY; MAX_LANES]; 3];
+    for (lane, terms) in terms.iter().enumerate() {
+        (shifts[lane], products[lane]) = (terms.shift, terms.out_by_grad);
+        limits[lane] = -1.0 / 2048.0 - terms.log2_factor / LOG2_E;
+    }
+    for (logits, gradients) in logits.chunks_exact(lanes).zip(gradients.chunks_exact_mut(lanes)) {
+        for (lane, (logit, gradient)) in logits.iter().zip(gradients).enumerate().take(MAX_LANES) {
+            *gradient =
+                if logit - shifts[lane] >= limits[lane] { products[lane] } else { *gradient };
+        }
+    }
+}
+
 impl Worker<'_, '_> {
     /// Fills in the chunk's terms, and adds its rows' shares to the gradients of the group's sinks.
+    #[inline(never)]
     pub(super) fn find_terms(&mut self, chunk: &mut Chunk, grad_sinks: &mut [f64]) {
         let (problem, Task { sequence, heads, rows, .. }) = (self.backward.problem, chunk.task);
         let rows = || sequence.rows_at(heads.start, rows.clone()).map(|(_, at)| at);
-        for (terms, at) in chunk.terms.iter_mut().zip(rows()) {
-            *terms = match problem.lse.float(at) {
-                f32::NEG_INFINITY => RowTerms::BLIND,
-                shift => {
-                    let grad_lse = problem.grad_lse.as_ref().map_or(0.0, |view| view.float(at));
-                    RowTerms { shift, log2_factor: 0.0, delta: self.out_by_grad(at) - grad_lse }
-                }
-            };
+        let (vectors, [out, grad_out]) = (self.backward.vectors, &mut self.buffers.staging);
+        let mut places = rows();
+        for (nth, terms) in chunk.terms.chunks_mut(STAGED_ROWS).enumerate() {
+            let staged = nth * STAGED_ROWS..nth * STAGED_ROWS + terms.len();
+            vectors.widen(&problem.forward.out, chunk.task, staged.clone(), 1.0, out);
+            vectors.widen(&problem.grad_out, chunk.task, staged, 1.0, grad_out);
+            let dots = vectors.dots([terms.len(), self.backward.value_vectors], out, grad_out);
+            for ((terms, dot), at) in terms.iter_mut().zip(dots).zip(&mut places) {
+                let grad_lse = problem.grad_lse.as_ref().map_or(0.0, |view| view.float(at));
+                *terms = match problem.lse.float(at) {
+                    f32::NEG_INFINITY => RowTerms::BLIND,
+                    shift => RowTerms {
+                        shift,
+                        log2_factor: 0.0,
+                        out_by_grad: dot,
+                        delta: dot - grad_lse,
+                    },
+                };
+            }
         }
         if chunk.terms.iter().any(RowTerms::is_coarse) {
             self.renormalize(chunk);
@@ -68,24 +101,10 @@ impl Worker<'_, '_> {
         sinks.map_or(f32::NEG_INFINITY, |sinks| sinks.float([q_head]))
     }
 
-    /// dO·O for one row.
-    fn out_by_grad(&mut self, at: [usize; 3]) -> f32 {
-        let Backward { problem, vectors, value_vectors, lanes, .. } = *self.backward;
-        let (out, grad_out) =
-            self.buffers.staging.at_mut([0, 0]).split_at_mut(value_vectors * lanes);
-        vectors.widen(&problem.forward.out, at, 1.0, out);
-        vectors.widen(&problem.grad_out, at, 1.0, grad_out);
-        // Four chains, so that it vectorises.
-        let mut sums = [0.0; 4];
-        for (out, grad_out) in out.as_chunks::<4>().0.iter().zip(grad_out.as_chunks::<4>().0) {
-            sums = std::array::from_fn(|i| sums[i] + out[i] * grad_out[i]);
-        }
-        sums.iter().sum()
-    }
-
     /// Replaces each coarse log-sum-exp by a row max and a sum, from an online softmax over the
     /// logits as this kernel rounds them.
     #[cold]
+    #[inline(never)]
     fn renormalize(&mut self, chunk: &mut Chunk) {
         let task @ Task { sequence, heads, rows, .. } = chunk.task;
         self.load_rows(chunk);
@@ -93,7 +112,7 @@ impl Worker<'_, '_> {
             let (sink, state) = (SoftmaxState::of_logit(self.sink(q_head)), self.logits.row(row));
             (*state.row_max, *state.sum) = (sink.row_max, sink.sum);
         }
-        for block in chunk.blocks() {
+        for block in blocks(task, &chunk.keys, sequence.keys()) {
             let keys = &chunk.keys.part(block);
             self.logits.begin(task, keys, chunk.selection);
             self.load_keys(task, keys);

@@ -1,145 +1,131 @@
-//! Four of the five products on AMX. Each operand is split into planes of bf16 once, when it is
-//! loaded or computed.
+//! The five products on AMX. Each operand is split into planes of bf16 once, when it is loaded or
+//! computed.
 //!
-//! S stays on the f32 microkernel, where it rounds as in the forward pass. Otherwise a row's dS would
-//! not sum to 0, and on keys with a common offset dQ would be several times less accurate.
+//! A row's dS sums to 0, so S, dP and dQ are exact in f32: an error in any of them would reach dQ
+//! times the keys' common offset. S also rounds as in the forward pass. Nothing cancels like that in
+//! dK and dV, which take half as many terms.
 
 use std::ops::Range;
 
-use super::products::{Half, InF32, Products};
-use super::runs::{Runs, Strided};
+use super::products::{Half, Products};
+use super::runs::Runs;
 use super::tile::Tile;
-use super::vectors::Update;
 use super::{Backward, Buffers, STRIP_ROWS};
 use crate::arena::Arena;
-use crate::cpu::microkernels::amx_split::{self, DEPTH, Planes};
+use crate::cpu::microkernels::amx_split::{self, DEPTH, Lanes, Planes, Source};
 use crate::cpu::microkernels::matmul::{Shape, Words};
 use crate::cpu::prefill::BLOCK;
 use crate::dtype::DType;
-use crate::simd::amx::{Amx, SIDE};
+use crate::simd::amx::{Amx, SIDE, Tiles};
+use crate::simd::planes;
 
 /// The arrays have an element for each [`Half`].
 pub(super) struct Split<'a, 's> {
     backward: &'a Backward<'a>,
-    /// The chunk's dO for dP, and its Q and dO for dK and dV.
-    grad_out: Planes<'s>,
+    tiles: Tiles,
+    /// The chunk's Q and dO: for S and dP, and for dK and dV.
+    micropanels: [Planes<'s>; 2],
     columns: [Planes<'s>; 2],
-    /// The block's V, and its K with a row for each channel.
-    values: Planes<'s>,
+    /// The block's K and V, and its K with a row for each channel.
+    keys: [Planes<'s>; 2],
     channels: Planes<'s>,
-    /// A tile's dS as micropanels, and its dS and P with a row for each key.
+    /// A tile's dS as micropanels, and its dS or P with a row for each key.
     grad_scores: Planes<'s>,
-    strip: [Planes<'s>; 2],
-    /// A group of K's channels on their way through a transpose.
-    staging: Runs<'s>,
+    strip: Planes<'s>,
 }
 
 impl<'a, 's> Split<'a, 's> {
     pub fn new(backward: &'a Backward, amx: Amx, arena: &mut Arena<'s>) -> Self {
         assert!(backward.lanes == SIDE && backward.panel_rows == STRIP_ROWS);
-        let Backward { problem, chunk_rows, key_vectors, value_vectors, channels, .. } = *backward;
-        let (keys, value_size) = (BLOCK / SIDE, problem.forward.value_size);
+        let (rows, rounded) = (backward.chunk_rows, planes::Split::Rounded);
         // Two planes are far more than a 16-bit gradient keeps.
-        let planes = if problem.forward.out.dtype == DType::F32 { 3 } else { 2 };
-        let mut new = |shape| Planes::new(amx, planes, shape, arena);
+        let is_f32 = backward.problem.forward.out.dtype == DType::F32;
+        let exact = if is_f32 { planes::Split::Exact } else { rounded };
+        let mut new = |split, lanes, count: usize, depth| {
+            Planes::new(split, lanes, [count.div_ceil(SIDE), depth], arena)
+        };
+        let [keys, values] = Half::BOTH.map(|half| backward.head_size(half));
         Self {
             backward,
-            grad_out: new([chunk_rows / SIDE, value_size]),
-            columns: [new([key_vectors, chunk_rows]), new([value_vectors, chunk_rows])],
-            values: new([keys, value_size]),
-            channels: new([channels / SIDE, BLOCK]),
-            grad_scores: new([STRIP_ROWS / SIDE, BLOCK]),
-            strip: [new([keys, STRIP_ROWS]), new([keys, STRIP_ROWS])],
-            staging: Runs::new(SIDE, keys, SIDE, arena),
+            tiles: amx.configure(),
+            micropanels: [keys, values].map(|size| new(exact, Lanes::Group, rows, size)),
+            columns: [keys, values].map(|size| new(rounded, Lanes::Group, size, rows)),
+            keys: [keys, values].map(|size| new(exact, Lanes::Steps, BLOCK, size)),
+            channels: new(exact, Lanes::Steps, backward.channels, BLOCK),
+            grad_scores: new(exact, Lanes::Group, STRIP_ROWS, BLOCK),
+            strip: new(rounded, Lanes::Steps, BLOCK, STRIP_ROWS),
         }
     }
 }
 
+impl Runs<'_> {
+    /// As a matrix with a line for each run.
+    fn by_run(&self, lanes: Lanes) -> Source<'_> {
+        let runs = self.across([0, 0]).swapped();
+        Source::new(runs.floats, runs.strides, lanes)
+    }
+
+    /// As a matrix with a line for each vector of a run.
+    fn by_vector(&self, lanes: Lanes) -> Source<'_> {
+        let runs = self.across([0, 0]);
+        Source::new(runs.floats, runs.strides, lanes)
+    }
+}
+
 impl Products for Split<'_, '_> {
-    fn begin_chunk(&mut self, rows: usize, Buffers { operands, .. }: &Buffers) {
-        let ([_, grad_out], size) = (operands, self.backward.head_size(Half::Values));
-        for group in 0..rows.div_ceil(SIDE) {
-            self.grad_out.split_micropanel(group, grad_out.transposed.at([group, 0]), size);
-        }
-        for (columns, operand) in self.columns.iter_mut().zip(operands) {
-            for group in 0..operand.vectors {
-                columns.split_micropanel(group, operand.columns.at([group, 0]), rows);
-            }
-        }
+    fn load_rows(&mut self, half: Half, rows: Range<usize>, staged: &Runs) {
+        let (nth, size, tiles) = (half as usize, self.backward.head_size(half), &self.tiles);
+        let (place, groups) = ([rows.start / SIDE, 0], rows.len() / SIDE);
+        self.micropanels[nth].fill(tiles, place, [groups, size], staged.by_run(Lanes::Steps));
+        let from = Source { finite: half == Half::Keys, ..staged.by_run(Lanes::Group) };
+        self.columns[nth].fill(tiles, [0, rows.start], [size.div_ceil(SIDE), rows.len()], from);
     }
 
-    fn begin_block(&mut self, keys: usize, values: Words, buffers: &Buffers) {
-        let Backward { vectors, channels, .. } = *self.backward;
-        let (keys, size) = (keys.next_multiple_of(DEPTH), self.backward.head_size(Half::Values));
-        for group in 0..keys / SIDE {
-            let rows = &values.words[group * SIDE * values.row_stride..];
-            self.values.split_rows(group, rows, [values.row_stride / SIDE, 1], size);
+    fn load_keys(&mut self, keys: usize, packed: [Words; 2]) {
+        let (groups, tiles) = (keys.next_multiple_of(DEPTH) / SIDE, &self.tiles);
+        for (half, planes) in Half::BOTH.into_iter().zip(&mut self.keys) {
+            let size = [groups, self.backward.head_size(half)];
+            planes.fill(tiles, [0, 0], size, packed[half as usize].into());
         }
-        for group in 0..channels / SIDE {
-            let Strided { floats, strides: [_, key] } =
-                buffers.key_gradients.finite_keys.across([0, group]);
-            let from = Strided { floats, strides: [SIDE * key, key] };
-            vectors.transpose(keys / SIDE, from, self.staging.across_mut([0, 0]));
-            let Strided { floats, strides } = self.staging.across([0, 0]).swapped();
-            self.channels.split_rows(group, floats, strides, keys);
-        }
+        // A group of padding gives padding alone, so it may hold anything.
+        let from = Source { lanes: Lanes::Group, finite: true, ..packed[0].into() };
+        self.channels.fill(tiles, [0, 0], [self.backward.key_vectors, keys], from);
     }
 
-    fn scores(&mut self, half: Half, tile: &Tile, packed: Words, buffers: &mut Buffers) {
-        match half {
-            Half::Keys => InF32(self.backward).scores(half, tile, packed, buffers),
-            Half::Values => amx_split::multiply(
-                tile.shape(self.backward.head_size(half)),
-                self.values.at([tile.part.start / SIDE, 0]),
-                self.grad_out.at([tile.micropanels.start, 0]),
-                buffers.scores[half as usize].micropanels_mut([0, 0]),
-            ),
-        }
-    }
-
-    /// A strip is one panel here, so this also splits the tile for dK and dV.
-    fn add_grad_q(&mut self, tile: &Tile, grad_q: &mut Runs, buffers: &mut Buffers) {
-        let (Backward { vectors, channels, .. }, keys) = (self.backward, tile.part.len());
-        let [weights, grad_scores] = &mut buffers.scores;
-        for (strip, scores) in self.strip.iter_mut().zip([&*grad_scores, weights]).rev() {
-            for group in 0..keys / SIDE {
-                let Strided { floats, strides } = scores.across([0, group * SIDE]);
-                strip.split_rows(group, floats, strides, tile.rows.len());
-            }
-        }
-        for group in 0..tile.micropanels.len() {
-            self.grad_scores.split_micropanel(group, grad_scores.at([group, 0]), keys);
-        }
-        // A block's sums start from 0 and join the total once. A long total would round away the
-        // later planes' products.
-        let sums = grad_scores;
-        for first in (0..*channels).step_by(BLOCK) {
-            let rows = BLOCK.min(channels - first);
-            amx_split::multiply(
-                Shape { rows, ..tile.shape(keys) },
-                self.channels.at([first / SIDE, tile.part.start]),
-                self.grad_scores.at([0, 0]),
-                sums.micropanels_mut([0, 0]),
-            );
-            let totals = grad_q.across_mut([tile.micropanels.start, first]).swapped();
-            let counts = [tile.micropanels.len(), rows];
-            vectors.update(Update::Add, counts, sums.across([0, 0]).swapped(), totals);
-        }
-    }
-
-    fn add_grad_kv(
-        &mut self,
-        half: Half,
-        part: Range<usize>,
-        rows: Range<usize>,
-        Buffers { operands, key_gradients, .. }: &mut Buffers,
-    ) {
-        let (nth, depth) = (half as usize, rows.len());
+    fn scores(&mut self, half: Half, tile: &Tile, _: Words, buffers: &mut Buffers) {
+        let nth = half as usize;
+        let keys = self.keys[nth].at([tile.part.start / SIDE, 0]);
         amx_split::multiply(
-            Shape { micropanels: operands[nth].vectors, rows: part.len(), depth, accumulate: true },
-            self.strip[nth].at([0, 0]),
-            self.columns[nth].at([0, rows.start]),
-            key_gradients.sums.micropanels_mut([self.backward.first_sum(half), part.start]),
+            &self.tiles,
+            tile.shape(self.backward.head_size(half)),
+            [keys, self.micropanels[nth].at([tile.micropanels.start, 0])],
+            buffers.scores[nth].micropanels_mut([0, 0]),
+            buffers.prefetches.take(),
+        );
+    }
+
+    fn add_grad_q(&mut self, tile: &Tile, grad_q: &mut Runs, buffers: &mut Buffers) {
+        let (size, from) = ([tile.micropanels.len(), tile.part.len()], &buffers.scores[1]);
+        self.grad_scores.fill(&self.tiles, [0, 0], size, from.by_vector(Lanes::Group));
+        amx_split::multiply(
+            &self.tiles,
+            Shape { rows: self.backward.channels, accumulate: true, ..tile.shape(size[1]) },
+            [self.channels.at([0, tile.part.start]), self.grad_scores.at([0, 0])],
+            grad_q.micropanels_mut([tile.micropanels.start, 0]),
+            buffers.prefetches.take(),
+        );
+    }
+
+    /// A strip is one panel here, so its dS and P are still among the scores.
+    fn add_grad_kv(&mut self, half: Half, shape: Shape, [key, row]: [usize; 2], to: &mut Buffers) {
+        let (nth, size) = (half as usize, [shape.rows / SIDE, shape.depth]);
+        self.strip.fill(&self.tiles, [0, 0], size, to.scores[1 - nth].by_vector(Lanes::Steps));
+        amx_split::multiply(
+            &self.tiles,
+            shape,
+            [self.strip.at([0, 0]), self.columns[nth].at([0, row])],
+            to.sums.micropanels_mut([self.backward.first_sum(half), key]),
+            to.prefetches.take(),
         );
     }
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::mainloop::Chunk;
 use super::products::Half;
 use super::runs::Strided;
+use super::softmax::cancel_sole_keys;
 use super::vectors::Update;
 use super::{Backward, Buffers, STRIP_ROWS, Worker};
 use crate::cpu::keys::Keys;
@@ -12,6 +13,7 @@ use crate::cpu::mask::{ABOVE_NEGLIGIBLE, Coverage};
 use crate::cpu::microkernels::matmul::Shape;
 use crate::cpu::prefill;
 use crate::cpu::sequence::Task;
+use crate::dtype::DType;
 
 /// As [`prefill::mainloop::Tile`].
 pub struct Tile<'a> {
@@ -72,6 +74,7 @@ impl Worker<'_, '_> {
     }
 
     /// Readies the tile's P and dS for dV and dK, and adds to dQ and to the biases' gradients.
+    #[inline(never)]
     pub(super) fn differentiate(&mut self, chunk: &mut Chunk, tile: &Tile) {
         self.multiply(Half::Keys, tile);
         self.multiply(Half::Values, tile);
@@ -103,6 +106,9 @@ impl Worker<'_, '_> {
             factors.fill(1.0);
             vectors.drop_out(dropout, task, micropanel, &tile.keys, factors);
             scale(factors, Strided::line(gradients));
+            if forward.out.dtype != DType::F32 {
+                cancel_sole_keys(&chunk.terms[rows.clone()], lanes, weights, gradients);
+            }
         }
         let copies =
             strip.as_mut().map(|strip| strip.each_mut().map(|runs| runs.across_mut(place)));

@@ -2,10 +2,12 @@
 
 use std::f32::consts::LOG2_E;
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::runs::Strided;
+use super::STAGED_ROWS;
+use super::runs::{Runs, Strided};
 use super::softmax::RowTerms;
 use crate::cpu::keys::Keys;
 use crate::cpu::microkernels::Instruction;
@@ -14,7 +16,8 @@ use crate::cpu::sequence::Task;
 use crate::cpu::{dropout, modifiers};
 use crate::dtype::DType;
 use crate::problem::Dropout;
-use crate::simd::{Vector, floats_mut, math, rows, transpose, vectorized};
+use crate::simd::prefetch::PrefetchRange;
+use crate::simd::{Vector, floats_mut, keep_the_loop, math, rows, transpose, vectorized};
 use crate::view::View;
 
 /// What [`Vectors::update`] makes of each vector of its target.
@@ -35,10 +38,20 @@ pub trait Vectors: Sync {
     fn tile_width(&self) -> usize;
 
     /// One product by the f32 microkernel.
-    fn multiply(&self, shape: Shape, a: Words, b: Micropanels<&[f32]>, c: Micropanels<&mut [f32]>);
+    fn multiply(
+        &self,
+        shape: Shape,
+        a: Words,
+        b: Micropanels<&[f32]>,
+        c: Micropanels<&mut [f32]>,
+        prefetches: &[PrefetchRange],
+    );
 
-    /// A row of any float type, times `factor`.
-    fn widen(&self, view: &View, at: [usize; 3], factor: f32, to: &mut [f32]);
+    /// Gives each of these rows, counted from the task's first, a run: its floats times `factor`.
+    fn widen(&self, view: &View, task: &Task, rows: Range<usize>, factor: f32, to: &mut Runs);
+
+    /// The dot products of so many runs, of so many vectors each.
+    fn dots(&self, counts: [usize; 2], a: &Runs, b: &Runs) -> [f32; STAGED_ROWS];
 
     fn store(&self, dtype: DType, from: &[f32], factor: f32, row: &mut [u8]);
 
@@ -90,15 +103,53 @@ impl<V: Vector> Vectors for Of<V> {
         V::TILE_WIDTH
     }
 
-    fn multiply(&self, shape: Shape, a: Words, b: Micropanels<&[f32]>, c: Micropanels<&mut [f32]>) {
+    fn multiply(
+        &self,
+        shape: Shape,
+        a: Words,
+        b: Micropanels<&[f32]>,
+        c: Micropanels<&mut [f32]>,
+        prefetches: &[PrefetchRange],
+    ) {
         let fma = Instruction::<V>::Fma;
         let b = Micropanels { vectors: cast_slice(b.vectors), stride: b.stride };
         let c = Micropanels { vectors: cast_slice_mut(c.vectors), stride: c.stride };
-        Session::begin([fma; 2]).matmul(fma).multiply(shape, a, b, c, &[]);
+        Session::begin([fma; 2]).matmul(fma).multiply(shape, a, b, c, prefetches);
     }
 
-    fn widen(&self, view: &View, at: [usize; 3], factor: f32, to: &mut [f32]) {
-        rows::widen_scaled::<V>(view.dtype, view.row(at), factor, cast_slice_mut(to))
+    fn widen(&self, view: &View, task: &Task, rows: Range<usize>, factor: f32, to: &mut Runs) {
+        let Micropanels { vectors, stride } = to.micropanels_mut([0, 0]);
+        let (first, runs) = (task.rows.start, cast_slice_mut::<f32, V>(vectors).chunks_mut(stride));
+        let rows = task.sequence.rows_at(task.heads.start, first + rows.start..first + rows.end);
+        vectorized!(V, {
+            for ((_, at), to) in rows.zip(runs) {
+                if V::SPECIALIZES && view.dtype == DType::F32 {
+                    rows::load_and_map::<V, f32>(
+                        view.row(at),
+                        to,
+                        #[inline(always)]
+                        |x| x * V::splat(factor),
+                    );
+                } else {
+                    rows::widen_scaled(view.dtype, view.row(at), factor, to);
+                }
+            }
+        })
+    }
+
+    fn dots(&self, [runs, len]: [usize; 2], a: &Runs, b: &Runs) -> [f32; STAGED_ROWS] {
+        let mut dots = [0.0; STAGED_ROWS];
+        vectorized!(V, {
+            for (run, dot) in dots[..runs].iter_mut().enumerate() {
+                let [a, b] = [a, b].map(|runs| &cast_slice::<f32, V>(runs.at([run, 0]))[..len]);
+                let mut sums = V::zero();
+                for (a, b) in a.iter().zip(b) {
+                    sums = a.mul_add(*b, sums);
+                }
+                *dot = sums.sum();
+            }
+            dots
+        })
     }
 
     fn store(&self, dtype: DType, from: &[f32], factor: f32, row: &mut [u8]) {
@@ -129,17 +180,22 @@ impl<V: Vector> Vectors for Of<V> {
         let (source, target): (&[V], &mut [V]) =
             (cast_slice(from.floats), cast_slice_mut(to.floats));
         let (from, to) = (from.strides, to.strides);
+        let last = |[i, j]: [usize; 2]| (counts[0] - 1) * i + (counts[1] - 1) * j;
+        assert!(!counts.contains(&0) && last(from) < source.len() && last(to) < target.len());
         vectorized!(V, {
             for i in 0..counts[0] {
                 for j in 0..counts[1] {
-                    let (new, old) =
-                        (source[i * from[0] + j * from[1]], &mut target[i * to[0] + j * to[1]]);
+                    let (from, to) = (i * from[0] + j * from[1], i * to[0] + j * to[1]);
+                    // SAFETY: the last of each was checked above.
+                    let (&new, old) =
+                        unsafe { (source.get_unchecked(from), target.get_unchecked_mut(to)) };
                     *old = match how {
                         Update::Copy => new,
                         Update::CopyFinite => new.if_finite(new, V::zero()),
                         Update::Add => *old + new,
                         Update::Multiply => *old * new,
                     };
+                    keep_the_loop();
                 }
             }
         })
@@ -193,7 +249,8 @@ impl<V: Vector> Vectors for Of<V> {
 fn spread(terms: &[RowTerms], vectors: &mut [f32]) {
     let lanes = vectors.len() / 3;
     for lane in 0..lanes {
-        let RowTerms { shift, log2_factor, delta } = *terms.get(lane).unwrap_or(&RowTerms::BLIND);
+        let RowTerms { shift, log2_factor, delta, .. } =
+            *terms.get(lane).unwrap_or(&RowTerms::BLIND);
         (vectors[lane], vectors[lanes + lane], vectors[2 * lanes + lane]) =
             (shift, log2_factor, delta);
     }

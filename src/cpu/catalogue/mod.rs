@@ -196,7 +196,7 @@ const BACKWARD_FEATURES: Features = LAYOUT
 const AMX_TILE: Tile = Tile { rows: Some(32), keys: 32, depth: 16 };
 const MMLA_TILE: Tile = Tile { depth: 4, ..PREFILL.tile };
 
-static KERNELS: [Kernel; 17] = [
+static KERNELS: [Kernel; 18] = [
     PREFILL,
     // Decode's tiles for many rows stay ahead for longer.
     Kernel { name: c"cpu-prefill-f32-avx512", paths: AVX512, min_rows: 60, ..PREFILL },
@@ -225,6 +225,16 @@ static KERNELS: [Kernel; 17] = [
         operands: &[Operands::Int8],
         cost: 8,
         min_rows: 28,
+        ..PREFILL
+    },
+    Kernel {
+        name: c"cpu-prefill-amx-f32",
+        microkernel: Microkernel::AmxF32,
+        paths: AMX,
+        operands: &[Operands::Floats, Operands::Bytes],
+        tile: Tile { depth: 1, ..AMX_TILE },
+        cost: 16,
+        min_rows: 60,
         ..PREFILL
     },
     Kernel {
@@ -311,7 +321,7 @@ static KERNELS: [Kernel; 17] = [
     Kernel {
         name: c"cpu-backward-f32",
         family: Family::Backward,
-        paths: Paths::ALL.without(AMX),
+        paths: Paths::ALL,
         operands: &[Operands::Floats],
         min_rows: 1,
         features: BACKWARD_FEATURES,
@@ -320,7 +330,7 @@ static KERNELS: [Kernel; 17] = [
     Kernel {
         name: c"cpu-backward-amx",
         family: Family::Backward,
-        microkernel: Microkernel::AmxBf16,
+        microkernel: Microkernel::AmxF32,
         paths: AMX,
         operands: &[Operands::Floats],
         tile: AMX_TILE,
@@ -354,6 +364,10 @@ impl Kernels {
             Self(0) => Err(typed.refusal(features)),
             candidates => Ok(candidates),
         }
+    }
+
+    pub fn without(self, microkernel: Microkernel) -> Self {
+        self.filter(|kernel| kernel.microkernel != microkernel)
     }
 
     /// The cheapest of some prefill or backward [`Self::candidates`].

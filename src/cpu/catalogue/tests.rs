@@ -104,11 +104,11 @@ fn check(cpu: &mut Cpu, request: &Attention, rows: usize, bound: f64) -> Feature
 }
 
 fn run_types<T: Element, O: Element + Default>(cpu: &mut Cpu, from_f32: fn(f32) -> T, bound: f64) {
-    for rows in [1, 5, 11, 64] {
-        let (q, cache) = (random(rows * SIZE, from_f32), random(KEYS * SIZE, from_f32));
+    for (rows, keys) in [(1, KEYS), (5, KEYS), (11, KEYS), (64, KEYS), (64, 20)] {
+        let (q, cache) = (random(rows * SIZE, from_f32), random(keys * SIZE, from_f32));
         let (mut out, shape) = (vec![O::default(); rows * SIZE], [1, 1, rows, SIZE]);
         let (q, cache) =
-            (tensor(&q, &shape).unwrap(), tensor(&cache, &[1, 1, KEYS, SIZE]).unwrap());
+            (tensor(&q, &shape).unwrap(), tensor(&cache, &[1, 1, keys, SIZE]).unwrap());
         let mut call = Attention::new(q, cache, cache, TensorMut::new(&mut out, &shape).unwrap());
         for operand in [&mut call.q, &mut call.k, &mut call.v] {
             operand.scales = tensor(&[0.01f32], &[1]).filter(|_| T::DTYPE != O::DTYPE);
@@ -135,18 +135,20 @@ fn run_blocks(cpu: &mut Cpu, format: DType, precision: Precision, bound: f64) {
     }
 }
 
-/// A row's only key has a weight of 1, and so gets the output's gradient as its value's.
-fn run_backward(cpu: &mut Cpu) {
-    let (mut data, shape) = ([[0.0f32]; 5], [1; 4]);
-    let [lse, outputs @ ..] = &mut data;
+/// Keys with equal logits share the outputs' gradients equally, as their values'.
+fn run_backward(cpu: &mut Cpu, tokens: usize) {
+    let (shape, len) = ([1, 1, tokens, SIZE], tokens * SIZE);
+    let (zeros, threes) = (vec![0.0f32; len], vec![3.0f32; len]);
+    let (mut data, mut lse) = ([(); 4].map(|()| zeros.clone()), vec![(tokens as f32).ln(); tokens]);
     let [out, grad_q, grad_k, grad_v] =
-        outputs.each_mut().map(|data| TensorMut::new(data, &shape).unwrap());
-    let (zero, grad_out) = (tensor(&[0.0f32], &shape).unwrap(), tensor(&[3.0f32], &shape).unwrap());
-    let call = Attention::new(zero, zero, zero, out).lse(TensorMut::new(lse, &shape[..3]).unwrap());
+        data.each_mut().map(|data| TensorMut::new(data, &shape).unwrap());
+    let (zero, grad_out) = (tensor(&zeros, &shape).unwrap(), tensor(&threes, &shape).unwrap());
+    let call =
+        Attention::new(zero, zero, zero, out).lse(TensorMut::new(&mut lse, &shape[..3]).unwrap());
     let gradients = Gradients::new(grad_out, grad_q, grad_k, grad_v);
     cpu.attention_backward(&BackwardProblem::new(&call, &gradients, Device::Host).unwrap())
         .unwrap();
-    assert_eq!(data[4], [3.0]);
+    assert!(data[3].iter().all(|gradient| (gradient / 3.0 - 1.0).abs() < 2e-5));
 }
 
 #[test]
@@ -161,7 +163,8 @@ fn every_kernel_for_this_processor_is_reached() {
                 run_blocks(cpu, format, Precision::Exact, 1e-5);
                 run_blocks(cpu, format, Precision::Int8, 0.015);
             }
-            run_backward(cpu);
+            run_backward(cpu, 1);
+            run_backward(cpu, KEYS);
             let kernels = || Kernels::of_isa(isa).iter();
             let mut declared: BTreeSet<_> = kernels().map(|kernel| kernel.name).collect();
             if kernels().any(|kernel| kernel.operands == [Operands::Bf16]) {

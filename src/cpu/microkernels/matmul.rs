@@ -74,10 +74,17 @@ impl Session {
         Self {
             #[cfg(target_arch = "x86_64")]
             tiles: instructions.into_iter().find_map(|instruction| match instruction {
-                Instruction::AmxBf16(amx) | Instruction::AmxInt8(amx) => Some(amx.configure()),
+                Instruction::AmxF32(amx)
+                | Instruction::AmxBf16(amx)
+                | Instruction::AmxInt8(amx) => Some(amx.configure()),
                 _ => None,
             }),
         }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    pub fn tiles(&self) -> &Tiles {
+        self.tiles.as_ref().expect("the session began with an instruction of AMX")
     }
 
     /// `instruction` is one that the session began with.
@@ -123,6 +130,8 @@ impl<V: Vector> Matmul<'_, V> {
                 Instruction::Int8(dot) => register_tile::multiply(dot, &product),
                 Instruction::Bf16(dot) => register_tile::multiply(dot, &product),
                 #[cfg(target_arch = "x86_64")]
+                Instruction::AmxF32(_) => unreachable!("`amx_split` multiplies planes"),
+                #[cfg(target_arch = "x86_64")]
                 Instruction::AmxBf16(_) => amx::multiply::<false>(self.tiles(shape), &product),
                 #[cfg(target_arch = "x86_64")]
                 Instruction::AmxInt8(_) => amx::multiply::<true>(self.tiles(shape), &product),
@@ -139,6 +148,6 @@ impl<V: Vector> Matmul<'_, V> {
     fn tiles(&self, Shape { rows, depth, .. }: Shape) -> &Tiles {
         assert!(size_of::<V>() == ROW_BYTES);
         assert!(rows.is_multiple_of(amx::ROW_MULTIPLE) && depth.is_multiple_of(SIDE));
-        self.session.tiles.as_ref().expect("the session began with this instruction")
+        self.session.tiles()
     }
 }

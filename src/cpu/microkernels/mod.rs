@@ -37,6 +37,7 @@ pub enum Microkernel {
     Int8,
     Maddubs,
     Bf16,
+    AmxF32,
     AmxBf16,
     AmxInt8,
     Bfmmla,
@@ -52,6 +53,8 @@ pub enum Instruction<V: Vector> {
     Int16,
     Int8(V::Int8Dot),
     Bf16(V::Bf16Dot),
+    #[cfg(target_arch = "x86_64")]
+    AmxF32(Amx),
     #[cfg(target_arch = "x86_64")]
     AmxBf16(Amx),
     #[cfg(target_arch = "x86_64")]
@@ -71,11 +74,13 @@ impl<V: Vector> Instruction<V> {
             Microkernel::Int8 => V::Int8Dot::detect(isa).map(Self::Int8),
             Microkernel::Bf16 => V::Bf16Dot::detect(isa).map(Self::Bf16),
             #[cfg(target_arch = "x86_64")]
+            Microkernel::AmxF32 => Amx::detect(isa).map(Self::AmxF32),
+            #[cfg(target_arch = "x86_64")]
             Microkernel::AmxBf16 => Amx::detect(isa).map(Self::AmxBf16),
             #[cfg(target_arch = "x86_64")]
             Microkernel::AmxInt8 => Amx::detect(isa).map(Self::AmxInt8),
             #[cfg(not(target_arch = "x86_64"))]
-            Microkernel::AmxBf16 | Microkernel::AmxInt8 => None,
+            Microkernel::AmxF32 | Microkernel::AmxBf16 | Microkernel::AmxInt8 => None,
             #[cfg(target_arch = "aarch64")]
             Microkernel::Bfmmla => Bfmmla::detect(isa).map(Self::Bfmmla),
             #[cfg(target_arch = "aarch64")]
@@ -94,6 +99,8 @@ impl<V: Vector> Instruction<V> {
                 Format::I8 { query_offset: if V::Int8Dot::UNSIGNED_B { 128 } else { 0 } }
             }
             Self::Bf16(_) => Format::Bf16,
+            #[cfg(target_arch = "x86_64")]
+            Self::AmxF32(_) => Format::F32,
             #[cfg(target_arch = "x86_64")]
             Self::AmxBf16(_) => Format::Bf16,
             #[cfg(target_arch = "x86_64")]

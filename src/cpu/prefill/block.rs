@@ -20,7 +20,7 @@ use crate::simd::stored::{Stored, with_stored};
 use crate::simd::{Vector, blocks, floats, rows, transpose, vectorized};
 
 /// Which version of a block's values a product reads. See [`non_finite`].
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Values {
     Packed,
     Finite,
@@ -62,7 +62,7 @@ pub struct Block<'a, V> {
     has_places: bool,
     first_token: usize,
     /// The block's keys, padding included.
-    len: usize,
+    pub len: usize,
     /// Every token of the task sees every key, and `runs` was not filled in.
     seen_whole: bool,
 }

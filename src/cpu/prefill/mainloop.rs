@@ -7,7 +7,7 @@ use super::{BLOCK, Buffers, HeadSummary, Prefill, SCORE_STRIDE, non_finite, scor
 use crate::cpu::dropout;
 use crate::cpu::keys::Keys;
 use crate::cpu::mask::{self, ABOVE_NEGLIGIBLE, Coverage};
-use crate::cpu::microkernels::matmul::{Micropanels, Session, Shape};
+use crate::cpu::microkernels::matmul::{Micropanels, Session};
 use crate::cpu::pass::Pass;
 use crate::cpu::sequence::Task;
 use crate::simd::{Vector, floats};
@@ -55,14 +55,14 @@ impl<V: Vector> Prefill<'_, V> {
             let (prefetches, mut later) = (&mut buffers.prefetches, blocks.clone().skip(nth + 1));
             prefetches.clear();
             if later.len() == 1 || blocks.len() == 1 {
-                prefetches.rows(task, &self.problem.out);
+                prefetches.rows(task, task.rows.clone(), &self.problem.out);
             }
             if let Some(following) = later.next() {
                 let following = &keys.part(following);
                 prefetches.keys_and_values(task, following);
                 prefetches.mask(task, following);
             } else if let Some(next) = next {
-                prefetches.rows(next, &self.problem.q.values);
+                prefetches.rows(next, next.rows.clone(), &self.problem.q.values);
                 let keys = Keys::Span(next.keys.clone());
                 prefetches.keys_and_values(
                     next,
@@ -116,6 +116,7 @@ impl<V: Vector> Prefill<'_, V> {
             }
             if !std::mem::replace(&mut packed, true) {
                 buffers.block.pack(self, task, keys, summary.directions, &mut buffers.staging);
+                buffers.products.begin_block();
             }
 
             let tile = Tile {
@@ -145,19 +146,12 @@ impl<V: Vector> Prefill<'_, V> {
         panels_left: usize,
         buffers: &mut Buffers<V>,
     ) {
-        let Buffers { rows, block, scores, visible, counts, staging, prefetches } = buffers;
-        let (qk, pv) =
-            (run.session.matmul(self.qk.instruction), run.session.matmul(self.pv.instruction));
-        let (micropanels, keys, stride) = (tile.micropanels.len(), tile.part.len(), SCORE_STRIDE);
+        let Buffers { rows, block, products, scores, visible, counts, staging, prefetches } =
+            buffers;
+        let (kernel, keys, stride) = ((self, run.session), tile.part.len(), SCORE_STRIDE);
         let started = rows.tiles[tile.micropanels.start / V::TILE_WIDTH] > 0;
         let careful = run.pass != Pass::Fast && tile.may_hide() && block.separate_non_finite(self);
-        qk.multiply(
-            Shape { micropanels, rows: keys, depth: self.depth, accumulate: false },
-            block.keys_from(tile.part.start),
-            rows.queries_from(tile.micropanels.start),
-            Micropanels { vectors: scores, stride },
-            prefetches.take(2 * panels_left),
-        );
+        products.scores(kernel, (tile, block), rows, scores, prefetches.take(2 * panels_left));
         for (nth, micropanel) in tile.micropanels.clone().enumerate() {
             let scores = &mut scores[nth * stride..][..keys];
             let (state, outputs) = rows.micropanel(micropanel);
@@ -176,31 +170,16 @@ impl<V: Vector> Prefill<'_, V> {
                 dropout::apply(dropout, tile.task, micropanel, positions, scores);
             }
         }
-        let shape = Shape {
-            micropanels,
-            rows: self.value_rows,
-            depth: self.pv.format.words(keys),
-            accumulate: started,
-        };
-        pv.multiply(
-            shape,
-            block.values_from(
-                self,
-                if careful { Values::Finite } else { Values::Packed },
-                tile.part.start,
-            ),
-            Micropanels { vectors: scores, stride },
-            rows.outputs_from(tile.micropanels.start),
+        products.outputs(
+            kernel,
+            (tile, block),
+            (scores, if careful { Values::Finite } else { Values::Packed }),
+            (rows.outputs_from(tile.micropanels.start), started),
             prefetches.take(2 * panels_left - 1),
         );
         if careful {
-            pv.multiply(
-                Shape { accumulate: false, ..shape },
-                block.values_from(self, Values::Codes, tile.part.start),
-                Micropanels { vectors: visible, stride },
-                Micropanels { vectors: counts, stride: self.value_rows },
-                &[],
-            );
+            let to = Micropanels { vectors: &mut **counts, stride: self.value_rows };
+            products.outputs(kernel, (tile, block), (visible, Values::Codes), (to, false), &[]);
             for (micropanel, counts) in tile.micropanels.clone().zip(counts.chunks(self.value_rows))
             {
                 non_finite::add_counted(counts, rows.micropanel(micropanel).1);

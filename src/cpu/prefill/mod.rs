@@ -8,7 +8,8 @@
 pub mod block;
 pub mod mainloop;
 mod non_finite;
-mod prefetch;
+pub mod prefetch;
+mod products;
 pub mod rows;
 pub mod scores;
 pub mod softmax;
@@ -22,7 +23,7 @@ use super::epilogue::TaskOutput;
 use super::keys::Keys;
 
 use super::microkernels::matmul::Session;
-use super::microkernels::{Format, Instruction};
+use super::microkernels::{Format, Instruction, Microkernel};
 use super::pass::Pass;
 use super::quantize::Quantizer;
 use super::schedule::Limits;
@@ -40,6 +41,7 @@ use crate::simd::{Vector, math};
 use block::Block;
 use mainloop::Run;
 use prefetch::PrefetchQueue;
+use products::Products;
 use rows::Rows;
 
 /// Keys for one softmax step. A panel's scores, 32 KiB at most, then stay in L1 for P·V.
@@ -48,6 +50,10 @@ pub const BLOCK: usize = 128;
 pub const SCORE_STRIDE: usize = BLOCK + 1;
 /// Tiles between carries in f32. Each rounds the outputs once.
 const TILES_PER_CARRY: usize = 16;
+/// On AMX, f32 is split into planes from this many keys and rows on. Below, the splitting costs more
+/// than the products save.
+const MIN_SPLIT_KEYS: usize = 128;
+const MIN_SPLIT_ROWS: usize = 64;
 
 /// What a task takes from the pre-pass over its KV head.
 #[derive(Clone, Copy)]
@@ -63,6 +69,23 @@ struct Product<V: Vector> {
     kernel: &'static Kernel,
     instruction: Instruction<V>,
     format: Format,
+    /// What takes the place of a kernel that [`Self::splits`], for a short sequence.
+    unsplit: &'static Kernel,
+}
+
+impl<V: Vector> Product<V> {
+    #[inline(always)]
+    fn splits(&self) -> bool {
+        catalogue::is_avx512::<V>() && self.kernel.microkernel == Microkernel::AmxF32
+    }
+
+    fn unsplit(self) -> Self {
+        if self.splits() {
+            Self { kernel: self.unsplit, instruction: Instruction::Fma, ..self }
+        } else {
+            self
+        }
+    }
 }
 
 /// The kernel's products and dimensions for one problem.
@@ -86,6 +109,19 @@ pub struct Prefill<'a, V: Vector> {
     interleave_streams: bool,
 }
 
+/// Whether the head sizes are padded little enough on AMX for f32 to be split.
+pub fn fills_tiles(problem: &AttentionProblem) -> bool {
+    [problem.head_size, problem.value_size]
+        .iter()
+        .all(|size| 4 * size.next_multiple_of(32) <= 5 * size)
+}
+
+/// Whether both passes split a sequence's f32 into planes, where the kernel and the head sizes allow.
+/// They must agree, so that their logits round alike.
+pub fn is_worth_splitting(rows: usize, keys: usize) -> bool {
+    keys >= MIN_SPLIT_KEYS && rows >= MIN_SPLIT_ROWS
+}
+
 /// Room for a few rows on their way through a transpose or a quantisation.
 struct Staging<'a, V> {
     rows: &'a mut [V],
@@ -95,6 +131,7 @@ struct Staging<'a, V> {
 struct Buffers<'a, V> {
     rows: Rows<'a, V>,
     block: Block<'a, V>,
+    products: Products<'a, V>,
     /// A panel's scores, which become its weights.
     scores: &'a mut [V],
     /// A panel's operand and result in the second product of [`non_finite`].
@@ -148,13 +185,15 @@ impl<'a, V: Vector> Prefill<'a, V> {
         [qk, pv]: [Operands; 2],
     ) -> Result<Self> {
         let product = |operands| {
-            let kernel = target.kernels.candidates(Family::Prefill, operands, features)?.cheapest();
+            let kernels = target.kernels.candidates(Family::Prefill, operands, features)?;
+            let unsplit = kernels.without(Microkernel::AmxF32).cheapest();
+            let kernel = if fills_tiles(problem) { kernels.cheapest() } else { unsplit };
             let instruction = Instruction::new(kernel.microkernel, target.isa);
-            Ok(Product { kernel, instruction, format: instruction.format() })
+            Ok(Product { kernel, instruction, format: instruction.format(), unsplit })
         };
         let (qk, pv) = (product(qk)?, product(pv)?);
         let depth = qk.format.words(problem.head_size).next_multiple_of(qk.kernel.tile.depth);
-        let value_rows = problem.value_size.next_multiple_of(pv.kernel.tile.keys);
+        let (value_rows, key_multiple) = Self::padding(problem, &qk, &pv);
         let task_rows = (target.tuning.task_bytes / (4 * (depth + value_rows))).clamp(1, 512);
         let inexact_scale = problem.scale / math::exact_part(problem.scale);
         let folds = qk.format == Format::Bf16
@@ -166,13 +205,32 @@ impl<'a, V: Vector> Prefill<'a, V> {
             pv,
             depth,
             value_rows,
-            key_multiple: qk.kernel.tile.keys.max(2 * pv.kernel.tile.depth),
+            key_multiple,
             task_rows: task_rows.next_multiple_of(Self::PANEL_ROWS),
             carry_interval: carry_interval(problem.out.dtype, TILES_PER_CARRY),
             folds,
             folded_scale: if folds { inexact_scale } else { 1.0 },
             interleave_streams: target.tuning.interleave_streams,
         })
+    }
+
+    /// The padded values of a row, and the multiple of keys.
+    fn padding(problem: &AttentionProblem, qk: &Product<V>, pv: &Product<V>) -> (usize, usize) {
+        let (qk, tile) = (qk.kernel.tile, pv.kernel.tile);
+        let steps = if pv.splits() { tile.keys } else { 2 * tile.depth };
+        (problem.value_size.next_multiple_of(tile.keys), qk.keys.max(steps))
+    }
+
+    /// The same, with its products of f32 on FMA. It needs no more scratch.
+    pub fn unsplit(self) -> Self {
+        let (qk, pv) = (self.qk.unsplit(), self.pv.unsplit());
+        let (value_rows, key_multiple) = Self::padding(self.problem, &qk, &pv);
+        Self { qk, pv, value_rows, key_multiple, ..self }
+    }
+
+    /// The kernel as a sequence of so many rows and keys gets it.
+    pub fn for_size(&self, rows: usize, keys: usize) -> Self {
+        if is_worth_splitting(rows, keys) { *self } else { self.unsplit() }
     }
 
     pub fn name(&self) -> &'static CStr {
@@ -213,23 +271,21 @@ impl<'a, V: Vector> Prefill<'a, V> {
         output: &mut TaskOutput<V>,
         arena: &mut Arena,
     ) {
-        catalogue::record_use(self.qk.kernel.name);
-        if self.folds {
+        let kernel = &self.for_size(task.sequence.rows(), task.sequence.keys().len());
+        catalogue::record_use(kernel.qk.kernel.name);
+        if kernel.folds {
             catalogue::record_use(FOLDED_SCALE.name);
         }
-        let session = Session::begin([self.qk.instruction, self.pv.instruction]);
-        let mut buffers = self.buffers(task.rows.len(), arena);
-        buffers.rows.load(self, task, summary, &mut buffers.staging);
+        let session = &Session::begin([kernel.qk.instruction, kernel.pv.instruction]);
+        let mut buffers = kernel.buffers(task.rows.len(), arena);
+        buffers.rows.load(kernel, task, summary, &mut buffers.staging);
+        buffers.products.begin_task(kernel, session, &buffers.rows);
         let mut pass = Pass::Fast;
         loop {
             buffers.rows.clear();
-            let hid_values = self.mainloop(
-                Run { task, summary, session: &session, pass },
-                next,
-                &keys,
-                &mut buffers,
-            );
-            if !buffers.rows.write(self, task, pass, output, &mut buffers.staging) {
+            let hid_values =
+                kernel.mainloop(Run { task, summary, session, pass }, next, &keys, &mut buffers);
+            if !buffers.rows.write(kernel, task, pass, output, &mut buffers.staging) {
                 break;
             }
             pass = pass.next(hid_values);
@@ -242,6 +298,7 @@ impl<'a, V: Vector> Prefill<'a, V> {
         Buffers {
             rows: Rows::new(self, rows, arena),
             block: Block::new(self, arena),
+            products: Products::new(self, rows, arena),
             prefetches: PrefetchQueue::new(rows, self.interleave_streams, arena),
             scores: arena.take(V::TILE_WIDTH * SCORE_STRIDE),
             visible: arena.take(V::TILE_WIDTH * SCORE_STRIDE),

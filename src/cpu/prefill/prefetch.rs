@@ -36,28 +36,34 @@ impl<'a> PrefetchQueue<'a> {
         let problem = task.sequence.problem;
         let caches = [&problem.k.values, &problem.v.values];
         for cache in &caches[..if problem.value_is_in_key() { 1 } else { 2 }] {
-            let (free, mut added) = (&mut self.list[self.waiting.end..], 0);
-            let in_streams = keys.len() == BLOCK && free.len() >= BLOCK && self.interleave_streams;
-            keys.for_each(
-                &task.sequence,
-                cache,
-                task.heads.start,
-                #[inline(always)]
-                |nth, _, row| {
-                    let (stream, turn) = (nth / (BLOCK / STREAMS), nth % (BLOCK / STREAMS));
-                    let place = if in_streams { turn * STREAMS + stream } else { nth };
-                    if let Some(range) = free.get_mut(place) {
-                        (*range, added) = (range_of(row), nth + 1);
-                    }
-                },
-            );
-            self.waiting.end += added;
+            self.keys(task, keys, cache);
         }
     }
 
-    /// Queues the task's rows of `q` or `out`.
-    pub fn rows(&mut self, task: &Task, view: &View) {
-        let rows = task.sequence.rows_at(task.heads.start, task.rows.clone());
+    #[inline(never)]
+    pub fn keys(&mut self, task: &Task, keys: &Keys, cache: &View) {
+        let (free, mut added) = (&mut self.list[self.waiting.end..], 0);
+        let in_streams = keys.len() == BLOCK && free.len() >= BLOCK && self.interleave_streams;
+        keys.for_each(
+            &task.sequence,
+            cache,
+            task.heads.start,
+            #[inline(always)]
+            |nth, _, row| {
+                let (stream, turn) = (nth / (BLOCK / STREAMS), nth % (BLOCK / STREAMS));
+                let place = if in_streams { turn * STREAMS + stream } else { nth };
+                if let Some(range) = free.get_mut(place) {
+                    (*range, added) = (range_of(row), nth + 1);
+                }
+            },
+        );
+        self.waiting.end += added;
+    }
+
+    /// Queues some of the task's rows, of a tensor that is shaped as `q` is.
+    #[inline(never)]
+    pub fn rows(&mut self, task: &Task, rows: Range<usize>, view: &View) {
+        let rows = task.sequence.rows_at(task.heads.start, rows);
         for (range, (_, at)) in self.list[self.waiting.end..].iter_mut().zip(rows) {
             let start = view.at(at).addr();
             *range = [start, start + view.shape[3] * view.dtype.size()];

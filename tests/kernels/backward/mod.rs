@@ -57,6 +57,13 @@ fn check_all(cases: impl IntoIterator<Item = Case>) {
     check_inputs(cases.into_iter().zip(0..).map(|(case, seed)| Inputs::random(case, seed)));
 }
 
+/// The case with enough rows, keys and channels for its operands to be split on AMX.
+fn for_amx(case: Case) -> Case {
+    let (tokens, keys) = (case.tokens + 64usize.div_ceil(case.group), case.keys + 128);
+    let [head_size, value_size] = [case.head_size, case.value_size].map(|size| 26 + size % 7);
+    Case { tokens, keys, head_size, value_size, ..case }
+}
+
 #[test]
 fn rows_keys_and_head_sizes_at_every_tile_edge() {
     let rows =
@@ -70,9 +77,21 @@ fn rows_keys_and_head_sizes_at_every_tile_edge() {
 }
 
 #[test]
+fn split_operands_at_every_tile_edge() {
+    let base = for_amx(Case { causal: false, ..PLAIN });
+    let rows = around(&[80, 96, 128]).map(|tokens| Case { tokens, ..base });
+    let keys = around(&[144, 160, 256]).map(|keys| Case { keys, causal: true, ..base });
+    let sizes = [[32, 63], [64, 80], [81, 96], [129, 52]];
+    let sizes =
+        sizes.map(|[head_size, value_size]| Case { head_size, value_size, scale: 0.1, ..base });
+    let cases = rows.chain(keys).chain(sizes).enumerate();
+    check_all(cases.map(|(nth, case)| Case { types: TYPES[nth % 2 * (nth / 2 % 4)], ..case }));
+}
+
+#[test]
 fn seeded_combinations_of_features() {
     let mut rng = Rng::with_seed(11);
-    check_all((0..120).map(|offset| {
+    let random = |offset| {
         let packing =
             [Packing::Padded, Packing::Queries, Packing::Both][rng.usize(..5).saturating_sub(2)];
         let by_key = packing != Packing::Both;
@@ -98,7 +117,10 @@ fn seeded_combinations_of_features() {
             grad_lse: rng.bool() || !mask[3],
             dropout: (rng.u8(..4) == 0).then(|| Dropout { p: 0.3, seed: rng.u64(..), offset }),
         }
-    }));
+    };
+    let cases: Vec<_> = (0..120).map(random).collect();
+    let split = cases.iter().step_by(4).map(|&case| for_amx(case));
+    check_all(cases.iter().copied().chain(split));
 }
 
 /// Heads of several chunks and blocks, which threads cut into cells.
@@ -116,8 +138,9 @@ fn thread_counts_and_repeats_give_the_same_bits() {
         Case { kv_heads: 7, tokens: 300, keys: 12, causal: false, ..large },
         Case { keep: Some(60), window: Some(200), mask: FULL_MASK, ..large },
     ];
+    let wide = |case| Case { head_size: 32, value_size: 28, ..case };
     let path = contexts(1, "generic").last().unwrap().isa().unwrap();
-    for (case, seed) in cases.into_iter().zip(0..) {
+    for (case, seed) in cases.into_iter().chain(cases.map(wide)).zip(0..) {
         let inputs = Inputs::random(case, seed);
         let expected =
             bits(&check(&inputs, &mut context(path, "generic", 1, None), &inputs.reference()));
@@ -134,7 +157,8 @@ fn what_a_row_cannot_see_leaves_its_gradients_alone() {
     let cases =
         [base, Case { softcap: Some(2.0), sinks: true, ..base }, Case { keep: Some(9), ..base }];
     let garbage = [f32::NAN, f32::INFINITY, f32::MIN];
-    check_inputs(cases.into_iter().zip(0..).map(|(case, seed)| {
+    let split = cases.map(|case| Case { tokens: 133, keys: 128, ..for_amx(case) });
+    check_inputs(cases.into_iter().chain(split).zip(0..).map(|(case, seed)| {
         let mut inputs = Inputs::random(case, seed);
         let (slots, is_hidden) = (inputs.k_shape[2], |key: usize| key % 7 == 3);
         for (i, addend) in inputs.mask.iter_mut().enumerate() {
@@ -151,15 +175,25 @@ fn what_a_row_cannot_see_leaves_its_gradients_alone() {
 
 #[test]
 fn a_visible_nan_reaches_only_its_rows_and_their_keys() {
-    let case = Case { tokens: 40, window: Some(3), ..PLAIN };
-    let mut inputs = Inputs::random(case, 0);
-    inputs.k.edit(|key, _, old| if key == 17 { f32::NAN } else { old });
-    let clean = Inputs::random(case, 0).reference();
-    let mut expected = clean.clone();
-    for (result, spoilt) in expected.iter_mut().zip([17..21, 17..21, 14..21, 14..21]) {
-        result[8 * spoilt.start..8 * spoilt.end].fill(f64::NAN);
+    for (tokens, size) in [(40, 8), (130, 32)] {
+        let case = Case {
+            tokens,
+            keys: tokens,
+            head_size: size,
+            value_size: size,
+            window: Some(3),
+            ..PLAIN
+        };
+        let mut inputs = Inputs::random(case, 0);
+        let mut expected = inputs.reference();
+        inputs.k.edit(|key, _, old| if key == 17 { f32::NAN } else { old });
+        for (result, spoilt) in expected.iter_mut().zip([17..21, 17..21, 14..21, 14..21]) {
+            result[size * spoilt.start..size * spoilt.end].fill(f64::NAN);
+        }
+        contexts(1, "generic")
+            .iter_mut()
+            .for_each(|context| _ = check(&inputs, context, &expected));
     }
-    contexts(1, "generic").iter_mut().for_each(|context| _ = check(&inputs, context, &expected));
 }
 
 /// A row's dS sums to 0 only if the logits round as in the forward pass. What is left of that sum,
@@ -167,16 +201,39 @@ fn a_visible_nan_reaches_only_its_rows_and_their_keys() {
 #[test]
 fn keys_with_a_common_offset() {
     let case = Case { tokens: 70, keys: 200, head_size: 128, scale: 0.2, causal: false, ..PLAIN };
+    let split = Case { value_size: 32, ..case };
+    check_inputs([case, split, Case { types: TYPES[3], ..split }].map(|case| {
+        let mut inputs = Inputs::random(case, 0);
+        inputs.k.edit(|_, channel, old| old + if channel % 3 == 0 { 12.0 } else { -9.0 });
+        inputs
+    }));
+}
+
+/// dP and dO·O then cancel in their first digits.
+#[test]
+fn values_with_a_common_offset() {
+    let case =
+        Case { tokens: 70, keys: 200, head_size: 32, value_size: 64, causal: false, ..PLAIN };
     let mut inputs = Inputs::random(case, 0);
-    inputs.k.edit(|_, channel, old| old + if channel % 3 == 0 { 12.0 } else { -9.0 });
+    inputs.v.edit(|_, channel, old| old + if channel % 3 == 0 { 6.0 } else { -5.0 });
     check_inputs([inputs]);
+}
+
+/// The output is then its value times dropout's factor, rounded, and dO·O does not cancel dP.
+#[test]
+fn a_rows_only_key_beside_dropout() {
+    let dropout = Some(Dropout { p: 0.3, seed: 1, offset: 2 });
+    let case = Case { tokens: 128, keys: 128, value_size: 256, window: Some(0), dropout, ..PLAIN };
+    check_all([Case { types: TYPES[1], ..case }, Case { types: TYPES[2], head_size: 32, ..case }]);
 }
 
 /// Beside such addends f32 absorbs the scores, and the log-sum-exp absorbs the logarithm of the sum.
 #[test]
 fn rows_whose_logits_are_all_huge() {
-    check_inputs([f32::MIN, -1e20, 1e30].into_iter().zip(0..).map(|(huge, seed)| {
+    let huge = [(f32::MIN, false), (-1e20, false), (1e30, false), (f32::MIN, true)];
+    check_inputs(huge.into_iter().zip(0..).map(|((huge, splits), seed)| {
         let case = Case { tokens: 30, keys: 140, mask: FULL_MASK, sinks: huge > 0.0, ..PLAIN };
+        let case = if splits { for_amx(case) } else { case };
         let mut inputs = Inputs::random(case, seed);
         let slots = inputs.k_shape[2];
         for (token, row) in inputs.mask.chunks_mut(slots).enumerate() {
