@@ -133,7 +133,8 @@
 #define CUSTOM_SDPA_HAS_WINDOW_RIGHT 16
 
 /**
- * flags: a sequence's result must not depend on the rest of the batch. Always so on the CPU.
+ * flags: a sequence's result must not depend on the rest of the batch. Always so on the CPU,
+ * except beside a shared prefix.
  */
 #define CUSTOM_SDPA_BATCH_INVARIANT 32
 

@@ -23,7 +23,7 @@ class SharedPrefix : public OnDevice {
 
   void CheckEachShape(const std::function<void(Case&)>& change) {
     for (const auto& [batch, rows, prefix] :
-         {std::tuple(2, 1, 1500), {20, 1, 512}, {6, 4, 777}, {3, 70, 300}}) {
+         {std::tuple(2, 1, 1500), {20, 1, 512}, {6, 4, 777}, {3, 70, 300}, {7, 12, 1100}}) {
       Case spec = Typical(batch, rows, prefix);
       change(spec);
       // The instruction sets take time, and share the handling of the prefix.
@@ -35,7 +35,7 @@ class SharedPrefix : public OnDevice {
   Random random_{FirstSeed()};
 };
 
-TEST_P(SharedPrefix, Smoke) { Check(Typical(5, 1, 600)); }
+TEST_P(SharedPrefix, Smoke) { Check(Typical(6, 1, 600)); }
 
 TEST_P(SharedPrefix, Dense) {
   CheckEachShape([](Case&) {});
@@ -125,6 +125,14 @@ TEST_P(SharedPrefix, ASequenceGetsTheSameBitsInAnyBatch) {
       if (Run(part)) EXPECT_TRUE(part.out.Narrowed(0, 0, 1).Bits() == together) << part.Describe();
     }
   }
+}
+
+// Reading the prefix once would cost it more than it saves.
+TEST_P(SharedPrefix, ALoneSequenceIsComputedAsWithoutThePromise) {
+  const Case spec = Typical(1, 1, 1100);
+  const Call promised = Build(spec);
+  const Call plain = Build(With(spec, &Case::shared_prefix, 0));
+  if (Run(promised) && Run(plain)) EXPECT_TRUE(promised.out.Bits() == plain.out.Bits());
 }
 
 INSTANTIATE_ON_EACH_DEVICE(SharedPrefix);

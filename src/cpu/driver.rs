@@ -73,10 +73,8 @@ impl<'a, V: Vector> Driver<'a, V> {
     pub fn kernel_name(&self) -> &'static CStr {
         let mut sequences =
             (0..self.problem.batch.size).map(|index| Sequence::new(self.problem, index));
-        if let Some(prefix) = &self.prefix
-            && sequences.clone().any(|sequence| shared_prefix::keys_taken(&sequence) > 0)
-        {
-            return prefix.prefill().name();
+        if let Some(name) = self.prefix.as_ref().and_then(SharedPrefix::kernel_name) {
+            return name;
         }
         let is_prefill = |sequence: &Sequence| {
             self.planner.method(sequence.rows(), sequence.keys().len()).prefill
@@ -152,8 +150,8 @@ impl<'a, V: Vector> Driver<'a, V> {
             return 0..entries;
         }
         let keys = mask::visible_keys::<V>(sequence);
-        match self.prefix {
-            Some(_) => keys.start + shared_prefix::keys_taken(sequence)..keys.end,
+        match &self.prefix {
+            Some(prefix) => keys.start + prefix.keys_taken(sequence)..keys.end,
             None => keys,
         }
     }

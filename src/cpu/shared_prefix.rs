@@ -1,8 +1,10 @@
 //! The pass over a prefix that the sequences share: one prefill, with all their rows as its
 //! queries. The epilogue later merges each row's result with that of the sequence's own keys.
 //!
-//! Whether a sequence takes part, the kernel and the splits depend on nothing but that sequence and
-//! the prefix's length. So its bits are the same in any batch, even alone.
+//! Whether the pass pays depends on the batch, and it changes the bits. So `batch_invariant` rules it
+//! out.
+
+use std::ffi::CStr;
 
 use super::epilogue::{Epilogue, PrefixPartials};
 use super::keys::Keys;
@@ -21,9 +23,18 @@ use crate::threads::Threads;
 const MIN_KEYS: usize = 256;
 /// A sequence with more rows spreads the cost of reading the prefix over enough of its own.
 const MAX_ROWS: usize = 128;
-/// What makes rows treat the prefix differently. With any of them the promise is ignored.
-const BY_ROW: Features =
-    Features::NONE.with(&[Feature::Mask, Feature::KeyScores, Feature::KeyLists, Feature::Dropout]);
+/// Packing the prefix costs what decode takes for three or four sequences. So the pass needs this
+/// many, or fewer that have a vector's worth of rows.
+const MIN_SEQUENCES: usize = 5;
+const MIN_SEQUENCES_AND_ROWS: [usize; 2] = [3, 16];
+/// The promise is ignored beside these, most of which make rows treat the prefix differently.
+const OBSTACLES: Features = Features::NONE.with(&[
+    Feature::Mask,
+    Feature::KeyScores,
+    Feature::KeyLists,
+    Feature::Dropout,
+    Feature::BatchInvariant,
+]);
 
 pub struct SharedPrefix<'a, V: Vector> {
     problem: &'a AttentionProblem<'a>,
@@ -31,6 +42,8 @@ pub struct SharedPrefix<'a, V: Vector> {
     splits: usize,
     /// The most tokens that can take part, whatever the lengths.
     most_tokens: usize,
+    /// Whether enough sequences take part at their present lengths. The scratch does not depend on it.
+    pays: bool,
 }
 
 /// The scratch that says which tokens take part.
@@ -41,14 +54,23 @@ pub struct Tables<'a> {
     first_tokens: &'a mut [u32],
 }
 
-/// The first keys of a sequence that the pass takes: the whole prefix, or none.
-pub fn keys_taken(sequence: &Sequence) -> usize {
-    let keys = sequence.problem.shared_prefix;
+/// Whether a sequence has few rows, all of which see the whole prefix.
+fn takes_part(sequence: &Sequence) -> bool {
     let sees_all = || {
         let seen = sequence.visible.seen_by_all(0..sequence.tokens);
-        seen.start == 0 && seen.end >= keys
+        seen.start == 0 && seen.end >= sequence.problem.shared_prefix
     };
-    if (1..=MAX_ROWS).contains(&sequence.rows()) && sees_all() { keys } else { 0 }
+    (1..=MAX_ROWS).contains(&sequence.rows()) && sees_all()
+}
+
+#[inline(never)]
+fn pays(problem: &AttentionProblem) -> bool {
+    let sequences = (0..problem.batch.size).map(|index| Sequence::new(problem, index));
+    let (count, rows) = sequences
+        .filter(takes_part)
+        .fold((0, 0), |(count, rows), sequence| (count + 1, rows + sequence.rows()));
+    let [fewer, with_rows] = MIN_SEQUENCES_AND_ROWS;
+    count >= MIN_SEQUENCES || count >= fewer && rows >= with_rows
 }
 
 impl<'a, V: Vector> SharedPrefix<'a, V> {
@@ -59,7 +81,7 @@ impl<'a, V: Vector> SharedPrefix<'a, V> {
         features: Features,
         target: &Target,
     ) -> Result<Option<Self>> {
-        if problem.shared_prefix < MIN_KEYS || features.outside(BY_ROW) != features {
+        if problem.shared_prefix < MIN_KEYS || features.outside(OBSTACLES) != features {
             return Ok(None);
         }
         let most_tokens = most_tokens(problem);
@@ -70,11 +92,19 @@ impl<'a, V: Vector> SharedPrefix<'a, V> {
             prefill,
             splits,
             most_tokens,
+            pays: pays(problem),
         }))
     }
 
-    pub fn prefill(&self) -> &Prefill<'a, V> {
-        &self.prefill
+    /// The first keys of a sequence that the pass takes: the whole prefix, or none.
+    pub fn keys_taken(&self, sequence: &Sequence) -> usize {
+        if self.pays && takes_part(sequence) { self.problem.shared_prefix } else { 0 }
+    }
+
+    /// The pass's kernel, if it runs.
+    pub fn kernel_name(&self) -> Option<&'static CStr> {
+        let rows = self.most_tokens * self.problem.group();
+        self.pays.then(|| self.prefill.for_size(rows, self.problem.shared_prefix).name())
     }
 
     pub fn partial_rows(&self) -> usize {
@@ -105,7 +135,10 @@ impl<'a, V: Vector> SharedPrefix<'a, V> {
         'a: 's,
     {
         let (problem, splits, keys) = (self.problem, self.splits, self.problem.shared_prefix);
-        let Some((sequence, first_tokens)) = tables.fill(problem) else { return Ok(()) };
+        let Some((sequence, first_tokens)) = self.pays.then(|| tables.fill(problem)).flatten()
+        else {
+            return Ok(());
+        };
         let (rows, limits) = (sequence.rows(), self.prefill.limits());
         let per_key = problem.kv_heads * (problem.head_size + problem.value_size);
         let workers = workers_for(per_key.saturating_mul(rows).saturating_mul(keys), workers);
@@ -145,7 +178,7 @@ impl<'a> Tables<'a> {
         let (mut count, mut owner) = (0, None);
         for (index, first_token) in self.first_tokens.iter_mut().enumerate() {
             let sequence = Sequence::new(problem, index);
-            if keys_taken(&sequence) == 0 {
+            if !takes_part(&sequence) {
                 *first_token = PrefixPartials::NONE;
                 continue;
             }

@@ -19,7 +19,8 @@ pub const CUSTOM_SDPA_HAS_START_POS: u32 = 4;
 pub const CUSTOM_SDPA_HAS_WINDOW_LEFT: u32 = 8;
 /// flags: window_right is given.
 pub const CUSTOM_SDPA_HAS_WINDOW_RIGHT: u32 = 16;
-/// flags: a sequence's result must not depend on the rest of the batch. Always so on the CPU.
+/// flags: a sequence's result must not depend on the rest of the batch. Always so on the CPU,
+/// except beside a shared prefix.
 pub const CUSTOM_SDPA_BATCH_INVARIANT: u32 = 32;
 const KNOWN_FLAGS: u32 = 63;
 

@@ -115,7 +115,8 @@ pub struct Attention<'a> {
     pub shared_prefix: usize,
     /// Whether the products may be quantised.
     pub precision: Precision,
-    /// A sequence's result must not depend on the rest of the batch. Always so on the CPU.
+    /// A sequence's result must not depend on the rest of the batch. Always so on the CPU,
+    /// except beside a shared prefix.
     pub batch_invariant: bool,
     /// Used in place of the context's own scratch.
     pub workspace: Option<Workspace<'a>>,
