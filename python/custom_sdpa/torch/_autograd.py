@@ -14,6 +14,8 @@ Derivative = Callable[[dict[str, Any], set[str], Sequence[Tensor], Sequence[Any]
 """The gradients of an op's arguments by name, in any float type. It is given those arguments, the
 names of the ones that need a gradient, the results, and their gradients, where None is zero."""
 
+_CONSTANT_TYPES = frozenset((type(None), bool, int, float, str))
+
 
 def is_recorded(given: dict[str, Any]) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in _inputs(given))
@@ -41,6 +43,8 @@ def without_backward(op: torch._ops.OpOverload, given: dict[str, Any], reason: s
 
 
 def _refuse_tangents(op: torch._ops.OpOverload, given: dict[str, Any]) -> None:
+    if forward_ad._current_level < 0:
+        return
     if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in _inputs(given)):
         raise NotImplementedError(f"{op._schema.name} has no forward derivative")
 
@@ -51,7 +55,13 @@ def _below_autograd(op: torch._ops.OpOverload, given: dict[str, Any]) -> Any:
 
 
 def _inputs(given: dict[str, Any]) -> list[Tensor]:
-    return [tensor for argument in given.values() for tensor in _tensors(argument)]
+    return [tensor for _, tensor in named_inputs(given)]
+
+
+def named_inputs(given: dict[str, Any]) -> list[tuple[str, Tensor]]:
+    # Most arguments are constants, and a test for a tensor is slow to fail.
+    candidates = (item for item in given.items() if type(item[1]) not in _CONSTANT_TYPES)
+    return [(name, tensor) for name, value in candidates for tensor in _tensors(value)]
 
 
 def _tensors(value: object) -> list[Tensor]:
@@ -72,9 +82,9 @@ class _WithBackward(torch.autograd.Function):
     ) -> Any:
         results = _below_autograd(op, given)
         ctx.derivative = derivative
-        ctx.constants = {name: None if _tensors(value) else value for name, value in given.items()}
-        ctx.lists = {name for name, value in given.items() if isinstance(value, list)}
-        ctx.names = [name for name, value in given.items() for _ in _tensors(value)]
+        ctx.names = [name for name, _ in named_inputs(given)]
+        ctx.constants = given | dict.fromkeys(ctx.names)
+        ctx.lists = {name for name in ctx.names if isinstance(given[name], list)}
         ctx.save_for_backward(*inputs, *_tensors(results))
         ctx.set_materialize_grads(False)
         return results

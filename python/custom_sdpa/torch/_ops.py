@@ -160,10 +160,11 @@ def _one_start_pos(given: Given) -> Given:
 def _check_operands(given: Given, names: tuple[str, ...]) -> Tensor:
     """Checks what a fake result depends on, and returns the first. The library checks the rest."""
     first: Tensor = given[names[0]]
-    for name, argument in given.items():
-        if isinstance(argument, Tensor) and argument.device != first.device:
-            raise ValueError(f"{name} is on device {argument.device}; expected {first.device}")
-        if name in names and argument is not None and argument.ndim != 4:
+    device = first.device
+    for name, argument in _autograd.named_inputs(given):
+        if argument.device != device:
+            raise ValueError(f"{name} is on device {argument.device}; expected {device}")
+        if name in names and argument.ndim != 4:
             raise ValueError(f"{name} has shape {tuple(argument.shape)}; expected [B,H,S,D]")
     return first
 
