@@ -1,14 +1,19 @@
 //! Takes finished rows from the kernels: writes them to `out`, or keeps them until their split-KV
 //! parts can be merged.
 
+use std::ops::Range;
+
 use super::sequence::{Sequence, Task};
 use super::softmax::{SoftmaxState, carry, end_carry};
 use crate::arena::{Arena, Shared};
 use crate::problem::AttentionProblem;
+use crate::simd::prefetch::{self, Level};
 use crate::simd::{Vector, vectorized};
 
 /// The most splits that are added up in one accumulator.
 const SPLITS_PER_CARRY: usize = 16;
+/// The most bytes of one split that are prefetched. The hardware follows a longer run by itself.
+const MOST_PREFETCHED: usize = 16 << 10;
 
 /// The sole right to write one task's rows.
 pub struct TaskOutput<'a, V> {
@@ -17,6 +22,17 @@ pub struct TaskOutput<'a, V> {
 }
 
 impl<V: Vector> TaskOutput<'_, V> {
+    /// Prefetches the task's partial rows, which the last merge has left in other cores' caches.
+    pub fn prefetch(&self) {
+        let Task { sequence, heads, split, splits, first_partial, takes_all_splits, .. } =
+            self.task;
+        // With key lists, other tasks may have the rest of these heads' rows.
+        if *splits > 1 && !takes_all_splits && self.task.rows.len() == sequence.rows() {
+            let q_heads = sequence.q_heads(heads.start).start..sequence.q_heads(heads.end - 1).end;
+            self.epilogue.prefetch(*first_partial, sequence.tokens, q_heads, *split, true);
+        }
+    }
+
     /// Takes one row's result over one split of its keys.
     #[inline(always)]
     pub fn write(
@@ -88,6 +104,38 @@ impl<'a, V: Vector> Epilogue<'a, V> {
         TaskOutput { epilogue: self, task }
     }
 
+    /// Prefetches the start of some heads' partial rows of one split, to read or to `write`.
+    pub fn prefetch(
+        &self,
+        first: usize,
+        tokens: usize,
+        q_heads: Range<usize>,
+        split: usize,
+        write: bool,
+    ) {
+        let (row, row_bytes) = (
+            self.row_index(first, tokens, q_heads.start, 0, split),
+            (self.vectors + 1) * size_of::<V>(),
+        );
+        // SAFETY: an empty part shares nothing.
+        let start =
+            unsafe { self.partials.part(0..0) }.as_ptr().cast::<u8>().wrapping_add(row * row_bytes);
+        let bytes = (q_heads.len() * tokens * row_bytes).min(MOST_PREFETCHED);
+        if write { prefetch::for_writing(start, bytes) } else { Level::L1.lines(start, bytes) }
+    }
+
+    #[inline(always)]
+    fn row_index(
+        &self,
+        first: usize,
+        tokens: usize,
+        q_head: usize,
+        token: usize,
+        split: usize,
+    ) -> usize {
+        first + (split * self.problem.q_heads + q_head) * tokens + token
+    }
+
     /// Merges a query head's splits in their order, so that threads don't change the bits.
     ///
     /// # Safety
@@ -144,7 +192,7 @@ impl<'a, V: Vector> Epilogue<'a, V> {
         token: usize,
         split: usize,
     ) -> (&'a mut SoftmaxState, &'a mut [V]) {
-        let index = first + (split * self.problem.q_heads + q_head) * tokens + token;
+        let index = self.row_index(first, tokens, q_head, token, split);
         // SAFETY: the caller's promise.
         let (values, state) =
             unsafe { self.partials.chunk(index, self.vectors + 1) }.split_at_mut(self.vectors);

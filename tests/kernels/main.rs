@@ -112,6 +112,18 @@ fn splits_merge_alike_in_a_task_and_after_the_tasks() {
     check_all(typed([2, 4, 6].into_iter().map(case)));
 }
 
+/// Tiles of each height, with strips that are partial in their keys and in their columns.
+#[test]
+fn many_rows_on_long_heads() {
+    let shapes = [(10, 3, 272, 272), (16, 133, 576, 512), (19, 70, 400, 300), (28, 17, 280, 336)];
+    let case = |(nth, (group, keys, head_size, value_size))| {
+        let (kv_heads, masked) = (1 + nth % 2, nth == 2);
+        Case { kv_heads, group, keys, head_size, value_size, masked, spare_slots: 2, ..PLAIN }
+    };
+    check_all(typed(shapes.into_iter().enumerate().map(case)));
+    check_all([Case { types: TYPES[4], group: 12, keys: 520, ..case((0, shapes[0])) }]);
+}
+
 #[test]
 fn split_keys() {
     let case =

@@ -3,18 +3,20 @@
 use bytemuck::cast_slice_mut;
 
 use super::offsets::{KvBlock, Offsets, Side};
-use super::{BLOCK, non_finite};
+use super::{BLOCK, lookahead, non_finite};
 use crate::arena::Arena;
 use crate::cpu::Target;
 use crate::cpu::catalogue::{Kernel, is_avx512};
 use crate::cpu::microkernels::cache_rows::{CacheRows, STEP};
 use crate::cpu::microkernels::gemv::{self, Dots, Tiles, WeightedSums};
 use crate::cpu::microkernels::many_rows::{self, Widener, pack_rows};
-use crate::cpu::microkernels::{Instruction, Microkernel, block_rows, block_rows_int8, short_rows};
+use crate::cpu::microkernels::{
+    Instruction, Microkernel, block_rows, block_rows_int8, long_rows, short_rows,
+};
 use crate::dtype::DType;
 use crate::simd::blocks::{self, with_block_format};
 use crate::simd::dot::{DotI16, Extension};
-use crate::simd::prefetch::Level;
+use crate::simd::prefetch::{Level, RowGroup};
 use crate::simd::stored::{I8Pairs, Stored, with_stored};
 use crate::simd::{Vector, floats, floats_mut, rows, vectorized};
 use crate::view::View;
@@ -82,6 +84,8 @@ pub struct CacheReader<'a, V: Vector> {
     prefetch: Level,
     /// For a [`Widener`].
     staging: &'a mut [V],
+    /// What a product on long rows prefetches.
+    later: &'a mut [RowGroup],
 }
 
 impl<'a, V: Vector> CacheReader<'a, V> {
@@ -144,6 +148,7 @@ impl<'a, V: Vector> CacheReader<'a, V> {
             lookahead_bytes,
             prefetch,
             staging,
+            later: arena.take(if long_rows::fits(vectors) { lookahead::MAX_GROUPS } else { 0 }),
         }
     }
 
@@ -165,7 +170,7 @@ impl<'a, V: Vector> CacheReader<'a, V> {
             }
         };
         let (widen, staging) = ((dtype != DType::F32).then_some(widen), self.staging.as_mut_ptr());
-        Widener { row_bytes: self.padded_bytes, widen, staging }
+        Widener { dtype, row_bytes: self.padded_bytes, widen, staging }
     }
 
     /// Finishes float queries for [`Self::dots`], if that takes them in another form.
@@ -193,7 +198,7 @@ impl<'a, V: Vector> CacheReader<'a, V> {
         let widener = matches!(multiplier, Multiplier::ManyRows).then(|| self.widener(false));
         assert!(widener.is_none() || rows.is_multiple_of(pack_rows::<V>()));
         let dtype = self.view.dtype;
-        self.for_each_part(Side::Keys, block, &mut |head, keys| {
+        self.for_each_part(Side::Keys, block, &mut |head, keys, later| {
             let (queries, scores) = (
                 queries[head * query_len..].as_ptr().cast(),
                 scores[head * rows * BLOCK..].as_mut_ptr(),
@@ -208,9 +213,10 @@ impl<'a, V: Vector> CacheReader<'a, V> {
                     (Multiplier::Int8(dot), _) => gemv::dots::<V, f32, _>(dot, &job),
                     (Multiplier::Int8Blocks(dot), _) => block_rows_int8::dots(dot, dtype, &job),
                     (Multiplier::MaddubsBlocks(dot), _) => block_rows_int8::dots(dot, dtype, &job),
-                    (_, Some(widener)) if const { is_avx512::<V>() } => {
-                        vectorized!(V, { many_rows::dots(job, widener) })
-                    }
+                    (_, Some(widener)) if const { is_avx512::<V>() } => match later {
+                        Some(later) => vectorized!(V, { long_rows::dots(&job, &widener, later) }),
+                        None => vectorized!(V, { many_rows::dots(job, widener) }),
+                    },
                     _ => unreachable!("many rows have a widener, and AVX-512"),
                 }
             }
@@ -234,7 +240,7 @@ impl<'a, V: Vector> CacheReader<'a, V> {
         assert!(!shifted || zero_points.len() >= heads * BLOCK && self.view.dtype == DType::I8);
         let widener = matches!(multiplier, Multiplier::ManyRows).then(|| self.widener(shifted));
         let dtype = self.dtype;
-        self.for_each_part(Side::Values, block, &mut |head, values| {
+        self.for_each_part(Side::Values, block, &mut |head, values, later| {
             let job = WeightedSums {
                 values,
                 zero_points: zero_points.as_ptr().wrapping_add(head * BLOCK),
@@ -259,24 +265,43 @@ impl<'a, V: Vector> CacheReader<'a, V> {
                     (Multiplier::MaddubsBlocks(dot), _) => {
                         block_rows_int8::weighted_sums(dot, dtype, &job)
                     }
-                    (_, Some(widener)) if const { is_avx512::<V>() } => {
-                        vectorized!(V, { many_rows::weighted_sums(job, widener) })
-                    }
+                    (_, Some(widener)) if const { is_avx512::<V>() } => match later {
+                        Some(later) => {
+                            vectorized!(V, { long_rows::weighted_sums(&job, &widener, later) })
+                        }
+                        None => vectorized!(V, { many_rows::weighted_sums(job, widener) }),
+                    },
                     _ => unreachable!("a cache of bytes is multiplied by float weights"),
                 }
             }
         });
     }
 
-    /// Calls `visit(first head, rows)` until all the block's heads have been described. The
-    /// block's rows are readable, and so are those that round their count up to a tile.
-    #[inline(never)]
+    /// [`Self::describe`]. Long rows go head by head, each with what it is to prefetch.
+    #[inline(always)]
     fn for_each_part(
         &mut self,
         side: Side,
         block: &KvBlock,
-        visit: &mut dyn FnMut(usize, CacheRows),
+        visit: &mut impl FnMut(usize, CacheRows, Option<&[RowGroup]>),
     ) {
+        let room = std::mem::take(&mut self.later);
+        let long = matches!(self.multiplier, Multiplier::ManyRows) && long_rows::fits(self.vectors);
+        let heads = if long { 1 } else { block.heads.len() };
+        for first in block.heads.clone().step_by(heads) {
+            let part = &KvBlock { heads: first..first + heads, ..block.clone() };
+            let later = long.then(|| lookahead::rows_after(side, part, room));
+            self.describe(side, part, &mut |head, rows| {
+                visit(first - block.heads.start + head, rows, later)
+            });
+        }
+        self.later = room;
+    }
+
+    /// Calls `visit(first head, rows)` until all the block's heads have been described. The
+    /// block's rows are readable, and so are those that round their count up to a tile.
+    #[inline(never)]
+    fn describe(&mut self, side: Side, block: &KvBlock, visit: &mut dyn FnMut(usize, CacheRows)) {
         let (KvBlock { sequence, heads, keys, .. }, view) = (block, self.view);
         let count = keys.len().min(BLOCK);
         // The schedule gives such a task one head, whatever the thread count.

@@ -74,6 +74,7 @@ impl<V: Vector> Decode<'_, V> {
                 keys: keys.part(first..first + 2 * BLOCK),
                 streams: self.streams.filter(|_| long && !mode.masked && !bounded),
                 long,
+                cold: blocks == 0 && (task.split == 0 || matches!(keys, Keys::List(_))),
                 finite_only: hides_floats && pass != Pass::Fast,
             };
             if kv.streams.is_some() {

@@ -4,6 +4,7 @@
 //! task's heads, then their softmax, then the values.
 
 mod cache;
+mod lookahead;
 mod mainloop;
 mod non_finite;
 mod offsets;
@@ -147,6 +148,7 @@ impl<'a, V: Vector> Decode<'a, V> {
     {
         let mut buffers = self.buffers(task.heads.len(), task.rows.len(), arena);
         catalogue::record_use(buffers.qk.name);
+        output.prefetch();
         self.load_queries(task, &mut buffers);
         if task.takes_all_splits {
             for split in 0..task.splits {
@@ -217,9 +219,13 @@ impl<'a, V: Vector> Decode<'a, V> {
                 for (((_, at), query), affine) in
                     places.zip(queries.chunks_mut(vectors)).zip(affines)
                 {
-                    *affine = encode::query(self.format, &problem.q, at, problem.scale, query);
-                    if self.format == Format::F32 && problem.k.zero_points.is_some() {
-                        affine.sum = floats(query).iter().sum();
+                    if self.format == Format::F32 {
+                        encode::real_values(&problem.q, at, problem.scale, query);
+                        let shifted = problem.k.zero_points.is_some();
+                        let sum = if shifted { floats(query).iter().sum() } else { 0.0 };
+                        *affine = Affine { scale: 1.0, zero: 0.0, sum };
+                    } else {
+                        *affine = encode::query(self.format, &problem.q, at, problem.scale, query);
                     }
                 }
                 let spare = &mut queries[rows * vectors..];

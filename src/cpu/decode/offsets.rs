@@ -12,6 +12,7 @@ use crate::simd::{Vector, vectorized};
 use crate::view::View;
 
 /// A block of keys of some heads.
+#[derive(Clone)]
 pub struct KvBlock<'a> {
     pub sequence: &'a Sequence<'a>,
     pub heads: Range<usize>,
@@ -20,6 +21,8 @@ pub struct KvBlock<'a> {
     pub streams: Option<Streams>,
     /// The split has more than one block.
     pub long: bool,
+    /// No block or split before it has prefetched its first keys.
+    pub cold: bool,
     /// P·V reads zeros for the values that are not finite.
     pub finite_only: bool,
 }

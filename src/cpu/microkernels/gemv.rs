@@ -304,16 +304,45 @@ pub(super) unsafe fn weighted_tile<
     first_row: usize,
     first_column: usize,
 ) -> usize {
-    let CacheRows { base, offsets, count, vectors, prefetch, .. } = job.values;
-    let vector_bytes = V::LANES * T::BYTES;
     let (later, later_offsets) = next.of_columns::<V, T, WIDTH>(job.values, first_column);
+    // SAFETY: the promise of `weighted_sums`.
+    unsafe {
+        weighted_tile_with::<V, T, SHIFTED, ROWS, WIDTH>(
+            job,
+            first_row,
+            first_column,
+            #[inline(always)]
+            |key| {
+                let start = later.wrapping_add(*later_offsets.add(key));
+                next.fetch::<V, T, 1>(job.values.prefetch, [start], WIDTH * V::LANES * T::BYTES);
+            },
+        )
+    };
+    WIDTH
+}
+
+/// [`weighted_tile`], which calls `before` with each key in place of a prefetch.
+#[inline(always)]
+pub(super) unsafe fn weighted_tile_with<
+    V: Vector,
+    T: Stored,
+    const SHIFTED: bool,
+    const ROWS: usize,
+    const WIDTH: usize,
+>(
+    job: WeightedSums<V>,
+    first_row: usize,
+    first_column: usize,
+    mut before: impl FnMut(usize),
+) {
+    let CacheRows { base, offsets, count, vectors, .. } = job.values;
+    let vector_bytes = V::LANES * T::BYTES;
     let mut sums = [[V::zero(); WIDTH]; ROWS];
     // SAFETY: the promise of `weighted_sums`.
     unsafe {
         let base = base.add(first_column * vector_bytes);
         for key in 0..count {
-            let start = later.wrapping_add(*later_offsets.add(key));
-            next.fetch::<V, T, 1>(prefetch, [start], WIDTH * vector_bytes);
+            before(key);
             let mut loaded = [V::zero(); WIDTH];
             for i in 0..WIDTH {
                 loaded[i] = T::load(base.add(*offsets.add(key) + i * vector_bytes));
@@ -336,5 +365,4 @@ pub(super) unsafe fn weighted_tile<
             }
         }
     }
-    WIDTH
 }

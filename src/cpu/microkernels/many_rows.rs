@@ -9,17 +9,18 @@
 
 use std::slice;
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::cast_slice;
 
 use super::cache_rows::{CacheRows, Lookahead, STEP};
 use super::gemv::{Dots, SCORE_STRIDE, WeightedSums, weighted_tile};
+use crate::dtype::DType;
 use crate::simd::Vector;
 use crate::simd::blocks::{self, BlockFormat, vectors_per_block};
 use crate::simd::prefetch::Prefetcher;
 use crate::simd::stored::Stored;
 
 /// The most packs or rows in a tile: 24 sums, with 7 registers for what is loaded.
-const TALLEST: usize = 6;
+pub(super) const TALLEST: usize = 6;
 
 /// The fewest rows that the tiles take.
 pub const MIN_ROWS: usize = 10;
@@ -32,17 +33,18 @@ pub const fn pack_rows<V: Vector>() -> usize {
 /// Turns a pack's rows into vectors that hold a quad of each.
 #[inline(always)]
 pub fn interleave<V: Vector>(rows: &[V], pack: &mut [V]) {
-    let (rows, quads) = (cast_slice::<V, [f32; 4]>(rows), pack.len());
-    for (quad, vector) in cast_slice_mut(pack).chunks_exact_mut(pack_rows::<V>()).enumerate() {
-        for (row, lanes) in vector.iter_mut().enumerate() {
-            *lanes = rows[row * quads + quad];
-        }
+    let (rows, quads) = (cast_slice::<V, [f32; 4]>(&rows[..pack.len()]), pack.len());
+    for (quad, vector) in pack.iter_mut().enumerate() {
+        let of_row = |row: usize| rows.as_ptr().wrapping_add(row * quads + quad).cast();
+        // SAFETY: a vector takes a quad from each of its pack's rows, which `rows` has.
+        *vector = unsafe { V::load_quads([of_row(0), of_row(1), of_row(2), of_row(3)]) };
     }
 }
 
 /// How a step of a cache becomes f32.
 #[derive(Clone, Copy)]
 pub struct Widener<V> {
+    pub dtype: DType,
     /// The bytes of a stored row.
     pub row_bytes: usize,
     /// An instance of [`widen`] or [`decode`]. Without one, the cache is f32 and is read in place.
@@ -124,7 +126,7 @@ impl<V: Vector> Widener<V> {
 /// The height of the next tile, of `left` packs or rows. Tiles are few and the last is not low:
 /// only 7 ends in less than 4.
 #[inline(always)]
-fn height(left: usize) -> usize {
+pub(super) fn height(left: usize) -> usize {
     match left {
         ..=TALLEST => left,
         7 | 8 => 4,
@@ -169,44 +171,73 @@ pub unsafe fn dots<V: Vector>(job: Dots, widener: Widener<V>) {
 /// Tiles of 4 keys. Returns `PACKS`.
 #[inline(always)]
 unsafe fn dot_tiles<V: Vector, const PACKS: usize>(
-    CacheRows { base, offsets, count, vectors, .. }: CacheRows,
+    keys: CacheRows,
     queries: *const V,
     scores: *mut f32,
     prefetcher: &mut Prefetcher,
 ) -> usize {
-    let quads = vectors * pack_rows::<V>();
+    for tile in 0..keys.count.div_ceil(4) {
+        prefetcher.step();
+        let mut sums = [[V::zero(); 4]; PACKS];
+        // SAFETY: the promise of `dots`.
+        unsafe {
+            add_products(
+                &mut sums,
+                (&keys, 4 * tile),
+                (queries, keys.vectors * pack_rows::<V>()),
+                |_| {},
+            );
+            store_scores(sums, scores.add(4 * tile));
+        }
+    }
+    PACKS
+}
+
+/// Multiplies 4 keys from `first_key` on by packs that are `quads` apart. Calls `before` with each
+/// column.
+#[inline(always)]
+pub(super) unsafe fn add_products<V: Vector, const PACKS: usize>(
+    sums: &mut [[V; 4]; PACKS],
+    (keys, first_key): (&CacheRows, usize),
+    (queries, quads): (*const V, usize),
+    mut before: impl FnMut(usize),
+) {
     // SAFETY: the promise of `dots`.
     unsafe {
-        for tile in 0..count.div_ceil(4) {
-            prefetcher.step();
-            let keys: [*const [f32; 4]; 4] =
-                std::array::from_fn(|key| base.add(*offsets.add(4 * tile + key)).cast());
-            let mut sums = [[V::zero(); 4]; PACKS];
-            for column in 0..vectors {
-                for nth in 0..pack_rows::<V>() {
-                    let quad = column * pack_rows::<V>() + nth;
-                    let mut loaded = [V::zero(); PACKS];
-                    for pack in 0..PACKS {
-                        loaded[pack] = *queries.add(pack * quads + quad);
-                    }
-                    for key in 0..4 {
-                        let splat = V::splat_quad(keys[key].add(quad).read_unaligned());
-                        for pack in 0..PACKS {
-                            sums[pack][key] = splat.mul_add(loaded[pack], sums[pack][key]);
-                        }
-                    }
+        let rows: [*const [f32; 4]; 4] =
+            std::array::from_fn(|key| keys.base.add(*keys.offsets.add(first_key + key)).cast());
+        for column in 0..keys.vectors {
+            before(column);
+            for nth in 0..pack_rows::<V>() {
+                let quad = column * pack_rows::<V>() + nth;
+                let mut loaded = [V::zero(); PACKS];
+                for pack in 0..PACKS {
+                    loaded[pack] = *queries.add(pack * quads + quad);
                 }
-            }
-            for pack in 0..PACKS {
-                let totals = [V::quad_sums(sums[pack])];
-                for (row, &four) in cast_slice::<V, [f32; 4]>(&totals).iter().enumerate() {
-                    let row = pack * pack_rows::<V>() + row;
-                    *scores.add(row * SCORE_STRIDE + 4 * tile).cast() = four;
+                for key in 0..4 {
+                    let splat = V::splat_quad(rows[key].add(quad).read_unaligned());
+                    for pack in 0..PACKS {
+                        sums[pack][key] = splat.mul_add(loaded[pack], sums[pack][key]);
+                    }
                 }
             }
         }
     }
-    PACKS
+}
+
+/// Adds up each quad of a tile's sums, and stores 4 scores for each of its rows.
+#[inline(always)]
+pub(super) unsafe fn store_scores<V: Vector, const PACKS: usize>(
+    sums: [[V; 4]; PACKS],
+    scores: *mut f32,
+) {
+    for pack in 0..PACKS {
+        let totals = [V::quad_sums(sums[pack])];
+        for (row, &four) in cast_slice::<V, [f32; 4]>(&totals).iter().enumerate() {
+            // SAFETY: the promise of `dots`.
+            unsafe { *scores.add((pack * pack_rows::<V>() + row) * SCORE_STRIDE).cast() = four };
+        }
+    }
 }
 
 /// # Safety

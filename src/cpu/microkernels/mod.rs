@@ -2,7 +2,7 @@
 //! int8.
 //!
 //! Prefill multiplies packed blocks (`matmul`). Decode reads the cache in place (`gemv`, and its
-//! variants `short_rows`, `many_rows` and `block_rows`). Each is written once, for any
+//! variants `short_rows`, `many_rows`, `long_rows` and `block_rows`). Each is written once, for any
 //! [`Instruction`].
 
 #[cfg(target_arch = "x86_64")]
@@ -14,6 +14,7 @@ pub mod block_rows_int8;
 mod block_rows_tile;
 pub mod cache_rows;
 pub mod gemv;
+pub mod long_rows;
 pub mod many_rows;
 pub mod matmul;
 #[cfg(target_arch = "aarch64")]
