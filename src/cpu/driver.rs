@@ -18,9 +18,13 @@ use crate::error::Result;
 use crate::feature::Feature;
 use crate::host::{Host, Scratch};
 use crate::problem::AttentionProblem;
-use crate::simd::Vector;
-use crate::threads::{Stealing, Threads};
+use crate::simd::{Vector, prefetch};
+use crate::threads::{Sharing, Stage};
 use crate::visibility::intersect;
+
+/// The most query heads in a task of the merge, whose cache misses then overlap.
+const HEADS_PER_MERGE: usize = 4;
+const PREFETCHED_SPLITS: usize = 16;
 
 pub struct Driver<'a, V: Vector> {
     problem: &'a AttentionProblem<'a>,
@@ -122,10 +126,19 @@ impl<'a, V: Vector> Driver<'a, V> {
         }
         let (directions, top_k_words) = (directions.finish(), top_k_words.finish());
 
-        // Prefill tasks come longest first, and are long beside a look at every worker's queue.
-        let stealing =
-            if self.capacity.prefill_rows > 0 { Stealing::InOrder } else { Stealing::WhenIdle };
-        threads.share(schedule.workers, schedule.tasks, stealing, &|worker, index| {
+        let sharing = match self.capacity.prefill_rows {
+            0 if schedule.is_even() => Sharing::Runs,
+            0 => Sharing::Dealt,
+            // Prefill tasks come longest first, and are long beside a look at every worker's queue.
+            _ => Sharing::InOrder,
+        };
+        let (schedule, epilogue) = (&schedule, &epilogue);
+        let attend = &|worker, index| {
+            // The caller's core has just written these.
+            prefetch::value(self);
+            prefetch::value(problem);
+            prefetch::value(schedule);
+            prefetch::value(epilogue);
             let task = schedule.task(index);
             let (sequence, head) = (task.sequence.index, task.heads.start);
             let summary = (
@@ -139,9 +152,28 @@ impl<'a, V: Vector> Driver<'a, V> {
                     .then(|| schedule.task(index + schedule.workers))
             };
             // SAFETY: the schedule's tasks share no row and split, and each is run once.
-            unsafe { self.run_task(&task, next, summary, &epilogue, memory_of(worker)) };
-        })?;
-        self.merge_splits(&schedule, &epilogue, threads)
+            unsafe { self.run_task(&task, next, summary, epilogue, memory_of(worker)) };
+        };
+        let attend = Stage { tasks: schedule.tasks, sharing, body: attend };
+        if schedule.unmerged_rows == 0 {
+            return threads.share(schedule.workers, attend, None);
+        }
+        let heads = problem.batch.size * problem.q_heads;
+        let chunk = heads.div_ceil(schedule.workers).min(HEADS_PER_MERGE);
+        let merge = &|_, nth: usize| {
+            // SAFETY: it follows all the kernels, and no two tasks have the same head.
+            unsafe {
+                self.merge_splits(schedule, epilogue, nth * chunk..heads.min((nth + 1) * chunk))
+            }
+        };
+        let merge = Stage { tasks: heads.div_ceil(chunk), sharing: Sharing::Runs, body: merge };
+        if schedule.is_short && threads.can_chain() {
+            return threads.share(schedule.workers, attend, Some(merge));
+        }
+        threads.share(schedule.workers, attend, None)?;
+        // The parts are in other cores' caches, so a float here costs many multiply-adds.
+        let work = 48 * schedule.unmerged_rows * problem.value_size;
+        threads.share(workers_for(work, schedule.workers), merge, None)
     }
 
     /// What the tasks of a sequence share out: see [`Task::keys`].
@@ -269,33 +301,37 @@ impl<'a, V: Vector> Driver<'a, V> {
         }
     }
 
-    fn merge_splits(
+    /// Merges the splits of some query heads, which are counted over all the sequences.
+    ///
+    /// # Safety
+    /// As for [`Epilogue::merge_head`].
+    unsafe fn merge_splits(
         &self,
         schedule: &Schedule,
         epilogue: &Epilogue<V>,
-        threads: &mut Threads,
-    ) -> Result<()> {
-        if schedule.unmerged_rows == 0 {
-            return Ok(());
-        }
-        let problem = self.problem;
-        // The parts are in other cores' caches, so a float here costs many multiply-adds.
-        let workers =
-            workers_for(48 * schedule.unmerged_rows * problem.value_size, schedule.workers);
-        threads.for_each(workers, problem.batch.size * problem.q_heads, &|_, index| {
-            let (sequence, q_head) = (index / problem.q_heads, index % problem.q_heads);
-            let plan @ SequencePlan { splits, first_partial, .. } = schedule.sequences[sequence];
+        heads: Range<usize>,
+    ) {
+        let q_heads = self.problem.q_heads;
+        for index in heads.start / q_heads..heads.end.div_ceil(q_heads) {
+            let plan @ SequencePlan { splits, first_partial, .. } = schedule.sequences[index];
             if plan.needs_merge() {
-                // SAFETY: the kernels are done, and each head has one task.
-                unsafe {
-                    epilogue.merge_head(
-                        &Sequence::new(problem, sequence),
-                        q_head,
+                let (sequence, first) = (&Sequence::new(self.problem, index), index * q_heads);
+                let own = heads.start.saturating_sub(first)..q_heads.min(heads.end - first);
+                // The first split takes in the others.
+                for split in 0..splits.min(PREFETCHED_SPLITS) {
+                    epilogue.prefetch(
                         first_partial,
-                        splits,
-                    )
-                };
+                        sequence.tokens,
+                        own.clone(),
+                        split,
+                        split == 0,
+                    );
+                }
+                for q_head in own {
+                    // SAFETY: the caller's promise.
+                    unsafe { epilogue.merge_head(sequence, q_head, first_partial, splits) };
+                }
             }
-        })
+        }
     }
 }

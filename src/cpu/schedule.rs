@@ -12,6 +12,7 @@ use super::sequence::{Method, Sequence, Task, split_of};
 use super::topk::keys_without_top_k;
 use super::{WORK_PER_THREAD, decode, key_lists, topk, workers_for};
 use crate::problem::AttentionProblem;
+use crate::view::View;
 
 /// What the planner knows of the kernels.
 #[derive(Clone, Copy)]
@@ -65,6 +66,8 @@ pub struct Schedule<'a> {
     pub workers: usize,
     /// The partial results that no task merges itself.
     pub unmerged_rows: usize,
+    /// A worker's share is so short that a second fork and join would count.
+    pub is_short: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -198,7 +201,8 @@ impl<'a> Planner<'a> {
             partial_rows += self.partial_rows(rows, plan.splits);
             unmerged_rows += self.partial_rows(rows, plan.tasks_per_row);
         }
-        Schedule { planner: *self, sequences, tasks, workers, unmerged_rows }
+        let is_short = work / workers <= 64 * WORK_PER_THREAD;
+        Schedule { planner: *self, sequences, tasks, workers, unmerged_rows, is_short }
     }
 
     /// Whether a task for each chunk of heads keeps `workers` busy, and is short enough that a slow
@@ -237,9 +241,22 @@ impl<'a> Planner<'a> {
         let keys_per_row = if self.problem.heads_are_interleaved() { 64 } else { 256 };
         let to_balance = (64 / tasks).max(16).min(keys / (keys_per_row * rows.max(4)));
         // The nearest power of two is shared evenly by most pools without parting the heads.
-        let even = 1 << (to_fill.max(to_balance).max(1) * 3 / 2).ilog2();
+        let even = 1 << (to_fill.max(to_balance).max(self.splits_to_spread(keys)) * 3 / 2).ilog2();
         // Long sequences get more splits, which a large machine can share.
         keys.div_ceil(4096).max(even)
+    }
+
+    /// A core that reads a few heads of each large token uses as small a share of its L2's sets.
+    /// Splits let it read more heads of fewer tokens: one for each L2 that the cache would fill.
+    fn splits_to_spread(&self, keys: usize) -> usize {
+        let problem = self.problem;
+        let row_bytes = |cache: &View| cache.shape[3] * cache.dtype.size();
+        let token_bytes =
+            problem.kv_heads * (row_bytes(&problem.k.values) + row_bytes(&problem.v.values));
+        if !problem.heads_are_interleaved() || token_bytes < 16 << 10 {
+            return 1;
+        }
+        (token_bytes.saturating_mul(keys) >> 21).min(keys / 64).clamp(1, 8)
     }
 
     fn partial_rows(&self, rows: usize, splits: usize) -> usize {
@@ -308,6 +325,12 @@ impl SequencePlan {
 }
 
 impl<'a> Schedule<'a> {
+    /// Whether the sequences have about as many keys, and so their tasks about as much work.
+    pub fn is_even(&self) -> bool {
+        let keys = || self.sequences.iter().map(|plan| plan.keys().len());
+        keys().max().unwrap_or(0) / 2 <= keys().min().unwrap_or(0)
+    }
+
     pub fn task(&self, index: usize) -> Task<'a> {
         let problem = self.planner.problem;
         let sequence = self.sequences.partition_point(|plan| plan.first_task <= index) - 1;
@@ -318,8 +341,16 @@ impl<'a> Schedule<'a> {
         };
         let head_chunks = problem.kv_heads.div_ceil(plan.heads_per_task);
         let index = index - plan.first_task;
-        let (heads, index) = (index % head_chunks, index / head_chunks);
-        let (split, index) = (index % plan.tasks_per_row, index / plan.tasks_per_row);
+        let method = self.planner.method(sequence.rows(), sequence.keys().len());
+        let (nth, index) = (
+            index % (head_chunks * plan.tasks_per_row),
+            index / (head_chunks * plan.tasks_per_row),
+        );
+        // Decode's tasks go in the order of their addresses.
+        let (heads, split) = match method.prefill || problem.heads_are_interleaved() {
+            true => (nth % head_chunks, nth / head_chunks),
+            false => (nth / plan.tasks_per_row, nth % plan.tasks_per_row),
+        };
         let keys = split_of(plan.keys().len(), split, plan.tasks_per_row);
         // The last rows of a causal sequence see the most keys, and long tasks should start first.
         let rows = sequence.rows().div_ceil(plan.rows_per_task) - 1 - index;
@@ -331,7 +362,7 @@ impl<'a> Schedule<'a> {
             split,
             splits: plan.splits,
             takes_all_splits: plan.tasks_per_row < plan.splits,
-            method: self.planner.method(sequence.rows(), sequence.keys().len()),
+            method,
             first_partial: plan.first_partial,
         }
     }

@@ -43,7 +43,10 @@ impl<Job: Copy> Mailbox<Job> {
 
     /// Returns once the worker has finished the job, or is sure never to begin it.
     pub fn retract(&self) {
-        if self.state.compare_exchange(OFFERED, IDLE, Relaxed, Acquire).is_err() {
+        // A look first: unlike exchanges, the looks at several mailboxes overlap.
+        if self.state.load(Acquire) != OFFERED
+            || self.state.compare_exchange(OFFERED, IDLE, Relaxed, Acquire).is_err()
+        {
             let mut keep_spinning = spin_wait();
             while self.state.load(Acquire) == RUNNING {
                 if !keep_spinning() {

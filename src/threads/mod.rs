@@ -5,7 +5,7 @@ mod pool;
 mod sync;
 
 use std::sync::OnceLock;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use crate::error::{Result, error, require};
@@ -44,31 +44,78 @@ enum Source {
     Lent(ParallelFor),
 }
 
-/// Worker `w` of `n` starts with tasks `w`, `w + n`, … and steals from the others too. So equal
-/// calls put the same keys in the same core's cache, and a slow core holds nobody up.
+/// A worker starts with tasks of its own and then steals from the others. So equal calls put the
+/// same keys in the same core's cache, and a slow core holds nobody up.
 #[derive(Default)]
 #[repr(align(128))]
 struct Queue {
-    next: AtomicUsize,
+    /// For each stage.
+    next: [AtomicUsize; 2],
     /// A thread has taken this worker's identity, and with it its scratch.
     claimed: AtomicBool,
 }
 
-impl Queue {
-    fn peek(&self) -> usize {
-        self.next.load(Relaxed)
+/// Which tasks are a worker's own, and when it takes another's.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Sharing {
+    /// Worker `w` of `n` has tasks `w`, `w + n`, …, and steals once those are done.
+    Dealt,
+    /// It also steals when the other is a whole task behind. For tasks that get shorter: a slow
+    /// core's long ones would else be the last to start.
+    InOrder,
+    /// Each has a run of neighbouring tasks, and steals once those are done. For equal tasks that
+    /// each read on from where the one before stopped.
+    Runs,
+}
+
+/// Calls of `body(worker, task)`, one for each of `tasks`.
+#[derive(Clone, Copy)]
+pub struct Stage<'a> {
+    pub tasks: usize,
+    pub sharing: Sharing,
+    pub body: &'a (dyn Fn(usize, usize) + Sync),
+}
+
+impl Stage<'_> {
+    /// The first of a worker's own tasks, the distance between them, and their end.
+    fn share_of(&self, worker: usize, workers: usize) -> (usize, usize, usize) {
+        let start = |worker: usize| (worker * self.tasks).div_ceil(workers);
+        match self.sharing {
+            Sharing::Runs => (start(worker), 1, start(worker + 1)),
+            _ => (worker, workers, self.tasks),
+        }
+    }
+
+    /// Runs the tasks of the `nth` stage until none is left to start, and returns their count.
+    fn drain(&self, nth: usize, worker: usize, queues: &[Queue]) -> usize {
+        let (workers, mut count) = (queues.len(), 0);
+        let own_first = || (worker..workers).chain(0..worker);
+        let peek = |owner: usize| queues[owner].next[nth].load(Relaxed);
+        for owner in own_first() {
+            let (_, step, end) = self.share_of(owner, workers);
+            while peek(owner) < end {
+                let owner = match self.sharing {
+                    Sharing::InOrder => own_first()
+                        .min_by_key(|&owner| peek(owner) / workers)
+                        .filter(|&behind| peek(behind) < end)
+                        .unwrap_or(owner),
+                    _ => owner,
+                };
+                let task = queues[owner].next[nth].fetch_add(step, Relaxed);
+                if task < end {
+                    (self.body)(worker, task);
+                    count += 1;
+                }
+            }
+        }
+        count
     }
 }
 
-/// When a worker takes another's task.
-#[derive(Clone, Copy)]
-pub enum Stealing {
-    /// Once it has none of its own, which costs the least.
-    WhenIdle,
-    /// Also when the other is a whole task behind. For tasks that get shorter: a slow core's long
-    /// ones would else be the last to start.
-    InOrder,
-}
+/// The finished tasks of a first stage, in a cache line of their own.
+#[derive(Default)]
+#[repr(align(128))]
+struct Finished(AtomicUsize);
 
 pub struct Threads {
     source: Source,
@@ -99,43 +146,42 @@ impl Threads {
         tasks: usize,
         body: &(dyn Fn(usize, usize) + Sync),
     ) -> Result<()> {
-        self.share(workers, tasks, Stealing::WhenIdle, body)
+        self.share(workers, Stage { tasks, sharing: Sharing::Dealt, body }, None)
     }
 
-    /// [`Self::for_each`], with a choice of when to steal.
-    pub fn share(
-        &mut self,
-        workers: usize,
-        tasks: usize,
-        stealing: Stealing,
-        body: &(dyn Fn(usize, usize) + Sync),
-    ) -> Result<()> {
-        let workers = workers.min(tasks).min(self.count());
+    /// Whether [`Self::share`] takes a second stage. A host's pool is promised that no thread waits.
+    pub fn can_chain(&self) -> bool {
+        matches!(self.source, Source::Own(_))
+    }
+
+    /// [`Self::for_each`], with a choice of how to share. A `second` stage starts when the first has
+    /// ended, without a join and a fork between them. Workers spin meanwhile, so it is for short
+    /// tasks.
+    pub fn share(&mut self, workers: usize, first: Stage, second: Option<Stage>) -> Result<()> {
+        assert!(second.is_none() || self.can_chain());
+        let workers = workers.min(first.tasks).min(self.count());
         let queues = &mut self.queues[..workers];
         for (worker, queue) in queues.iter_mut().enumerate() {
-            *queue = Queue { next: worker.into(), claimed: false.into() };
+            let next = [first, second.unwrap_or(first)]
+                .map(|stage| stage.share_of(worker, workers).0.into());
+            *queue = Queue { next, claimed: false.into() };
         }
-        let (queues, failure) = (&*queues, OnceLock::new());
-        let work = |worker: usize| {
+        let (queues, failure, finished) = (&*queues, &OnceLock::new(), &Finished::default());
+        let work = move |worker: usize| {
             if queues.get(worker).is_none_or(|queue| queue.claimed.swap(true, Relaxed)) {
                 return;
             }
             let _mode = FloatMode::enter();
             let outcome = panics::catch(|| {
-                let own_first = || queues[worker..].iter().chain(&queues[..worker]);
-                for queue in own_first() {
-                    while queue.peek() < tasks {
-                        let queue = match stealing {
-                            Stealing::WhenIdle => queue,
-                            Stealing::InOrder => own_first()
-                                .min_by_key(|queue| queue.peek() / workers)
-                                .filter(|behind| behind.peek() < tasks)
-                                .unwrap_or(queue),
-                        };
-                        let task = queue.next.fetch_add(workers, Relaxed);
-                        if task < tasks {
-                            body(worker, task);
-                        }
+                let count = first.drain(0, worker, queues);
+                if let Some(second) = second {
+                    // The tasks that are left have all started, on threads that are running.
+                    finished.0.fetch_add(count, Release);
+                    sync::wait_until(|| {
+                        finished.0.load(Acquire) == first.tasks || failure.get().is_some()
+                    });
+                    if failure.get().is_none() {
+                        second.drain(1, worker, queues);
                     }
                 }
                 Ok(())
@@ -153,7 +199,7 @@ impl Threads {
         }
         // Does it all if there is one worker, or if the host's pool ran nothing.
         work(0);
-        failure.into_inner().map_or(Ok(()), Err)
+        failure.get().cloned().map_or(Ok(()), Err)
     }
 }
 
@@ -163,11 +209,11 @@ mod tests {
     use crate::error::Status;
 
     fn each_task_runs_once(threads: &mut Threads) {
-        for stealing in [Stealing::WhenIdle, Stealing::InOrder] {
+        for sharing in [Sharing::Dealt, Sharing::InOrder, Sharing::Runs] {
             for tasks in [0, 1, 3, 6, 101] {
                 let runs: Vec<AtomicUsize> = (0..tasks).map(|_| 0.into()).collect();
                 let count = |_, task: usize| _ = runs[task].fetch_add(1, Relaxed);
-                threads.share(4, tasks, stealing, &count).unwrap();
+                threads.share(4, Stage { tasks, sharing, body: &count }, None).unwrap();
                 assert!(runs.iter().all(|count| count.load(Relaxed) == 1));
             }
         }
@@ -177,9 +223,8 @@ mod tests {
     fn tasks_in_order_do_not_wait_for_a_worker_that_is_behind() {
         let mut threads = Threads::new(3, Some(Box::new(|_, _| {}))).unwrap();
         let order = std::sync::Mutex::new(Vec::new());
-        threads
-            .share(3, 8, Stealing::InOrder, &|_, task| order.lock().unwrap().push(task))
-            .unwrap();
+        let body = &|_, task| order.lock().unwrap().push(task);
+        threads.share(3, Stage { tasks: 8, sharing: Sharing::InOrder, body }, None).unwrap();
         assert_eq!(order.into_inner().unwrap(), [0, 1, 2, 3, 4, 5, 6, 7]);
     }
 
@@ -200,6 +245,27 @@ mod tests {
             (Status::Internal, "internal error: planted fault")
         );
         each_task_runs_once(&mut threads);
+    }
+
+    #[test]
+    fn a_second_stage_follows_all_of_the_first_and_never_a_panic() {
+        let mut threads = Threads::new(4, None).unwrap();
+        for (tasks, faulty) in [(1, None), (9, None), (9, Some(5)), (64, None)] {
+            let counts = [AtomicUsize::new(0), AtomicUsize::new(0)];
+            let first = &|_, task| {
+                std::thread::yield_now();
+                assert!(Some(task) != faulty, "planted fault");
+                counts[0].fetch_add(1, Relaxed);
+            };
+            let second = &|_, _| {
+                assert_eq!(counts[0].load(Relaxed), tasks);
+                counts[1].fetch_add(1, Relaxed);
+            };
+            let first = Stage { tasks, sharing: Sharing::Runs, body: first };
+            let outcome = threads.share(4, first, Some(Stage { tasks: 7, body: second, ..first }));
+            assert_eq!(outcome.is_ok(), faulty.is_none());
+            assert_eq!(counts[1].load(Relaxed), if faulty.is_none() { 7 } else { 0 });
+        }
     }
 
     #[test]

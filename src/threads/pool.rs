@@ -9,12 +9,16 @@ use crate::error::Result;
 use crate::memory::{try_box, try_vec};
 use crate::os::{self, Thread};
 use crate::panics;
+use crate::simd::prefetch;
 
 /// A borrowed body, and the worker's index.
 type Job = (*const (dyn Fn(usize) + Sync), usize);
 
 /// A failed start costs more than a small call, so the next attempt waits this long.
 const RETRY_AFTER: Duration = Duration::from_millis(100);
+
+/// About the bytes of stack from here up to a call's entry.
+const CALLERS_FRAMES: usize = 8 << 10;
 
 struct Worker {
     /// A leaked box, which the thread borrows until it is joined.
@@ -59,12 +63,17 @@ impl Pool {
         // SAFETY: the lifetime is erased, and every offer is retracted before it ends.
         unsafe {
             let erased: *const (dyn Fn(usize) + Sync + 'static) = mem::transmute(body);
+            // Each offer would else wait for its cache line in turn.
+            workers.iter().for_each(|worker| prefetch::for_writing(worker.mailbox.cast(), 1));
             for (i, worker) in workers.iter().enumerate() {
                 (*worker.mailbox).offer((erased, i + 1));
             }
             body(0);
             workers.iter().for_each(|worker| (*worker.mailbox).retract());
         }
+        // The workers have read the callers' frames, and their hardware has prefetched more. Left
+        // shared, each line would hold up the next code that uses this stack.
+        prefetch::for_writing(ptr::from_ref(&body).cast(), CALLERS_FRAMES);
     }
 
     /// Starts workers until there are `threads` threads, the caller among them. `None` if one fails.

@@ -30,3 +30,13 @@ pub fn spin_wait() -> impl FnMut() -> bool {
         spins % 64 != 0 || since.get_or_insert_with(Instant::now).elapsed() < SPIN
     }
 }
+
+/// Spins, and then yields, until another thread that is running has made it so.
+pub fn wait_until(done: impl Fn() -> bool) {
+    let mut keep_spinning = spin_wait();
+    while !done() {
+        if !keep_spinning() {
+            yield_now();
+        }
+    }
+}
