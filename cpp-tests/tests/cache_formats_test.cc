@@ -178,6 +178,27 @@ TEST_P(CacheFormats, ANanBlockReachesJustTheRowsThatSeeIt) {
   }
 }
 
+// The key is too large for its f16 scale. Half of the rows' sums of codes are negative.
+TEST_P(CacheFormats, AKeyWithAnInfiniteScaleIsNotTakenForAHiddenOne) {
+  if (OnCuda()) GTEST_SKIP() << "the CPU's tiles scale sums of codes";
+  for (const Precision precision : {Precision::kExact, Precision::kInt8}) {
+    Case spec = Case::Shaped(1, 16, 2, 1, 100, 32, Dtype::kF32);
+    spec.precision = precision;
+    const Call call = Build(spec);
+    call.k.Token({0, 1, 40, 0}).Fill([](Index at) { return at.d % 2 == 0 ? 1e9 : -1e9; });
+    for (const int32_t format : kBlockFormats) CheckWith(call, format, format);
+  }
+}
+
+// The logits are finite, but a query times a sum of codes is not.
+TEST_P(CacheFormats, HugeQueriesOverSmallScales) {
+  if (OnCuda()) GTEST_SKIP() << "the CPU's tiles scale sums of codes";
+  const Call call = Build(Case::Shaped(1, 4, 2, 1, 100, 64, Dtype::kF32));
+  call.q.Fill([&](Index at) { return call.q.At(at) * 3e37; });
+  call.k.Fill([&](Index at) { return call.k.At(at) * 1e-2; });
+  for (const int32_t format : kBlockFormats) CheckWith(call, format, format);
+}
+
 TEST_P(CacheFormats, ValuesOutsideTheRangeOfF16) {
   for (const Dtype dtype : {Dtype::kBf16, Dtype::kF32}) {
     for (const int64_t rows : {1, 3, 300}) {

@@ -306,6 +306,17 @@ pub fn keep_the_loop() {
     unsafe { std::arch::asm!("", options(nostack, preserves_flags)) };
 }
 
+/// Stops the compiler from adding this pointer's terms to each offset from it anew.
+#[inline(always)]
+#[allow(clippy::pointers_in_nomem_asm_block, reason = "it reads nothing")]
+pub fn in_a_register<T>(mut pointer: *const T) -> *const T {
+    // SAFETY: no instructions.
+    unsafe {
+        std::arch::asm!("/* {} */", inout(reg) pointer, options(pure, nomem, nostack, preserves_flags))
+    };
+    pointer
+}
+
 /// Each address, `bytes` further on.
 #[inline(always)]
 pub fn advance([a, b, c, d]: [*const u8; 4], bytes: usize) -> [*const u8; 4] {

@@ -31,6 +31,7 @@ pub fn tiles<V: Vector, F: BlockFormat>() -> Tiles<V> {
     }
 }
 
+/// Makes room for [`TOP_BYTE`] and [`HEADROOM`].
 #[inline(always)]
 pub fn scale_queries<V: Vector>(queries: &mut [V]) {
     for query in queries {
@@ -58,6 +59,21 @@ macro_rules! for_row_tiles {
 /// The vectors of sums that each of `ROWS` rows keeps in registers.
 const fn width<V: Vector, const ROWS: usize>() -> usize {
     if 4 * ROWS + 6 <= V::REGISTERS && vectors_per_block::<V>() >= 4 { 4 } else { 2 }
+}
+
+/// Multiplies [`width`] vectors of codes by one factor for each row.
+#[inline(always)]
+fn add_products<V: Vector, const ROWS: usize>(
+    sums: &mut [[V; 4]; ROWS],
+    codes: [V; 4],
+    factor_of: impl Fn(usize) -> f32,
+) {
+    for row in 0..ROWS {
+        let factor = V::splat(factor_of(row));
+        for i in 0..width::<V, ROWS>() {
+            sums[row][i] = codes[i].mul_add(factor, sums[row][i]);
+        }
+    }
 }
 
 /// A vector of a row's scores for a step.
@@ -105,7 +121,12 @@ unsafe fn dots<V: Vector, F: BlockFormat>(job: Dots) {
                 let job = job.of_step::<V>(head, first_key, step.rows);
                 clear_scores::<V>(job);
                 for block in 0..step.blocks {
-                    tile.load_keys::<V, F>(step, block, false);
+                    for column in 0..KEYS / V::LANES {
+                        let words = step.key_column::<V, F>(block, column, false, &mut tile.scales);
+                        for word in 0..WORDS {
+                            tile.set(column, word, words[word]);
+                        }
+                    }
                     for_row_tiles!(job.rows, |row, ROWS| {
                         dot_tile::<V, F, ROWS>(job, step, &tile, block, row)
                     })
@@ -130,31 +151,31 @@ unsafe fn dot_tile<V: Vector, F: BlockFormat, const ROWS: usize>(
         let queries = job.queries.cast::<f32>().add(first_row * size + block * BLOCK_VALUES);
         let width = width::<V, ROWS>();
         for part in 0..KEYS / V::LANES / width {
+            if part > 0 && part * width * V::LANES >= step.rows.count {
+                break;
+            }
             let mut sums = [[V::zero(); 4]; ROWS];
-            for word in 0..WORDS {
-                if first_row + part == 0 && word % 4 == 1 {
-                    step.prefetch::<F>(block, 2 + word / 4);
+            for half in 0..2 {
+                if first_row + part == 0 {
+                    step.prefetch::<F>(block, 2 + half);
                 }
-                for byte in 0..4 {
-                    let mut codes = [V::zero(); 4];
-                    for i in 0..width {
-                        codes[i] = tile.get::<V>(part * width + i, word).top_byte(byte);
-                        codes[i] = codes[i].ints_to_floats();
-                    }
-                    for row in 0..ROWS {
-                        let query = V::splat(*queries.add(row * size + 4 * word + byte));
+                for word in half * WORDS / 2..(half + 1) * WORDS / 2 {
+                    for byte in 0..4 {
+                        let mut codes = [V::zero(); 4];
                         for i in 0..width {
-                            sums[row][i] = codes[i].mul_add(query, sums[row][i]);
+                            let words = tile.column::<V>(part * width + i)[word];
+                            codes[i] = words.top_byte(byte).ints_to_floats();
                         }
+                        add_products(&mut sums, codes, |row| {
+                            *queries.add(row * size + 4 * word + byte)
+                        });
                     }
+                    keep_the_loop();
                 }
-                keep_the_loop();
             }
             for i in 0..width {
                 let column = part * width + i;
-                // An infinite scale becomes NaN, or its key could score -inf and go unnoticed.
-                let scales = tile.scales.vector::<V>(column);
-                let scales = scales.mul_add(V::splat(F::UNIT * HEADROOM), scales * V::zero());
+                let scales = tile.scales.finite_or_nan::<V>(column) * V::splat(F::UNIT * HEADROOM);
                 for row in 0..ROWS {
                     let score = scores::<V>(job, first_row + row, column);
                     *score = sums[row][i].mul_add(scales, *score);
@@ -164,7 +185,7 @@ unsafe fn dot_tile<V: Vector, F: BlockFormat, const ROWS: usize>(
     }
 }
 
-/// P·V gathers the scales of this many blocks before it uses any, so that it need not wait for them.
+/// P·V takes this many blocks through each stage together, so that none waits for the one before.
 pub(super) const BLOCKS_AT_ONCE: usize = 4;
 
 #[inline(always)]
@@ -203,33 +224,32 @@ unsafe fn weighted_tile<V: Vector, F: BlockFormat, const ROWS: usize>(
     first_row: usize,
 ) {
     let (per_block, width) = (vectors_per_block::<V>(), width::<V, ROWS>());
-    let mut scaled = [[MaybeUninit::<V>::uninit(); KEYS / 4]; ROWS];
+    let mut room = MaybeUninit::<[[V; KEYS / 4]; ROWS]>::uninit();
+    let scaled = room.as_mut_ptr().cast::<V>();
     // SAFETY: the promise of `weighted_sums`.
     unsafe {
         for nth in 0..KEYS / V::LANES {
             for row in 0..ROWS {
-                scaled[row][nth].write(weights(job, first_row + row, nth) * scales.vector(nth));
+                let weights = weights(job, first_row + row, nth);
+                *scaled.add(row * KEYS / V::LANES + nth) = weights * scales.vector(nth);
             }
         }
         for part in 0..per_block / width {
             // From both halves of the block, which may share their bytes.
             let column = |i: usize| part * width / 2 + i / 2 + i % 2 * per_block / 2;
             let mut sums = [[V::zero(); 4]; ROWS];
-            for first_key in (0..step.rows.count).step_by(4) {
-                if first_row + part == 0 && first_key % 8 == 0 {
-                    step.prefetch::<F>(block, first_key / 8);
+            for quarter in 0..step.rows.count.div_ceil(8) {
+                if first_row + part == 0 {
+                    step.prefetch::<F>(block, quarter);
                 }
-                for key in first_key..first_key + 4 {
+                let weights = scaled.cast::<f32>().add(8 * quarter);
+                for key in 0..8 {
+                    let from = step.block::<F>(8 * quarter + key, block);
                     let mut codes = [V::zero(); 4];
                     for i in 0..width {
-                        codes[i] = F::decode(step.block::<F>(key, block), column(i), V::splat(1.0));
+                        codes[i] = F::decode(from, column(i), V::splat(1.0));
                     }
-                    for row in 0..ROWS {
-                        let weight = V::splat(*scaled[row].as_ptr().cast::<f32>().add(key));
-                        for i in 0..width {
-                            sums[row][i] = weight.mul_add(codes[i], sums[row][i]);
-                        }
-                    }
+                    add_products(&mut sums, codes, |row| *weights.add(row * KEYS + key));
                 }
             }
             for row in 0..ROWS {

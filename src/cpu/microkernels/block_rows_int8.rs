@@ -8,7 +8,7 @@
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 
 use super::block_rows::{BLOCKS_AT_ONCE, clear_scores, scores, weights};
-use super::block_rows_tile::{KEYS, Scales, Tile, WORDS, steps};
+use super::block_rows_tile::{Column, KEYS, Scales, Step, Tile, WORDS, steps};
 use super::gemv::{Dots, WeightedSums};
 use crate::dtype::{BLOCK_VALUES, DType};
 use crate::simd::blocks::{BlockFormat, vectors_per_block, with_block_format};
@@ -52,14 +52,18 @@ pub fn quantize_queries<V: Vector, S: Dot<V>>(dot: S, format: DType, queries: &m
     dot.run(
         #[inline(always)]
         || {
-            for block in cast_slice_mut::<V, QueryBlock>(queries) {
+            let blocks = cast_slice_mut::<V, QueryBlock>(queries);
+            for block in &mut *blocks {
                 let values: [f32; BLOCK_VALUES] = bytemuck::cast(*block);
                 let scale = rows::symmetric_scale(DType::I8, &values);
                 rows::quantize(DType::I8, &values, scale, cast_slice_mut(&mut block.words));
+                block.scale = scale * unit;
+            }
+            // In one loop with the above, the compiler would extract each code from its vector.
+            for block in blocks {
                 let codes: [i8; BLOCK_VALUES] = bytemuck::cast(block.words);
                 let added = i32::from(bias) * codes.into_iter().map(i32::from).sum::<i32>();
                 block.start = f32::from_bits(start_of_sum::<V, S>(added as u32));
-                block.scale = scale * unit;
             }
         },
     )
@@ -94,7 +98,6 @@ pub unsafe fn weighted_sums<V: Vector, S: Dot<V>>(dot: S, format: DType, job: &W
 
 #[inline(always)]
 unsafe fn dot_steps<V: Vector, F: BlockFormat, S: Dot<V>>(dot: S, job: Dots) {
-    let mut tile = Tile::UNSET;
     // SAFETY: the promise of `dots`.
     unsafe {
         steps::<V, F>(
@@ -104,29 +107,47 @@ unsafe fn dot_steps<V: Vector, F: BlockFormat, S: Dot<V>>(dot: S, job: Dots) {
                 let job = job.of_step::<V>(head, first_key, step.rows);
                 clear_scores::<V>(job);
                 for block in 0..step.blocks {
-                    tile.load_keys::<V, F>(step, block, S::UNSIGNED_B);
-                    step.prefetch::<F>(block, 2);
-                    for first in Columns::<V>::firsts() {
-                        let columns = Columns::<V>::load(&tile, first);
-                        let mut scales = [V::zero(); 2];
-                        for i in 0..Columns::<V>::WIDTH {
-                            scales[i] = tile.scales.vector(first + i);
-                        }
-                        for row in 0..job.rows {
-                            let query =
-                                &*job.queries.cast::<QueryBlock>().add(row * step.blocks + block);
-                            let sums = columns.times(dot, query.start, |word| query.words[word]);
-                            for i in 0..Columns::<V>::WIDTH {
-                                let score = scores::<V>(job, row, first + i);
-                                *score = sums[i].mul_add(scales[i] * V::splat(query.scale), *score);
-                            }
-                            keep_the_loop();
-                        }
+                    for first in Columns::<V>::firsts(step.rows.count) {
+                        add_to_scores::<V, F, S>(dot, job, step, block, first);
                     }
                     step.prefetch::<F>(block, 3);
                 }
             },
         )
+    }
+}
+
+/// One block's share of all rows' scores, for the [`Columns`] from `first` on.
+#[inline(always)]
+unsafe fn add_to_scores<V: Vector, F: BlockFormat, S: Dot<V>>(
+    dot: S,
+    job: Dots,
+    step: Step,
+    block: usize,
+    first: usize,
+) {
+    let (mut stored, mut scales) = (Scales::UNSET, [V::zero(); 2]);
+    // SAFETY: the promise of `dots`.
+    unsafe {
+        let columns = Columns::<V>::from_fn(
+            #[inline(always)]
+            |i| step.key_column::<V, F>(block, first + i, S::UNSIGNED_B, &mut stored),
+        );
+        if first == 0 {
+            step.prefetch::<F>(block, 2);
+        }
+        for i in 0..Columns::<V>::WIDTH {
+            scales[i] = stored.finite_or_nan(first + i);
+        }
+        for row in 0..job.rows {
+            let query = &*job.queries.cast::<QueryBlock>().add(row * step.blocks + block);
+            let sums = columns.times(dot, query.start, |word| query.words[word]);
+            for i in 0..Columns::<V>::WIDTH {
+                let score = scores::<V>(job, row, first + i);
+                *score = sums[i].mul_add(scales[i] * V::splat(query.scale), *score);
+            }
+            keep_the_loop();
+        }
     }
 }
 
@@ -144,7 +165,7 @@ unsafe fn weighted_steps<V: Vector, F: BlockFormat, S: Dot<V>>(dot: S, job: Weig
                 for first in (0..step.blocks).step_by(BLOCKS_AT_ONCE) {
                     let blocks = BLOCKS_AT_ONCE.min(step.blocks - first);
                     for nth in 0..blocks {
-                        tiles[nth].load_values::<V, F>(step, first + nth, S::UNSIGNED_B);
+                        step.load_values::<V, F>(first + nth, S::UNSIGNED_B, &mut tiles[nth]);
                     }
                     for first_row in (0..job.rows).step_by(4) {
                         let weights = StepWeights::load(job, first_row);
@@ -159,14 +180,8 @@ unsafe fn weighted_steps<V: Vector, F: BlockFormat, S: Dot<V>>(dot: S, job: Weig
                             if first_row == 0 {
                                 step.prefetch::<F>(first + nth, 3);
                             }
-                            add_block(
-                                dot,
-                                job,
-                                &tiles[nth],
-                                &quantized[nth],
-                                first + nth,
-                                first_row,
-                            );
+                            let (tile, weights) = (&tiles[nth], &quantized[nth]);
+                            add_to_outputs(dot, job, tile, weights, first + nth, first_row);
                             keep_the_loop();
                         }
                     }
@@ -178,7 +193,7 @@ unsafe fn weighted_steps<V: Vector, F: BlockFormat, S: Dot<V>>(dot: S, job: Weig
 
 /// Adds to one block of the outputs of up to four rows.
 #[inline(always)]
-unsafe fn add_block<V: Vector, S: Dot<V>>(
+unsafe fn add_to_outputs<V: Vector, S: Dot<V>>(
     dot: S,
     job: WeightedSums<V>,
     tile: &Tile,
@@ -190,8 +205,8 @@ unsafe fn add_block<V: Vector, S: Dot<V>>(
     unsafe {
         let vectors = job.values.vectors;
         let outputs = job.outputs.add(first_row * vectors + block * vectors_per_block::<V>());
-        for first in Columns::<V>::firsts() {
-            let columns = Columns::<V>::load(tile, first);
+        for first in Columns::<V>::firsts(BLOCK_VALUES) {
+            let columns = Columns::<V>::from_fn(|i| *tile.column(first + i));
             for row in 0..4.min(job.rows - first_row) {
                 let sums = columns.times(dot, weights.starts[row], |word| weights.words[word][row]);
                 for i in 0..Columns::<V>::WIDTH {
@@ -205,28 +220,22 @@ unsafe fn add_block<V: Vector, S: Dot<V>>(
 }
 
 /// The columns of a tile that half of the registers hold, while one row after another passes them.
-struct Columns<V>([[V; WORDS]; 2]);
+struct Columns<V>([Column<V>; 2]);
 
 impl<V: Vector> Columns<V> {
     const WIDTH: usize = V::REGISTERS / 2 / WORDS;
 
+    /// The first column of each turn that it takes to cover this many of a tile's lanes.
     #[inline(always)]
-    fn firsts() -> impl Iterator<Item = usize> {
-        (0..vectors_per_block::<V>() / Self::WIDTH).map(|nth| nth * Self::WIDTH)
+    fn firsts(lanes: usize) -> impl Iterator<Item = usize> {
+        let turns = (KEYS / V::LANES / Self::WIDTH).min(lanes.div_ceil(V::LANES * Self::WIDTH));
+        (0..turns.max(1)).map(|nth| nth * Self::WIDTH)
     }
 
-    /// # Safety
-    /// The tile has been loaded, and `first` is one of [`Self::firsts`].
     #[inline(always)]
-    unsafe fn load(tile: &Tile, first: usize) -> Self {
-        let mut columns = [[V::zero(); WORDS]; 2];
-        for i in 0..Self::WIDTH {
-            for word in 0..WORDS {
-                // SAFETY: the caller's promise.
-                columns[i][word] = unsafe { tile.get(first + i, word) };
-            }
-        }
-        Self(columns)
+    fn from_fn(mut column: impl FnMut(usize) -> Column<V>) -> Self {
+        let first = column(0);
+        Self([first, if Self::WIDTH > 1 { column(1) } else { first }])
     }
 
     /// Each lane's dot product with a row's words, as a float.

@@ -8,7 +8,7 @@ use super::cache_rows::{self, AHEAD, CacheRows};
 use crate::dtype::BLOCK_VALUES;
 use crate::simd::blocks::{BlockFormat, SCALE_BYTES, vectors_per_block};
 use crate::simd::prefetch::{LINE, Level};
-use crate::simd::{Vector, advance, keep_the_loop};
+use crate::simd::{Vector, advance, in_a_register, keep_the_loop};
 
 /// The keys of a step. A tile is square, so that Q·K and P·V are the same product.
 pub const KEYS: usize = BLOCK_VALUES;
@@ -29,11 +29,11 @@ pub struct Step {
 
 /// What a step prefetches: as many bytes as it reads.
 #[derive(Clone, Copy)]
-enum Lookahead {
-    /// A part of each of [`STREAMS`] runs of memory.
-    Streams { start: *const u8, apart: usize },
-    /// The rows of the next step, where they lie apart.
-    Rows { base: *const u8, offsets: *const usize },
+struct Lookahead {
+    base: *const u8,
+    /// The offsets of the next step's rows, or of a part of each of [`STREAMS`] runs of memory.
+    offsets: *const usize,
+    in_runs: bool,
 }
 
 /// Calls `visit(head, first key, step)` for each step of each head, in address order.
@@ -45,50 +45,49 @@ pub unsafe fn steps<V: Vector, F: BlockFormat>(
     cache: CacheRows,
     mut visit: impl FnMut(usize, usize, Step),
 ) {
+    const RUN: usize = KEYS / STREAMS;
     let CacheRows { heads, head_stride, count, .. } = cache;
     let blocks = cache.vectors / vectors_per_block::<V>();
     let (row_bytes, listed) = (blocks * F::BYTES, count.next_multiple_of(cache_rows::STEP) + AHEAD);
     // SAFETY: the caller's promise.
     let offsets = unsafe { std::slice::from_raw_parts(cache.offsets, listed) };
     let token_bytes = heads * row_bytes;
+    // A wrong guess only wastes some prefetches.
     let is_run = |keys: &[usize]| {
-        keys[keys.len() - 1].wrapping_sub(keys[0]) == (keys.len() - 1) * token_bytes
+        (heads == 1 || head_stride == row_bytes)
+            && keys[keys.len() - 1].wrapping_sub(keys[0]) == (keys.len() - 1) * token_bytes
     };
-    // Where the rows are one run, those that are read next are taken to be one too.
-    let dense = (heads == 1 || head_stride == row_bytes)
-        && count.is_multiple_of(KEYS)
+    // A step of small tokens spans too few pages. So if these keys are one run, as many are
+    // prefetched from where the reading goes on.
+    let whole_block = KEYS * token_bytes < STREAMS * PAGE_BYTES
         && is_run(&offsets[..count])
         && is_run(&offsets[count..]);
-    // The keys whose rows are prefetched together: enough for streams that are a page apart.
-    let distance = if KEYS * token_bytes < STREAMS * PAGE_BYTES { count } else { KEYS };
 
-    let (mut padded, mut run, mut done) = ([0; KEYS], cache.base, 0);
+    let (mut padded, mut runs) = ([0; KEYS], [0; STREAMS]);
     for first in (0..count).step_by(KEYS) {
-        let mut rows = CacheRows {
-            offsets: offsets[first..].as_ptr(),
-            count: KEYS.min(count - first),
-            ..cache
-        };
-        if rows.count < KEYS {
+        let (start, left) = (offsets[first..].as_ptr(), count - first);
+        let mut rows = CacheRows { offsets: start, count: left.min(KEYS), ..cache };
+        if left < KEYS {
             padded.fill(offsets[count - 1]);
-            padded[..rows.count].copy_from_slice(&offsets[first..count]);
+            padded[..left].copy_from_slice(&offsets[first..count]);
             rows.offsets = padded.as_ptr();
         }
-        if dense && (first == 0 || distance == KEYS) {
-            (run, done) = (cache.base.wrapping_add(offsets[first + distance]), 0);
+        let later = &offsets[(first + KEYS).min(listed - KEYS)..][..KEYS];
+        let mut in_runs = true;
+        for (nth, run) in runs.iter_mut().enumerate() {
+            if whole_block {
+                *run = offsets[count].wrapping_add((nth * count + first) / STREAMS * token_bytes);
+            } else {
+                *run = later[nth * RUN];
+                in_runs &= is_run(&later[nth * RUN..][..RUN]);
+            }
         }
-        let later = offsets[(first + KEYS).min(listed - KEYS)..].as_ptr();
+        let offsets = if in_runs { runs.as_ptr() } else { later.as_ptr() };
+        let mut ahead = Lookahead { base: cache.base, offsets, in_runs };
         for head in 0..heads {
-            let ahead = match dense {
-                true => Lookahead::Streams {
-                    start: run.wrapping_add(done),
-                    apart: distance / STREAMS * token_bytes,
-                },
-                false => Lookahead::Rows { base: rows.base, offsets: later },
-            };
             visit(head, first, Step { rows, blocks, ahead });
             rows.base = rows.base.wrapping_add(head_stride);
-            done += KEYS / STREAMS * row_bytes;
+            ahead.base = if in_runs { ahead.base.wrapping_add(RUN * row_bytes) } else { rows.base };
         }
     }
 }
@@ -96,23 +95,22 @@ pub unsafe fn steps<V: Vector, F: BlockFormat>(
 impl Step {
     /// Prefetches a quarter of a tile's worth. A product spreads the four over its time, as a burst
     /// would fill the core's miss buffers and stall it.
+    ///
+    /// # Safety
+    /// The step is being visited, and `quarter` is below 4.
     #[inline(always)]
-    pub fn prefetch<F: BlockFormat>(self, block: usize, quarter: usize) {
+    pub unsafe fn prefetch<F: BlockFormat>(self, block: usize, quarter: usize) {
+        let Lookahead { base, offsets, in_runs } = self.ahead;
         let (keys, last) = (KEYS / STREAMS, self.blocks * F::BYTES - 1);
-        match self.ahead {
-            Lookahead::Streams { start, apart } => Level::L1.lines(
-                start.wrapping_add(quarter * apart + block * keys * F::BYTES),
-                keys * F::BYTES,
-            ),
+        // SAFETY: `steps` listed an offset for each quarter, or for each key.
+        let at = |nth: usize| base.wrapping_add(unsafe { *offsets.add(nth) });
+        if in_runs {
+            Level::L1.lines(at(quarter).wrapping_add(block * keys * F::BYTES), keys * F::BYTES);
+        } else if block * LINE < last + LINE {
             // Line `block` of each row, if it has one: a block is shorter than a line.
-            Lookahead::Rows { base, offsets } if block * LINE < last + LINE => {
-                let base = base.wrapping_add(last.min(block * LINE));
-                for key in quarter * keys..(quarter + 1) * keys {
-                    // SAFETY: `steps` took `KEYS` offsets from within the list.
-                    Level::L1.lines(base.wrapping_add(unsafe { *offsets.add(key) }), 1);
-                }
+            for key in quarter * keys..(quarter + 1) * keys {
+                Level::L1.lines(at(key).wrapping_add(last.min(block * LINE)), 1);
             }
-            Lookahead::Rows { .. } => {}
         }
     }
 
@@ -133,15 +131,17 @@ pub struct Scales([MaybeUninit<u16>; KEYS]);
 impl Scales {
     pub const UNSET: Self = Self([MaybeUninit::uninit(); KEYS]);
 
-    /// Zeros past the last key, whose own scale may be infinite.
+    /// Sets them all, with zeros past the last key, whose own scale may be infinite.
     ///
     /// # Safety
     /// The step is readable, and has such a block.
     #[inline(always)]
     pub unsafe fn load<F: BlockFormat>(&mut self, step: Step, block: usize) {
+        let base = in_a_register(step.rows.base.wrapping_add(block * F::BYTES));
+        let step = Step { rows: CacheRows { base, ..step.rows }, ..step };
         for key in 0..KEYS {
             // SAFETY: the caller's promise.
-            unsafe { self.take::<F>(step, key, block) };
+            unsafe { self.take::<F>(step, key, 0) };
         }
         if step.rows.count < KEYS {
             self.0[step.rows.count..].fill(MaybeUninit::new(0));
@@ -168,10 +168,25 @@ impl Scales {
         // SAFETY: the caller's promise.
         unsafe { V::load_f16(self.0.as_ptr().add(nth * V::LANES).cast()) }
     }
+
+    /// [`Self::vector`] for Q·K. An infinite scale becomes NaN, or its key could score -inf and go
+    /// unnoticed.
+    ///
+    /// # Safety
+    /// As for that function.
+    #[inline(always)]
+    pub unsafe fn finite_or_nan<V: Vector>(&self, nth: usize) -> V {
+        // SAFETY: the caller's promise.
+        let scales: V = unsafe { self.vector(nth) };
+        scales.mul_add(V::zero(), scales)
+    }
 }
 
-/// One block of a step's keys, with a byte for each code, in columns of [`WORDS`] vectors. The sum
-/// of a product runs down a lane, so none goes across lanes.
+/// A vector's worth of lanes of a tile, with a byte for each code. The sum of a product runs down
+/// a lane, so none goes across lanes.
+pub type Column<V> = [V; WORDS];
+
+/// One block of a step's keys: [`KEYS`] lanes, in columns.
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
 pub struct Tile {
@@ -184,82 +199,88 @@ impl Tile {
         Self { words: [MaybeUninit::uninit(); KEYS * WORDS], scales: Scales::UNSET };
 
     /// # Safety
-    /// The tile has been loaded, and has such a column and word.
+    /// The tile has such a column, and it has been set.
     #[inline(always)]
-    pub unsafe fn get<V: Vector>(&self, column: usize, word: usize) -> V {
+    pub unsafe fn column<V: Vector>(&self, column: usize) -> &Column<V> {
         // SAFETY: the caller's promise.
-        unsafe { *self.words.as_ptr().cast::<V>().add(column * WORDS + word) }
+        unsafe { &*self.words.as_ptr().cast::<Column<V>>().add(column) }
     }
 
+    /// # Safety
+    /// The tile has such a column and word.
     #[inline(always)]
-    unsafe fn set<V: Vector>(&mut self, column: usize, word: usize, codes: V) {
-        // SAFETY: the promise of the loads.
+    pub unsafe fn set<V: Vector>(&mut self, column: usize, word: usize, codes: V) {
+        // SAFETY: the caller's promise.
         unsafe { *self.words.as_mut_ptr().cast::<V>().add(column * WORDS + word) = codes }
     }
+}
 
-    /// Gives each lane a key, and each word four of its channels. It prefetches quarters 0 and 1.
+impl Step {
+    /// A column of a tile for Q·K: a lane has a key, and a word four of its channels. It sets those
+    /// keys' scales. A tile's columns prefetch quarters 0 and 1.
     ///
     /// # Safety
-    /// The step is readable, and has such a block.
+    /// The step is readable, and has such a block and column.
     #[inline(always)]
-    pub unsafe fn load_keys<V: Vector, F: BlockFormat>(
-        &mut self,
-        step: Step,
+    pub unsafe fn key_column<V: Vector, F: BlockFormat>(
+        self,
         block: usize,
+        column: usize,
         unsigned: bool,
-    ) {
-        let columns = KEYS / V::LANES;
-        // SAFETY: the caller's promise.
-        unsafe {
-            for column in 0..columns {
-                if column % (columns / 2) == 0 {
-                    step.prefetch::<F>(block, column / (columns / 2));
+        scales: &mut Scales,
+    ) -> Column<V> {
+        let per_quarter = KEYS / V::LANES / 2;
+        if column.is_multiple_of(per_quarter) {
+            // SAFETY: the caller's promise.
+            unsafe { self.prefetch::<F>(block, column / per_quarter) };
+        }
+        let (mut stored, mut words) = ([[V::zero(); 4]; 2], [V::zero(); WORDS]);
+        for i in 0..4 {
+            let mut codes = [std::ptr::null(); 4];
+            // SAFETY: the caller's promise.
+            unsafe {
+                for quad in 0..V::LANES / 4 {
+                    codes[quad] = scales.take::<F>(self, column * V::LANES + 4 * quad + i, block);
                 }
-                let mut stored = [[V::zero(); 4]; 2];
-                for i in 0..4 {
-                    let mut codes = [std::ptr::null(); 4];
-                    for quad in 0..V::LANES / 4 {
-                        let key = column * V::LANES + 4 * quad + i;
-                        codes[quad] = self.scales.take::<F>(step, key, block);
-                    }
-                    match F::QUADS {
-                        1 => stored[0][i] = V::load_quads(codes),
-                        _ => [stored[0][i], stored[1][i]] = V::load_two_quads(codes),
-                    }
+                match F::QUADS {
+                    1 => stored[0][i] = V::load_quads(codes),
+                    _ => [stored[0][i], stored[1][i]] = V::load_two_quads(codes),
                 }
-                for half in 0..2 {
-                    // A quad holds one half of a block's values, or both.
-                    let words = V::transpose_quads(stored[half % F::QUADS]);
-                    for word in 0..4 {
-                        self.set(column, 4 * half + word, F::codes(words[word], half, unsigned));
-                    }
-                }
-                // Otherwise each key gets a running pointer, and there are too few registers.
-                keep_the_loop();
             }
         }
+        for half in 0..2 {
+            // A quad holds one half of a block's values, or both.
+            let stored = V::transpose_quads(stored[half % F::QUADS]);
+            for word in 0..4 {
+                words[4 * half + word] = F::codes(stored[word], half, unsigned);
+            }
+        }
+        // Otherwise each key gets a running pointer, and there are too few registers.
+        keep_the_loop();
+        words
     }
 
-    /// Gives each lane a channel, and each word four of its keys. It prefetches quarters 0 and 1.
+    /// Fills a tile for P·V: a lane has a channel, and a word four of its keys. It
+    /// prefetches quarters 0 and 1.
     ///
     /// # Safety
     /// The step is readable, and has such a block.
     #[inline(always)]
     pub unsafe fn load_values<V: Vector, F: BlockFormat>(
-        &mut self,
-        step: Step,
+        self,
         block: usize,
         unsigned: bool,
+        tile: &mut Tile,
     ) {
         let stored_columns = 16 * F::QUADS / V::LANES;
         // SAFETY: the caller's promise.
         unsafe {
             for quarter in 0..2 {
-                step.prefetch::<F>(block, quarter);
+                self.prefetch::<F>(block, quarter);
                 for i in 0..WORDS / 2 {
                     let (word, mut codes) = (quarter * WORDS / 2 + i, [std::ptr::null(); 4]);
                     for key in 0..4 {
-                        codes[key] = self.scales.take::<F>(step, 4 * word + key, block);
+                        codes[key] = tile.scales.take::<F>(self, 4 * word + key, block);
                     }
                     for first in (0..stored_columns).step_by(2) {
                         let codes = advance(codes, first * V::LANES);
@@ -271,7 +292,7 @@ impl Tile {
                             // A byte holds a value of one half of the block, or of both.
                             for half in 0..2 / F::QUADS {
                                 let column = half * stored_columns + first + nth;
-                                self.set(column, word, F::codes(stored[nth], half, unsigned));
+                                tile.set(column, word, F::codes(stored[nth], half, unsigned));
                             }
                         }
                     }

@@ -7,8 +7,8 @@ use crate::simd::stored::Stored;
 /// The most keys that one head takes before the next head has its turn. In a [B,S,H,D] cache each
 /// is a stream for the hardware prefetcher, which follows only so many.
 pub const STEP: usize = 16;
-/// The tiles prefetch a step ahead.
-pub const AHEAD: usize = STEP;
+/// The tiles prefetch a step ahead, and those of the block formats take two steps at once.
+pub const AHEAD: usize = 2 * STEP;
 
 /// The same rows of some heads of a cache, each a whole number of vectors long.
 #[derive(Clone, Copy)]
@@ -128,7 +128,7 @@ impl CacheRows {
         while first < self.count {
             let (offsets, count) =
                 (self.offsets.wrapping_add(first), self.step.min(self.count - first));
-            let later = offsets.wrapping_add(self.step.min(AHEAD));
+            let later = offsets.wrapping_add(self.step.min(STEP));
             let contiguous = if side_by_side { start_if_even(later, all_heads) } else { None };
             for head in 0..self.heads {
                 let base = self.base.wrapping_add(head * self.head_stride);
