@@ -37,10 +37,17 @@ pub fn coverage(sequence: &Sequence, head: usize, tokens: Range<usize>, keys: &K
     if keys.len() > 16 * count {
         return Coverage::Partial;
     }
-    let mut tile = None;
+    let (mut tile, mut last_bytes) = (None, None);
     for token in distinct(mask, 2, tokens) {
         for q_head in distinct(mask, 1, sequence.q_heads(head)) {
-            let row = row_coverage(mask, sequence.at(q_head, token), keys.clone());
+            let at @ [batch, _, token] = sequence.at(q_head, token);
+            // Most rows repeat the one before, which is quicker to see than what they hold.
+            let bytes = (mask.strides[3] == 1 && !keys.is_empty())
+                .then(|| mask.run([batch, q_head, token, keys.start], keys.len()));
+            if bytes.is_some() && std::mem::replace(&mut last_bytes, bytes) == bytes {
+                continue;
+            }
+            let row = row_coverage(mask, at, keys.clone());
             if row == Coverage::Partial || *tile.get_or_insert(row) != row {
                 return Coverage::Partial;
             }

@@ -33,6 +33,7 @@ impl<'a> CellOutput<'a> {
     }
 
     /// Takes a run of dS·K for each row, which lacks the scale.
+    #[inline(never)]
     pub fn write_queries(&mut self, rows: Range<usize>, sums: &Runs) {
         let Self { problem, cell, vectors } = *self;
         assert!(cell.rows.start <= rows.start && rows.end <= cell.rows.end);
@@ -44,6 +45,7 @@ impl<'a> CellOutput<'a> {
     }
 
     /// Takes `per_key` floats for each of the cell's keys: dK, and from `first_value` on dV.
+    #[inline(never)]
     pub fn write_keys(&mut self, sums: &[f32], per_key: usize, first_value: usize) {
         let Self { problem, cell, vectors } = *self;
         for (key, sums) in cell.keys.clone().zip(sums.chunks(per_key)) {

@@ -62,8 +62,10 @@ pub struct Planes<'a> {
 /// Planes from a group and a step on.
 #[derive(Clone, Copy)]
 pub struct Side<'a> {
-    planes: &'a Planes<'a>,
-    first_tile: usize,
+    lines: &'a [Line],
+    lines_per_group: usize,
+    split: Split,
+    used: usize,
 }
 
 impl<'a> Planes<'a> {
@@ -78,10 +80,15 @@ impl<'a> Planes<'a> {
         Self { tiles: arena.take(groups * tiles_per_group), tiles_per_group, split, lanes, used: 0 }
     }
 
-    pub fn at(&self, [group, step]: [usize; 2]) -> Side<'_> {
+    pub fn at(&self, place: [usize; 2]) -> Side<'_> {
+        let Self { tiles_per_group, split, used, .. } = *self;
+        let lines = self.tiles[self.first_tile(place)..].as_flattened();
+        Side { lines, lines_per_group: tiles_per_group * SIDE, split, used }
+    }
+
+    fn first_tile(&self, [group, step]: [usize; 2]) -> usize {
         assert!(step.is_multiple_of(DEPTH));
-        let first_tile = group * self.tiles_per_group + step / DEPTH * self.split.planes();
-        Side { planes: self, first_tile }
+        group * self.tiles_per_group + step / DEPTH * self.split.planes()
     }
 
     /// Fills so many groups and steps from a place on, and pads the steps with zeros. From the very
@@ -90,7 +97,7 @@ impl<'a> Planes<'a> {
     pub fn fill(&mut self, tiles: &Tiles, place: [usize; 2], size: [usize; 2], from: Source) {
         let (Source { floats, strides: [line, vector], lanes, finite }, [groups, depth]) =
             (from, size);
-        let (first_tile, count) = (self.at(place).first_tile, self.split.planes());
+        let (first_tile, count) = (self.first_tile(place), self.split.planes());
         if first_tile == 0 {
             self.used = 1;
         }
@@ -139,11 +146,16 @@ impl<'a> Planes<'a> {
     }
 }
 
-impl Side<'_> {
-    /// The first tile, once so many groups are known to have `steps` tiles of each plane.
-    fn checked(&self, groups: usize, steps: usize) -> *const Square {
-        let Planes { ref tiles, split, tiles_per_group, .. } = *self.planes;
-        tiles[self.first_tile..][..(groups - 1) * tiles_per_group + steps * split.planes()].as_ptr()
+impl<'a> Side<'a> {
+    /// Micropanels in which each [`DEPTH`] steps have been replaced by their two rounded planes.
+    pub fn in_place(Micropanels { vectors, stride }: Micropanels<&'a [f32]>) -> Self {
+        Self { lines: cast_slice(vectors), lines_per_group: stride, split: Split::Rounded, used: 2 }
+    }
+
+    /// The first line, once so many groups are known to have `steps` tiles of each plane.
+    fn checked(&self, groups: usize, steps: usize) -> *const Line {
+        let len = (groups - 1) * self.lines_per_group + steps * self.split.planes() * SIDE;
+        self.lines[..len].as_ptr()
     }
 }
 
@@ -157,12 +169,12 @@ pub fn multiply(
     c: Micropanels<&mut [f32]>,
     prefetches: &[PrefetchRange],
 ) {
-    let (groups, steps, planes) = (rows / SIDE, depth.div_ceil(DEPTH), a.planes.split.planes());
-    assert!(rows.is_multiple_of(2 * SIDE) && a.planes.split == b.planes.split);
+    let (groups, steps, planes) = (rows / SIDE, depth.div_ceil(DEPTH), a.split.planes());
+    assert!(rows.is_multiple_of(2 * SIDE) && a.split == b.split);
     assert!(((micropanels - 1) * c.stride + rows) * SIDE <= c.vectors.len());
     let starts = [a.checked(groups, steps), b.checked(micropanels, steps)];
-    let strides = [a.planes.tiles_per_group, b.planes.tiles_per_group];
-    let (used, totals) = ([a.planes.used, b.planes.used], cast_slice_mut::<f32, Line>(c.vectors));
+    let strides = [a.lines_per_group, b.lines_per_group];
+    let (used, totals) = ([a.used, b.used], cast_slice_mut::<f32, Line>(c.vectors));
     let mut prefetcher = Prefetcher::new(prefetches, micropanels.div_ceil(2) * groups / 2 * steps);
     let mut waiting = Waiting { sums: Zeroable::zeroed(), places: [None; 2] };
     tiles.run(
@@ -178,8 +190,10 @@ pub fn multiply(
                     tiles.zero::<3>();
                     for step in 0..steps.max(2) {
                         if step < steps {
-                            let a = starts[0].wrapping_add(group * strides[0] + step * planes);
-                            let b = starts[1].wrapping_add(micropanel * strides[1] + step * planes);
+                            let a =
+                                starts[0].wrapping_add(group * strides[0] + step * planes * SIDE);
+                            let b = starts[1]
+                                .wrapping_add(micropanel * strides[1] + step * planes * SIDE);
                             // SAFETY: both sides were checked above.
                             unsafe { add_terms(tiles, [a, b], strides, both, used, planes) };
                             prefetcher.step();
@@ -236,7 +250,7 @@ impl Waiting {
 #[inline(always)]
 unsafe fn add_terms(
     tiles: &Tiles,
-    [a, b]: [*const Square; 2],
+    [a, b]: [*const Line; 2],
     [a_stride, b_stride]: [usize; 2],
     both: bool,
     [a_used, b_used]: [usize; 2],
@@ -246,23 +260,23 @@ unsafe fn add_terms(
     // first is the first to be done with.
     macro_rules! term {
         (a = $plane:expr) => {{
-            tiles.stream::<4>(a.add($plane).cast());
+            tiles.stream::<4>(a.add($plane * SIDE).cast());
             tiles.dot::<false, 0, 4, 6>();
             if both {
                 tiles.dot::<false, 2, 4, 7>();
             }
-            tiles.stream::<5>(a.add(a_stride + $plane).cast());
+            tiles.stream::<5>(a.add(a_stride + $plane * SIDE).cast());
             tiles.dot::<false, 1, 5, 6>();
             if both {
                 tiles.dot::<false, 3, 5, 7>();
             }
         }};
         (b = $plane:expr) => {{
-            tiles.load::<6>(b.add($plane).cast(), ROW_BYTES);
+            tiles.load::<6>(b.add($plane * SIDE).cast(), ROW_BYTES);
             tiles.dot::<false, 0, 4, 6>();
             tiles.dot::<false, 1, 5, 6>();
             if both {
-                tiles.load::<7>(b.add(b_stride + $plane).cast(), ROW_BYTES);
+                tiles.load::<7>(b.add(b_stride + $plane * SIDE).cast(), ROW_BYTES);
                 tiles.dot::<false, 2, 4, 7>();
                 tiles.dot::<false, 3, 5, 7>();
             }

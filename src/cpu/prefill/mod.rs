@@ -102,6 +102,8 @@ pub struct Prefill<'a, V: Vector> {
     /// The most rows in a task.
     task_rows: usize,
     carry_interval: usize,
+    /// Where P·V is split, it takes two rounded planes.
+    rounds_values: bool,
     /// [`FOLDED_SCALE`] applies.
     folds: bool,
     /// What the exponential multiplies scores by: 1, unless it does.
@@ -120,6 +122,17 @@ pub fn fills_tiles(problem: &AttentionProblem) -> bool {
 /// They must agree, so that their logits round alike.
 pub fn is_worth_splitting(rows: usize, keys: usize) -> bool {
     keys >= MIN_SPLIT_KEYS && rows >= MIN_SPLIT_ROWS
+}
+
+/// Otherwise a split P·V may err by 4e-6, which is within f32's bound and nothing beside the rounding of a
+/// narrower V. A backward pass, which takes the log-sum-exp, would multiply that error in an f32
+/// output by the keys' common offset.
+fn needs_exact_values(problem: &AttentionProblem) -> bool {
+    match problem.v.values.dtype {
+        DType::F32 => true,
+        DType::F16 | DType::Bf16 => problem.out.dtype == DType::F32 && problem.lse.is_some(),
+        _ => false,
+    }
 }
 
 /// Room for a few rows on their way through a transpose or a quantisation.
@@ -208,6 +221,7 @@ impl<'a, V: Vector> Prefill<'a, V> {
             key_multiple,
             task_rows: task_rows.next_multiple_of(Self::PANEL_ROWS),
             carry_interval: carry_interval(problem.out.dtype, TILES_PER_CARRY),
+            rounds_values: !needs_exact_values(problem),
             folds,
             folded_scale: if folds { inexact_scale } else { 1.0 },
             interleave_streams: target.tuning.interleave_streams,
@@ -231,6 +245,12 @@ impl<'a, V: Vector> Prefill<'a, V> {
     /// The kernel as a sequence of so many rows and keys gets it.
     pub fn for_size(&self, rows: usize, keys: usize) -> Self {
         if is_worth_splitting(rows, keys) { *self } else { self.unsplit() }
+    }
+
+    /// Whether the softmax leaves its weights as planes. Dropout needs them in f32.
+    #[inline(always)]
+    fn splits_weights(&self) -> bool {
+        self.pv.splits() && self.rounds_values && self.problem.dropout.is_none()
     }
 
     pub fn name(&self) -> &'static CStr {

@@ -79,16 +79,17 @@ impl<'a> PrefetchQueue<'a> {
         if mask.strides[3] != 1 || mask.strides[2] == 0 {
             return;
         }
-        let mut last = 0;
-        for (_, [batch, head, token]) in task.sequence.rows_at(task.heads.start, task.rows.clone())
+        // Where the heads share it, one of them stands for all.
+        let (sequence, rows) = match mask.strides[1] {
+            0 => (task.sequence.of_member(0), task.sequence.tokens_of(&task.rows)),
+            _ => (task.sequence, task.rows.clone()),
+        };
+        let rows = sequence.rows_at(task.heads.start, rows);
+        for (range, (_, [batch, head, token])) in self.list[self.waiting.end..].iter_mut().zip(rows)
         {
             let start = mask.at([batch, head, token, keys.start]).addr();
-            if std::mem::replace(&mut last, start) != start
-                && let Some(range) = self.list.get_mut(self.waiting.end)
-            {
-                *range = [start, start + keys.len() * mask.dtype.size()];
-                self.waiting.end += 1;
-            }
+            *range = [start, start + keys.len() * mask.dtype.size()];
+            self.waiting.end += 1;
         }
     }
 

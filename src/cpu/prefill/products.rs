@@ -11,10 +11,8 @@ use super::rows::Rows;
 use super::{BLOCK, Prefill, SCORE_STRIDE};
 use crate::arena::Arena;
 #[cfg(target_arch = "x86_64")]
-use crate::cpu::microkernels::amx_split::{self, Lanes, Planes, Source};
+use crate::cpu::microkernels::amx_split::{self, Lanes, Planes, Side, Source};
 use crate::cpu::microkernels::matmul::{Micropanels, Session, Shape};
-use crate::dtype::DType;
-use crate::problem::AttentionProblem;
 #[cfg(target_arch = "x86_64")]
 use crate::simd::planes::Split;
 use crate::simd::prefetch::PrefetchRange;
@@ -30,17 +28,6 @@ pub struct Products<'a, V> {
     vectors: PhantomData<&'a V>,
 }
 
-/// Otherwise P·V may err by 4e-6, which is within f32's bound and nothing beside the rounding of a
-/// narrower V. A backward pass, which takes the log-sum-exp, would multiply that error in an f32
-/// output by the keys' common offset.
-fn needs_exact_values(problem: &AttentionProblem) -> bool {
-    match problem.v.values.dtype {
-        DType::F32 => true,
-        DType::F16 | DType::Bf16 => problem.out.dtype == DType::F32 && problem.lse.is_some(),
-        _ => false,
-    }
-}
-
 impl<'a, V: Vector> Products<'a, V> {
     pub fn new(prefill: &Prefill<V>, rows: usize, arena: &mut Arena<'a>) -> Self {
         #[cfg(target_arch = "x86_64")]
@@ -50,7 +37,7 @@ impl<'a, V: Vector> Products<'a, V> {
                 [(Lanes::Steps, rows), (Lanes::Group, columns)]
                     .map(|(lanes, count)| Planes::new(split, lanes, [groups(count), depth], arena))
             };
-            let of_values = if needs_exact_values(problem) { Split::Exact } else { Split::Rounded };
+            let of_values = if prefill.rounds_values { Split::Rounded } else { Split::Exact };
             let weights = [prefill.value_rows, Prefill::<V>::PANEL_ROWS];
             [
                 prefill.qk.splits().then(|| new(Split::Exact, [BLOCK, rows], problem.head_size)),
@@ -133,9 +120,14 @@ impl<'a, V: Vector> Products<'a, V> {
                 let from = block.values_from(prefill, version, 0).into();
                 values.fill(session.tiles(), [0, 0], [rows / V::LANES, block.len], from);
             }
-            let from = Source::new(floats(weights), [1, stride], Lanes::Group);
-            planes.fill(session.tiles(), [0, 0], [micropanels, depth], from);
-            let sides = [values.at([0, first]), planes.at([0, 0])];
+            let weights = if prefill.splits_weights() && version != Values::Codes {
+                Side::in_place(Micropanels { vectors: floats(weights), stride })
+            } else {
+                let from = Source::new(floats(weights), [1, stride], Lanes::Group);
+                planes.fill(session.tiles(), [0, 0], [micropanels, depth], from);
+                planes.at([0, 0])
+            };
+            let sides = [values.at([0, first]), weights];
             let to = Micropanels { vectors: floats_mut(outputs.vectors), stride: outputs.stride };
             return amx_split::multiply(session.tiles(), shape, sides, to, prefetches);
         }

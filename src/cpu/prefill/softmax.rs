@@ -41,8 +41,8 @@ pub fn step<V: Vector>(
 
         // A constant 1 takes the multiplication out of the usual loop.
         let sum = match unit {
-            1.0 => exponentiate(prefill.pv.format, scores, state.row_max, to_log2, 1.0),
-            _ => exponentiate(prefill.pv.format, scores, state.row_max, to_log2, unit.recip()),
+            1.0 => exponentiate(prefill, scores, state.row_max, to_log2, 1.0),
+            _ => exponentiate(prefill, scores, state.row_max, to_log2, unit.recip()),
         };
         state.sum = state.sum + sum;
     })
@@ -51,20 +51,35 @@ pub fn step<V: Vector>(
 /// Replaces the scores by their weights times `factor`, and returns the weights' sum.
 #[inline(always)]
 fn exponentiate<V: Vector>(
-    format: Format,
+    prefill: &Prefill<V>,
     scores: &mut [V],
     row_max: V,
     to_log2: V,
     factor: f32,
 ) -> V {
     let (factor, mut sums) = (V::splat(factor), [V::zero(); 2]);
-    if format == Format::Bf16 {
+    if prefill.pv.format == Format::Bf16 {
         for pair in 0..scores.len() / 2 {
             let even = math::exp2_for_bf16((scores[2 * pair] - row_max) * to_log2);
             let odd = math::exp2_for_bf16((scores[2 * pair + 1] - row_max) * to_log2);
             sums = [sums[0] + even, sums[1] + odd];
             // Packing may lose a NaN, but the sum keeps it.
             scores[pair] = (even * factor).pack_bf16(odd * factor);
+        }
+    } else if prefill.splits_weights() {
+        // As `amx_split` pairs the keys, and in the room that their scores had.
+        for tiles in scores.chunks_exact_mut(2 * V::LANES) {
+            let (first, second) = tiles.split_at_mut(V::LANES);
+            for (first, second) in first.iter_mut().zip(second) {
+                let low = math::exp2((*first - row_max) * to_log2);
+                let high = math::exp2((*second - row_max) * to_log2);
+                sums = [sums[0] + low, sums[1] + high];
+                let (low, high) = (low * factor, high * factor);
+                let words = low.pack_bf16(high);
+                let low = low - words.map_bits(|word| word << 16);
+                let high = high - words.map_bits(|word| word & 0xffff_0000);
+                (*first, *second) = (words, low.pack_bf16(high));
+            }
         }
     } else {
         for pair in scores.as_chunks_mut::<2>().0 {
