@@ -11,6 +11,10 @@ use crate::error::Result;
 use crate::host::Host;
 use crate::problem::BackwardProblem;
 
+/// Short heads go to a thread in runs of about this many pairs of a row and a key. Threads that took
+/// neighbours would prefetch each other's gradients.
+const PAIRS_PER_TASK: usize = 1 << 14;
+
 pub struct Driver<'a> {
     backward: Backward<'a>,
     chains: Chains<'a>,
@@ -69,13 +73,20 @@ impl<'a> Driver<'a> {
         }
         let whole = chains.sort(self.workers, order);
         let (whole, cut) = order.split_at(whole);
-        threads.for_each(self.slots, whole.len(), &|worker, index| {
+        let pairs = self.rows.saturating_mul(self.keys).max(1);
+        let per_task = (PAIRS_PER_TASK / pairs).min(whole.len() / (4 * self.slots)).max(1);
+        threads.for_each(self.slots, whole.len().div_ceil(per_task), &|worker, task| {
             let cell =
                 |index, link| Some(chains.cell([*whole.get(index)?, link], Grid::WHOLE, 0, 0));
-            let next = cell(index + self.slots, 0);
-            for cell in (0..chains.links()).filter_map(|link| cell(index, link)) {
-                // SAFETY: the chain is this task's alone, and the slot is its worker's.
-                unsafe { self.run_cell((&cell, next.as_ref()), worker, worker, &buffers) };
+            let own = task * per_task..(task + 1) * per_task;
+            for index in own.clone() {
+                let next =
+                    if index + 1 < own.end { index + 1 } else { (task + self.slots) * per_task };
+                let next = cell(next, 0);
+                for cell in (0..chains.links()).filter_map(|link| cell(index, link)) {
+                    // SAFETY: the chain is this task's alone, and the slot is its worker's.
+                    unsafe { self.run_cell((&cell, next.as_ref()), worker, worker, &buffers) };
+                }
             }
         })?;
         for cut in cut.chunks(self.slots) {
@@ -132,7 +143,8 @@ impl<'a> Driver<'a> {
         let row = |row: usize| row.div_ceil(backward.lanes) * backward.sums_per_micropanel();
         let key = |key| (slot * self.keys + key - sequence.keys().start) * backward.sums_per_key();
         let sinks = sequence.index * problem.forward.q_heads + cell.head * sequence.group;
-        let sinks = sinks..sinks + if cell.starts_rows { sequence.group } else { 0 };
+        let has_sinks = cell.starts_rows && problem.grad_sinks.is_some();
+        let sinks = sinks..sinks + if has_sinks { sequence.group } else { 0 };
         // SAFETY: the caller's promise.
         unsafe {
             let sums = Sums {

@@ -101,7 +101,7 @@ struct Sums<'a> {
     grad_q: &'a mut [f32],
     /// For each key: dK, and then dV.
     grad_kv: &'a mut [f32],
-    /// For each query head of the group. Empty unless the cell starts its rows.
+    /// For each query head of the group. Empty unless they are wanted and the cell starts its rows.
     grad_sinks: &'a mut [f64],
 }
 

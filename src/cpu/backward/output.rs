@@ -48,12 +48,13 @@ impl<'a> CellOutput<'a> {
     #[inline(never)]
     pub fn write_keys(&mut self, sums: &[f32], per_key: usize, first_value: usize) {
         let Self { problem, cell, vectors } = *self;
-        for (key, sums) in cell.keys.clone().zip(sums.chunks(per_key)) {
-            let (batch, slot) = problem.forward.batch.locate(cell.sequence.index, key);
-            for (view, sums) in [(&problem.grad_k, sums), (&problem.grad_v, &sums[first_value..])] {
+        // Without pages, a sequence's keys are in neighbouring slots.
+        let (batch, first) = problem.forward.batch.locate(cell.sequence.index, cell.keys.start);
+        for (view, start) in [(&problem.grad_k, 0), (&problem.grad_v, first_value)] {
+            for (slot, sums) in (first..first + cell.keys.len()).zip(sums.chunks(per_key)) {
                 // SAFETY: the key is the cell's.
-                let to = unsafe { view.row_mut([batch, cell.head, slot]) };
-                vectors.store(view.dtype, sums, 1.0, to);
+                let to = unsafe { view.run_mut([batch, cell.head, slot, 0], view.shape[3]) };
+                vectors.store(view.dtype, &sums[start..], 1.0, to);
             }
         }
     }
