@@ -15,8 +15,8 @@ pub const KEYS: usize = BLOCK_VALUES;
 /// The words of four codes that each lane of a tile has.
 pub const WORDS: usize = KEYS / 4;
 
-/// An Intel core reads main memory a third faster from four pages at once than from one.
-const STREAMS: usize = 4;
+/// The keys whose share of a tile one call prefetches.
+const QUARTER: usize = KEYS / 4;
 const PAGE_BYTES: usize = 4 << 10;
 
 /// Up to [`KEYS`] rows of one head. All of `KEYS` are readable: the last one is repeated.
@@ -29,11 +29,20 @@ pub struct Step {
 
 /// What a step prefetches: as many bytes as it reads.
 #[derive(Clone, Copy)]
-struct Lookahead {
-    base: *const u8,
-    /// The offsets of the next step's rows, or of a part of each of [`STREAMS`] runs of memory.
-    offsets: *const usize,
-    in_runs: bool,
+enum Lookahead {
+    /// `tiles` have had their pieces before this step's.
+    Streams { streams: *const Streams, tiles: usize },
+    /// The offsets of the next step's rows, where they lie apart.
+    Rows(*const usize),
+}
+
+/// Runs of memory that are prefetched side by side: an Intel core reads four pages a third faster
+/// than one. Even tiles take a piece of each of the first four, and odd tiles of the others.
+#[derive(Clone, Copy)]
+struct Streams {
+    starts: [[*const u8; 4]; 2],
+    /// From one piece of a run to the next.
+    advance: usize,
 }
 
 /// Calls `visit(head, first key, step)` for each step of each head, in address order.
@@ -45,25 +54,32 @@ pub unsafe fn steps<V: Vector, F: BlockFormat>(
     cache: CacheRows,
     mut visit: impl FnMut(usize, usize, Step),
 ) {
-    const RUN: usize = KEYS / STREAMS;
-    let CacheRows { heads, head_stride, count, .. } = cache;
+    let CacheRows { base, heads, head_stride, count, .. } = cache;
     let blocks = cache.vectors / vectors_per_block::<V>();
     let (row_bytes, listed) = (blocks * F::BYTES, count.next_multiple_of(cache_rows::STEP) + AHEAD);
     // SAFETY: the caller's promise.
     let offsets = unsafe { std::slice::from_raw_parts(cache.offsets, listed) };
-    let token_bytes = heads * row_bytes;
+    let (token_bytes, piece) = (heads * row_bytes, QUARTER * F::BYTES);
     // A wrong guess only wastes some prefetches.
     let is_run = |keys: &[usize]| {
         (heads == 1 || head_stride == row_bytes)
             && keys[keys.len() - 1].wrapping_sub(keys[0]) == (keys.len() - 1) * token_bytes
     };
-    // A step of small tokens spans too few pages. So if these keys are one run, as many are
-    // prefetched from where the reading goes on.
-    let whole_block = KEYS * token_bytes < STREAMS * PAGE_BYTES
+    // A step of small tokens spans too few pages, so a dense cache is prefetched from further off.
+    // K and V take turns. Each prefetches the first half of each quarter of its own next keys, and
+    // the second half of each quarter of what is read next.
+    let far = QUARTER * token_bytes < PAGE_BYTES
         && is_run(&offsets[..count])
         && is_run(&offsets[count..]);
+    let mut streams = Streams { starts: [[base; 4]; 2], advance: piece };
+    for nth in 0..4 {
+        let (bytes, own) = (count * token_bytes, base.wrapping_add(offsets[0]));
+        streams.starts[0][nth] =
+            base.wrapping_add(offsets[count]).wrapping_add((2 * nth + 1) * bytes / 8);
+        streams.starts[1][nth] = own.wrapping_add((4 + nth) * bytes / 4);
+    }
 
-    let (mut padded, mut runs) = ([0; KEYS], [0; STREAMS]);
+    let mut padded = [0; KEYS];
     for first in (0..count).step_by(KEYS) {
         let (start, left) = (offsets[first..].as_ptr(), count - first);
         let mut rows = CacheRows { offsets: start, count: left.min(KEYS), ..cache };
@@ -73,21 +89,22 @@ pub unsafe fn steps<V: Vector, F: BlockFormat>(
             rows.offsets = padded.as_ptr();
         }
         let later = &offsets[(first + KEYS).min(listed - KEYS)..][..KEYS];
-        let mut in_runs = true;
-        for (nth, run) in runs.iter_mut().enumerate() {
-            if whole_block {
-                *run = offsets[count].wrapping_add((nth * count + first) / STREAMS * token_bytes);
-            } else {
-                *run = later[nth * RUN];
-                in_runs &= is_run(&later[nth * RUN..][..RUN]);
+        let (mut in_runs, mut tiles) = (true, first / KEYS * heads * blocks);
+        if !far {
+            (streams.advance, tiles) = (2 * piece, 0);
+            for (nth, keys) in later.as_chunks::<QUARTER>().0.iter().enumerate() {
+                streams.starts[0][nth] = base.wrapping_add(keys[0]);
+                streams.starts[1][nth] = base.wrapping_add(keys[0]).wrapping_add(piece);
+                in_runs &= is_run(keys);
             }
         }
-        let offsets = if in_runs { runs.as_ptr() } else { later.as_ptr() };
-        let mut ahead = Lookahead { base: cache.base, offsets, in_runs };
         for head in 0..heads {
+            let ahead = match in_runs {
+                true => Lookahead::Streams { streams: &streams, tiles: tiles + head * blocks },
+                false => Lookahead::Rows(later.as_ptr()),
+            };
             visit(head, first, Step { rows, blocks, ahead });
             rows.base = rows.base.wrapping_add(head_stride);
-            ahead.base = if in_runs { ahead.base.wrapping_add(RUN * row_bytes) } else { rows.base };
         }
     }
 }
@@ -100,17 +117,23 @@ impl Step {
     /// The step is being visited, and `quarter` is below 4.
     #[inline(always)]
     pub unsafe fn prefetch<F: BlockFormat>(self, block: usize, quarter: usize) {
-        let Lookahead { base, offsets, in_runs } = self.ahead;
-        let (keys, last) = (KEYS / STREAMS, self.blocks * F::BYTES - 1);
-        // SAFETY: `steps` listed an offset for each quarter, or for each key.
-        let at = |nth: usize| base.wrapping_add(unsafe { *offsets.add(nth) });
-        if in_runs {
-            Level::L1.lines(at(quarter).wrapping_add(block * keys * F::BYTES), keys * F::BYTES);
-        } else if block * LINE < last + LINE {
-            // Line `block` of each row, if it has one: a block is shorter than a line.
-            for key in quarter * keys..(quarter + 1) * keys {
-                Level::L1.lines(at(key).wrapping_add(last.min(block * LINE)), 1);
+        let last = self.blocks * F::BYTES - 1;
+        match self.ahead {
+            Lookahead::Streams { streams, tiles } => {
+                // SAFETY: `steps` keeps them while it visits.
+                let (Streams { starts, advance }, tile) = (unsafe { &*streams }, tiles + block);
+                let start = starts[tile % 2][quarter % 4].wrapping_add(tile / 2 * advance);
+                Level::L1.lines(start, QUARTER * F::BYTES);
             }
+            // Line `block` of each row, if it has one: a block is shorter than a line.
+            Lookahead::Rows(offsets) if block * LINE < last + LINE => {
+                let base = self.rows.base.wrapping_add(last.min(block * LINE));
+                for key in quarter * QUARTER..(quarter + 1) * QUARTER {
+                    // SAFETY: `steps` took an offset for each key from within the list.
+                    Level::L1.lines(base.wrapping_add(unsafe { *offsets.add(key) }), 1);
+                }
+            }
+            Lookahead::Rows(_) => {}
         }
     }
 
