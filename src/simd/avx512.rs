@@ -180,6 +180,14 @@ impl Vector for Avx512 {
     }
 
     #[inline(always)]
+    fn unpack_bf16(self) -> [Self; 2] {
+        unsafe {
+            let high = _mm512_and_si512(self.bits(), _mm512_set1_epi32(-1 << 16));
+            [Self::from_bits(_mm512_slli_epi32::<16>(self.bits())), Self::from_bits(high)]
+        }
+    }
+
+    #[inline(always)]
     unsafe fn load_i8(from: *const u8) -> Self {
         Self(unsafe { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast()))) })
     }

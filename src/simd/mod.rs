@@ -233,6 +233,12 @@ pub trait Vector:
         Self::sums([self; 4])[0]
     }
 
+    /// Widens the two bf16 of each lane: the low halves, and the high ones.
+    #[inline(always)]
+    fn unpack_bf16(self) -> [Self; 2] {
+        [self.map_bits(|word| word << 16), self.map_bits(|word| word & 0xffff_0000)]
+    }
+
     /// Rounds two vectors to bf16 and packs them lane by lane, `self` in the low halves. Ties
     /// round away from zero and a NaN may be lost.
     #[inline(always)]

@@ -10,6 +10,8 @@ pub trait Stored {
     const BYTES: usize;
     /// The registers that AVX2 keeps for the widening's constants.
     const CONSTANTS: usize;
+    /// An element is the high half of its f32.
+    const IS_HIGH_HALF: bool = false;
 
     /// # Safety
     /// `V::LANES * BYTES` bytes are readable.
@@ -20,10 +22,11 @@ pub trait Stored {
 pub struct I8Pairs;
 
 macro_rules! stored {
-    ($($type:ty: $bytes:literal, $constants:literal, $load:path;)+) => {$(
+    ($($type:ty: $bytes:literal, $constants:literal, $load:path $(, $flag:ident)?;)+) => {$(
         impl Stored for $type {
             const BYTES: usize = $bytes;
             const CONSTANTS: usize = $constants;
+            $(const $flag: bool = true;)?
 
             #[inline(always)]
             unsafe fn load<V: Vector>(from: *const u8) -> V {
@@ -43,7 +46,7 @@ unsafe fn load_words<V: Vector>(from: *const u8) -> V {
 stored! {
     f32: 4, 0, load_words;
     f16: 2, 0, V::load_f16;
-    bf16: 2, 1, V::load_bf16;
+    bf16: 2, 1, V::load_bf16, IS_HIGH_HALF;
     i8: 1, 0, V::load_i8;
     E4m3: 1, 3, V::load_e4m3;
     I8Pairs: 2, 0, V::load_i8_pairs;

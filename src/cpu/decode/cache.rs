@@ -11,7 +11,7 @@ use crate::cpu::microkernels::cache_rows::{CacheRows, STEP};
 use crate::cpu::microkernels::gemv::{self, Dots, Tiles, WeightedSums};
 use crate::cpu::microkernels::many_rows::{self, Widener, pack_rows};
 use crate::cpu::microkernels::{
-    Instruction, Microkernel, block_rows, block_rows_int8, long_rows, short_rows,
+    Instruction, Microkernel, block_rows, block_rows_int8, long_rows, short_rows, word_pairs,
 };
 use crate::dtype::DType;
 use crate::simd::blocks::{self, with_block_format};
@@ -175,7 +175,7 @@ impl<'a, V: Vector> CacheReader<'a, V> {
 
     /// Finishes float queries for [`Self::dots`], if that takes them in another form.
     #[inline(always)]
-    pub fn quantize_queries(&self, queries: &mut [V]) {
+    pub fn finish_queries(&self, queries: &mut [V]) {
         match self.multiplier {
             Multiplier::Int8Blocks(dot) => {
                 block_rows_int8::quantize_queries(dot, self.dtype, queries)
@@ -185,6 +185,13 @@ impl<'a, V: Vector> CacheReader<'a, V> {
             }
             Multiplier::Floats(_) if self.dtype.is_block_format() => {
                 block_rows::scale_queries(queries)
+            }
+            Multiplier::Floats(_)
+                if self.dtype == DType::Bf16 && word_pairs::applies::<V, half::bf16>() =>
+            {
+                for query in queries.chunks_mut(self.vectors) {
+                    word_pairs::separate(query);
+                }
             }
             _ => {}
         }

@@ -4,6 +4,7 @@
 #![allow(clippy::needless_range_loop, reason = "the indices are the maths")]
 
 use super::cache_rows::{CacheRows, Lookahead, farthest_level};
+use super::word_pairs;
 use crate::simd::dot::{Dot, Fma};
 use crate::simd::prefetch::Level;
 use crate::simd::stored::Stored;
@@ -168,12 +169,19 @@ unsafe fn dot_tiles<V: Vector, T: Stored, S: Dot<V>, const ROWS: usize, const KE
             let of_pair = |pair: usize| later.map(|later| later.wrapping_add(pair * advance));
             for pair in 0..vectors / 2 {
                 next.fetch::<V, T, KEYS>(prefetch, of_pair(pair), pair_bytes);
-                add_column::<V, T, S, ROWS, KEYS>(dot, &mut sums, keys, queries, 2 * pair);
-                add_column::<V, T, S, ROWS, KEYS>(dot, &mut sums, keys, queries, 2 * pair + 1);
+                add_column::<V, T, S, ROWS, KEYS>(dot, &mut sums, keys, queries, 2 * pair, (0, 2));
+                add_column::<V, T, S, ROWS, KEYS>(dot, &mut sums, keys, queries, 2 * pair, (1, 2));
             }
             if vectors % 2 == 1 {
                 next.fetch::<V, T, KEYS>(prefetch, of_pair(vectors / 2), vector_bytes);
-                add_column::<V, T, S, ROWS, KEYS>(dot, &mut sums, keys, queries, vectors - 1);
+                add_column::<V, T, S, ROWS, KEYS>(
+                    dot,
+                    &mut sums,
+                    keys,
+                    queries,
+                    vectors - 1,
+                    (0, 1),
+                );
             }
             if S::INTEGER {
                 for sum in sums.as_flattened_mut() {
@@ -209,24 +217,27 @@ pub(super) unsafe fn store_scores<V: Vector, const ROWS: usize, const KEYS: usiz
     }
 }
 
+/// Multiplies the `nth` of the `columns` from `first` on.
 #[inline(always)]
 unsafe fn add_column<V: Vector, T: Stored, S: Dot<V>, const ROWS: usize, const KEYS: usize>(
     dot: S,
     sums: &mut [[V; KEYS]; ROWS],
     keys: [*const u8; KEYS],
     queries: [*const V; ROWS],
-    column: usize,
+    first: usize,
+    (nth, columns): (usize, usize),
 ) {
     let mut loaded = [V::zero(); KEYS];
     // SAFETY: the promise of `dots`.
     unsafe {
         for key in 0..KEYS {
-            loaded[key] = T::load(keys[key].add(column * V::LANES * T::BYTES));
+            loaded[key] =
+                word_pairs::load::<V, T>(keys[key].add(first * V::LANES * T::BYTES), nth, columns);
         }
         for row in 0..ROWS {
             for key in 0..KEYS {
                 sums[row][key] =
-                    dot.accumulate(sums[row][key], loaded[key], *queries[row].add(column));
+                    dot.accumulate(sums[row][key], loaded[key], *queries[row].add(first + nth));
             }
         }
     }
@@ -345,7 +356,7 @@ pub(super) unsafe fn weighted_tile_with<
             before(key);
             let mut loaded = [V::zero(); WIDTH];
             for i in 0..WIDTH {
-                loaded[i] = T::load(base.add(*offsets.add(key) + i * vector_bytes));
+                loaded[i] = word_pairs::load::<V, T>(base.add(*offsets.add(key)), i, WIDTH);
                 if SHIFTED {
                     // Subtracted here, because a correction after the sum would cancel.
                     loaded[i] = loaded[i] - V::splat(*job.zero_points.add(key));
@@ -359,6 +370,7 @@ pub(super) unsafe fn weighted_tile_with<
             }
         }
         for row in 0..ROWS {
+            word_pairs::restore::<V, T>(&mut sums[row]);
             for i in 0..WIDTH {
                 let total = job.outputs.add((first_row + row) * vectors + first_column + i);
                 *total = *total + sums[row][i];

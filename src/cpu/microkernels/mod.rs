@@ -21,6 +21,7 @@ pub mod matmul;
 mod mmla;
 mod register_tile;
 pub mod short_rows;
+pub mod word_pairs;
 
 use crate::isa::Isa;
 use crate::simd::Vector;

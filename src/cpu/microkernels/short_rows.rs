@@ -7,6 +7,7 @@
 
 use super::cache_rows::{CacheRows, Lookahead, farthest_level};
 use super::gemv::{Dots, SCORE_STRIDE, Tiles, WeightedSums, weighted_tile};
+use super::word_pairs;
 use crate::simd::stored::Stored;
 use crate::simd::{Vector, vectorized};
 
@@ -98,7 +99,7 @@ unsafe fn dot_tiles<V: Vector, T: Stored, const ROWS: usize, const WIDTH: usize>
                 next.fetch::<V, T, 1>(prefetch, [start], WIDTH * vector_bytes);
                 let from = base.add(*offsets.add(nth));
                 for column in 0..WIDTH {
-                    let loaded: V = T::load(from.add(column * vector_bytes));
+                    let loaded: V = word_pairs::load::<V, T>(from, column, WIDTH);
                     for row in 0..ROWS {
                         sums[row][key] = match column {
                             0 => loaded * queries[row][column],
