@@ -133,7 +133,7 @@ impl<'a, V: Vector> Driver<'a, V> {
             _ => Sharing::InOrder,
         };
         let (schedule, epilogue) = (&schedule, &epilogue);
-        let attend = &|worker, index| {
+        let attend = &|worker, index, follows| {
             // The caller's core has just written these.
             prefetch::value(self);
             prefetch::value(problem);
@@ -151,8 +151,9 @@ impl<'a, V: Vector> Driver<'a, V> {
                 (index + schedule.workers < schedule.tasks)
                     .then(|| schedule.task(index + schedule.workers))
             };
+            let resumes = follows && schedule.resumes(&task);
             // SAFETY: the schedule's tasks share no row and split, and each is run once.
-            unsafe { self.run_task(&task, next, summary, epilogue, memory_of(worker)) };
+            unsafe { self.run_task(&task, resumes, next, summary, epilogue, memory_of(worker)) };
         };
         let attend = Stage { tasks: schedule.tasks, sharing, body: attend };
         if schedule.unmerged_rows == 0 {
@@ -160,7 +161,7 @@ impl<'a, V: Vector> Driver<'a, V> {
         }
         let heads = problem.batch.size * problem.q_heads;
         let chunk = heads.div_ceil(schedule.workers).min(HEADS_PER_MERGE);
-        let merge = &|_, nth: usize| {
+        let merge = &|_, nth: usize, _| {
             // SAFETY: it follows all the kernels, and no two tasks have the same head.
             unsafe {
                 self.merge_splits(schedule, epilogue, nth * chunk..heads.min((nth + 1) * chunk))
@@ -253,6 +254,7 @@ impl<'a, V: Vector> Driver<'a, V> {
     unsafe fn run_task(
         &self,
         task: &Task,
+        resumes: bool,
         next: impl FnOnce() -> Option<Task<'a>>,
         (directions, top_k_words): (&[V], &[u32]),
         epilogue: &Epilogue<V>,
@@ -267,7 +269,7 @@ impl<'a, V: Vector> Driver<'a, V> {
                 let output = &mut unsafe { epilogue.output_of(part) };
                 match part.method.prefill {
                     true => self.prefill.run(part, None, keys, summary, output, &mut arena.rest()),
-                    false => self.decode.run(part, keys, output, &mut arena.rest()),
+                    false => self.decode.run(part, keys, false, output, &mut arena.rest()),
                 }
             });
         }
@@ -291,7 +293,7 @@ impl<'a, V: Vector> Driver<'a, V> {
                 Some(selector) => Keys::List(selector.for_decode(task, span)),
                 None => Keys::Span(span),
             };
-            self.decode.run(task, keys, output, &mut arena);
+            self.decode.run(task, keys, resumes, output, &mut arena);
         }
         if task.takes_all_splits {
             for q_head in task.heads.start * sequence.group..task.heads.end * sequence.group {

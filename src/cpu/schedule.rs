@@ -253,7 +253,7 @@ impl<'a> Planner<'a> {
         let row_bytes = |cache: &View| cache.shape[3] * cache.dtype.size();
         let token_bytes =
             problem.kv_heads * (row_bytes(&problem.k.values) + row_bytes(&problem.v.values));
-        if !problem.heads_are_interleaved() || token_bytes < 16 << 10 {
+        if !problem.heads_are_interleaved() || token_bytes < 32 << 10 {
             return 1;
         }
         (token_bytes.saturating_mul(keys) >> 21).min(keys / 64).clamp(1, 8)
@@ -329,6 +329,12 @@ impl<'a> Schedule<'a> {
     pub fn is_even(&self) -> bool {
         let keys = || self.sequences.iter().map(|plan| plan.keys().len());
         keys().max().unwrap_or(0) / 2 <= keys().min().unwrap_or(0)
+    }
+
+    /// Whether the task before this decode one has the same heads and rows, and the split before.
+    pub fn resumes(&self, task: &Task) -> bool {
+        let problem = self.planner.problem;
+        task.split > 0 && (!problem.heads_are_interleaved() || task.heads.len() == problem.kv_heads)
     }
 
     pub fn task(&self, index: usize) -> Task<'a> {

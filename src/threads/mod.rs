@@ -68,12 +68,13 @@ pub enum Sharing {
     Runs,
 }
 
-/// Calls of `body(worker, task)`, one for each of `tasks`.
+/// Calls of `body(worker, task, follows)`, one for each of `tasks`. `follows` says that the worker
+/// has just run the task before this one.
 #[derive(Clone, Copy)]
 pub struct Stage<'a> {
     pub tasks: usize,
     pub sharing: Sharing,
-    pub body: &'a (dyn Fn(usize, usize) + Sync),
+    pub body: &'a (dyn Fn(usize, usize, bool) + Sync),
 }
 
 impl Stage<'_> {
@@ -88,7 +89,7 @@ impl Stage<'_> {
 
     /// Runs the tasks of the `nth` stage until none is left to start, and returns their count.
     fn drain(&self, nth: usize, worker: usize, queues: &[Queue]) -> usize {
-        let (workers, mut count) = (queues.len(), 0);
+        let (workers, mut count, mut following) = (queues.len(), 0, None);
         let own_first = || (worker..workers).chain(0..worker);
         let peek = |owner: usize| queues[owner].next[nth].load(Relaxed);
         for owner in own_first() {
@@ -103,8 +104,8 @@ impl Stage<'_> {
                 };
                 let task = queues[owner].next[nth].fetch_add(step, Relaxed);
                 if task < end {
-                    (self.body)(worker, task);
-                    count += 1;
+                    (self.body)(worker, task, following == Some(task));
+                    (count, following) = (count + 1, Some(task + 1));
                 }
             }
         }
@@ -146,6 +147,7 @@ impl Threads {
         tasks: usize,
         body: &(dyn Fn(usize, usize) + Sync),
     ) -> Result<()> {
+        let body = &|worker, task, _| body(worker, task);
         self.share(workers, Stage { tasks, sharing: Sharing::Dealt, body }, None)
     }
 
@@ -212,7 +214,7 @@ mod tests {
         for sharing in [Sharing::Dealt, Sharing::InOrder, Sharing::Runs] {
             for tasks in [0, 1, 3, 6, 101] {
                 let runs: Vec<AtomicUsize> = (0..tasks).map(|_| 0.into()).collect();
-                let count = |_, task: usize| _ = runs[task].fetch_add(1, Relaxed);
+                let count = |_, task: usize, _| _ = runs[task].fetch_add(1, Relaxed);
                 threads.share(4, Stage { tasks, sharing, body: &count }, None).unwrap();
                 assert!(runs.iter().all(|count| count.load(Relaxed) == 1));
             }
@@ -223,9 +225,21 @@ mod tests {
     fn tasks_in_order_do_not_wait_for_a_worker_that_is_behind() {
         let mut threads = Threads::new(3, Some(Box::new(|_, _| {}))).unwrap();
         let order = std::sync::Mutex::new(Vec::new());
-        let body = &|_, task| order.lock().unwrap().push(task);
+        let body = &|_, task, _| order.lock().unwrap().push(task);
         threads.share(3, Stage { tasks: 8, sharing: Sharing::InOrder, body }, None).unwrap();
         assert_eq!(order.into_inner().unwrap(), [0, 1, 2, 3, 4, 5, 6, 7]);
+    }
+
+    #[test]
+    fn a_task_follows_only_the_one_before_it_on_the_same_worker() {
+        let mut threads = Threads::new(4, None).unwrap();
+        let (last, followers) = (&[const { AtomicUsize::new(999) }; 4], &AtomicUsize::new(0));
+        let body = &|worker: usize, task, follows| {
+            assert_eq!(follows, last[worker].swap(task, Relaxed) + 1 == task);
+            followers.fetch_add(usize::from(follows), Relaxed);
+        };
+        threads.share(4, Stage { tasks: 400, sharing: Sharing::Runs, body }, None).unwrap();
+        assert!(followers.load(Relaxed) > 0);
     }
 
     #[test]
@@ -252,12 +266,12 @@ mod tests {
         let mut threads = Threads::new(4, None).unwrap();
         for (tasks, faulty) in [(1, None), (9, None), (9, Some(5)), (64, None)] {
             let counts = [AtomicUsize::new(0), AtomicUsize::new(0)];
-            let first = &|_, task| {
+            let first = &|_, task, _| {
                 std::thread::yield_now();
                 assert!(Some(task) != faulty, "planted fault");
                 counts[0].fetch_add(1, Relaxed);
             };
-            let second = &|_, _| {
+            let second = &|_, _, _| {
                 assert_eq!(counts[0].load(Relaxed), tasks);
                 counts[1].fetch_add(1, Relaxed);
             };

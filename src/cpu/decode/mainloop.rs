@@ -28,11 +28,11 @@ struct BlockMode {
 }
 
 impl<V: Vector> Decode<'_, V> {
-    /// Computes and writes one split.
+    /// Computes and writes one split. It `resumes` if this thread has just read the keys before.
     pub(super) fn attend(
         &self,
         task: &Task,
-        split: usize,
+        (split, resumes): (usize, bool),
         keys: Keys,
         output: &mut TaskOutput<V>,
         buffers: &mut Buffers<V>,
@@ -41,14 +41,21 @@ impl<V: Vector> Decode<'_, V> {
         let mut unwritten = (1 << (task.heads.len() * task.rows.len())) - 1;
         let mut pass = Pass::Fast;
         while unwritten != 0 {
-            let hid_floats = self.mainloop(task, &keys, pass, buffers);
+            let hid_floats = self.mainloop(task, &keys, resumes, pass, buffers);
             unwritten = self.write(task, split, pass, unwritten, output, buffers);
             pass = pass.next(hid_floats);
         }
     }
 
     /// Returns whether a block hid values that could be infinite or NaN from some row.
-    fn mainloop(&self, task: &Task, keys: &Keys, pass: Pass, buffers: &mut Buffers<V>) -> bool {
+    fn mainloop(
+        &self,
+        task: &Task,
+        keys: &Keys,
+        resumes: bool,
+        pass: Pass,
+        buffers: &mut Buffers<V>,
+    ) -> bool {
         buffers.recent.clear();
         let interval = carry_interval(self.problem.out.dtype, BLOCKS_PER_CARRY);
         let (mut blocks, mut hid_floats) = (0usize, false);
@@ -74,7 +81,7 @@ impl<V: Vector> Decode<'_, V> {
                 keys: keys.part(first..first + 2 * BLOCK),
                 streams: self.streams.filter(|_| long && !mode.masked && !bounded),
                 long,
-                cold: blocks == 0 && (task.split == 0 || matches!(keys, Keys::List(_))),
+                cold: blocks == 0 && !resumes,
                 finite_only: hides_floats && pass != Pass::Fast,
             };
             if kv.streams.is_some() {

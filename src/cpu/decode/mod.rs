@@ -137,10 +137,12 @@ impl<'a, V: Vector> Decode<'a, V> {
         if rows == 0 { 0 } else { Arena::measure(|arena| self.buffers(most + most / 4, 1, arena)) }
     }
 
+    /// `resumes` says that the arena's last use was for the split before, of the same rows.
     pub fn run<'s>(
         &self,
         task: &Task,
         keys: Keys,
+        resumes: bool,
         output: &mut TaskOutput<V>,
         arena: &mut Arena<'s>,
     ) where
@@ -149,14 +151,16 @@ impl<'a, V: Vector> Decode<'a, V> {
         let mut buffers = self.buffers(task.heads.len(), task.rows.len(), arena);
         catalogue::record_use(buffers.qk.name);
         output.prefetch();
-        self.load_queries(task, &mut buffers);
+        if !resumes {
+            self.load_queries(task, &mut buffers);
+        }
         if task.takes_all_splits {
             for split in 0..task.splits {
                 let keys = keys.part(split_of(keys.len(), split, task.splits));
-                self.attend(task, split, keys, output, &mut buffers);
+                self.attend(task, (split, split > 0), keys, output, &mut buffers);
             }
         } else {
-            self.attend(task, task.split, keys, output, &mut buffers);
+            self.attend(task, (task.split, resumes), keys, output, &mut buffers);
         }
     }
 
@@ -239,7 +243,7 @@ impl<'a, V: Vector> Decode<'a, V> {
                             many_rows::interleave(buffers.pack, pack);
                         }
                     }
-                    _ => buffers.keys.quantize_queries(queries),
+                    _ => buffers.keys.finish_queries(queries),
                 }
             }
         })
