@@ -11,7 +11,7 @@ use super::matmul::{Micropanels, Shape, Words};
 use crate::arena::Arena;
 use crate::simd::amx::{ROW_BYTES, SIDE, Tiles};
 use crate::simd::planes::{Line, Split, Square};
-use crate::simd::prefetch::{PrefetchRange, Prefetcher};
+use crate::simd::prefetch::{Level, PrefetchRange, Prefetcher};
 
 /// The steps of a sum that one tile holds.
 pub const DEPTH: usize = 2 * SIDE;
@@ -103,11 +103,11 @@ impl<'a> Planes<'a> {
         }
         let [per_group, per_square] =
             if lanes == Lanes::Steps { [SIDE * line, vector] } else { [vector, SIDE * line] };
-        let mut staged = [Square::zeroed(); 2];
         let (lines, transposes) = (cast_slice::<f32, Line>(floats), lanes != self.lanes);
         tiles.run(
             #[inline(always)]
             move || {
+                let mut staged = [Square::zeroed(); 2];
                 for group in 0..groups {
                     for nth in 0..depth.div_ceil(DEPTH) {
                         let start = |half: usize| group * per_group + (2 * nth + half) * per_square;
@@ -175,11 +175,17 @@ pub fn multiply(
     let starts = [a.checked(groups, steps), b.checked(micropanels, steps)];
     let strides = [a.lines_per_group, b.lines_per_group];
     let (used, totals) = ([a.used, b.used], cast_slice_mut::<f32, Line>(c.vectors));
+    let operands = move |micropanel: usize, group: usize, step: usize| {
+        let start = |side: usize, group| {
+            starts[side].wrapping_add(group * strides[side] + step * planes * SIDE)
+        };
+        [start(0, group), start(1, micropanel)]
+    };
     let mut prefetcher = Prefetcher::new(prefetches, micropanels.div_ceil(2) * groups / 2 * steps);
-    let mut waiting = Waiting { sums: Zeroable::zeroed(), places: [None; 2] };
     tiles.run(
         #[inline(always)]
         move || {
+            let mut waiting = Waiting { sums: Zeroable::zeroed(), places: [None; 2] };
             for micropanel in (0..micropanels).step_by(2) {
                 let both = micropanel + 1 < micropanels;
                 for group in (0..groups).step_by(2) {
@@ -190,12 +196,14 @@ pub fn multiply(
                     tiles.zero::<3>();
                     for step in 0..steps.max(2) {
                         if step < steps {
-                            let a =
-                                starts[0].wrapping_add(group * strides[0] + step * planes * SIDE);
-                            let b = starts[1]
-                                .wrapping_add(micropanel * strides[1] + step * planes * SIDE);
+                            let next = match (step + 1 < steps, group + 2 < groups) {
+                                (true, _) => operands(micropanel, group, step + 1),
+                                (false, true) => operands(micropanel, group + 2, 0),
+                                (false, false) => operands(micropanel + 2, 0, 0),
+                            };
+                            let sides = [operands(micropanel, group, step), next];
                             // SAFETY: both sides were checked above.
-                            unsafe { add_terms(tiles, [a, b], strides, both, used, planes) };
+                            unsafe { add_terms(tiles, sides, strides, both, used, planes) };
                             prefetcher.step();
                         }
                         waiting.join(tiles, step, totals);
@@ -243,42 +251,54 @@ impl Waiting {
 }
 
 /// Tiles 0 to 3 hold a 2 x 2 block of sums, 4 and 5 two groups of `a`, and 6 and 7 two of `b`.
-/// `b` is used again for the next groups of `a`, which is therefore streamed past it.
+/// `b` is used again for the next groups of `a`, which is therefore streamed past it. Meanwhile the
+/// `next` step's planes are prefetched, which pays while the core's other hardware thread is busy.
 ///
 /// # Safety
 /// The planes that are `used` are readable in two groups of `a`, and in one or `both` of `b`.
 #[inline(always)]
 unsafe fn add_terms(
     tiles: &Tiles,
-    [a, b]: [*const Line; 2],
+    [[a, b], next]: [[*const Line; 2]; 2],
     [a_stride, b_stride]: [usize; 2],
     both: bool,
     [a_used, b_used]: [usize; 2],
     planes: usize,
 ) {
+    let ahead = [next[0], next[0].wrapping_add(a_stride), next[1], next[1].wrapping_add(b_stride)];
+    // A product, and a prefetch of the `$nth` quarter of the lines that fall to its term.
+    macro_rules! dot {
+        ($sums:literal, $a:literal, $b:literal, $nth:literal, $lines:expr) => {{
+            tiles.dot::<false, $sums, $a, $b>();
+            let (first, count): (usize, usize) = ($lines.start, $lines.len() / 4);
+            for start in ahead {
+                Level::L1.lines(start.wrapping_add(first + $nth * count).cast(), count * ROW_BYTES);
+            }
+        }};
+    }
     // Each term keeps one side of the term before it. Tiles are not renamed, so the one that is loaded
     // first is the first to be done with.
     macro_rules! term {
-        (a = $plane:expr) => {{
+        (a = $plane:literal, $lines:expr) => {{
             tiles.stream::<4>(a.add($plane * SIDE).cast());
-            tiles.dot::<false, 0, 4, 6>();
+            dot!(0, 4, 6, 0, $lines);
             if both {
-                tiles.dot::<false, 2, 4, 7>();
+                dot!(2, 4, 7, 1, $lines);
             }
             tiles.stream::<5>(a.add(a_stride + $plane * SIDE).cast());
-            tiles.dot::<false, 1, 5, 6>();
+            dot!(1, 5, 6, 2, $lines);
             if both {
-                tiles.dot::<false, 3, 5, 7>();
+                dot!(3, 5, 7, 3, $lines);
             }
         }};
-        (b = $plane:expr) => {{
+        (b = $plane:literal, $lines:expr) => {{
             tiles.load::<6>(b.add($plane * SIDE).cast(), ROW_BYTES);
-            tiles.dot::<false, 0, 4, 6>();
-            tiles.dot::<false, 1, 5, 6>();
+            dot!(0, 4, 6, 0, $lines);
+            dot!(1, 5, 6, 1, $lines);
             if both {
                 tiles.load::<7>(b.add(b_stride + $plane * SIDE).cast(), ROW_BYTES);
-                tiles.dot::<false, 2, 4, 7>();
-                tiles.dot::<false, 3, 5, 7>();
+                dot!(2, 4, 7, 2, $lines);
+                dot!(3, 5, 7, 3, $lines);
             }
         }};
     }
@@ -287,20 +307,20 @@ unsafe fn add_terms(
         tiles.stream::<4>(a.cast());
         tiles.stream::<5>(a.add(a_stride).cast());
         if b_used == 3 {
-            term!(b = 2);
+            term!(b = 2, 32..40);
         }
         if b_used >= 2 {
-            term!(b = 1);
+            term!(b = 1, 0..12);
         }
-        term!(b = 0);
+        term!(b = 0, 12..24);
         if a_used == 3 {
-            term!(a = 2);
+            term!(a = 2, 44..48);
         }
         if a_used >= 2 {
-            term!(a = 1);
+            term!(a = 1, 24..32);
         }
         if planes == 3 {
-            term!(b = 1);
+            term!(b = 1, 40..44);
         }
     }
 }
