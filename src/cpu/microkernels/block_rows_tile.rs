@@ -142,7 +142,9 @@ impl Step {
     #[inline(always)]
     pub unsafe fn block<F: BlockFormat>(self, key: usize, block: usize) -> *const u8 {
         // SAFETY: the caller's promise.
-        unsafe { self.rows.base.add(block * F::BYTES).add(*self.rows.offsets.add(key)) }
+        unsafe {
+            in_a_register(self.rows.base.add(block * F::BYTES)).add(*self.rows.offsets.add(key))
+        }
     }
 }
 
@@ -160,11 +162,9 @@ impl Scales {
     /// The step is readable, and has such a block.
     #[inline(always)]
     pub unsafe fn load<F: BlockFormat>(&mut self, step: Step, block: usize) {
-        let base = in_a_register(step.rows.base.wrapping_add(block * F::BYTES));
-        let step = Step { rows: CacheRows { base, ..step.rows }, ..step };
         for key in 0..KEYS {
             // SAFETY: the caller's promise.
-            unsafe { self.take::<F>(step, key, 0) };
+            unsafe { self.take::<F>(step, key, block) };
         }
         if step.rows.count < KEYS {
             self.0[step.rows.count..].fill(MaybeUninit::new(0));
