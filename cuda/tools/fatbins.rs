@@ -72,6 +72,8 @@ impl Compiler {
         }
         let partial = image.with_extension("partial");
         let output = Command::new(&self.nvcc)
+            // The compilers chase pointers through large heaps, and huge pages speed that up.
+            .env("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=0x4000000")
             .args(self.toolkit.flags())
             .args(self.toolkit.targets(unit.chips))
             .args(["-I", SOURCES, "-o"])

@@ -5,7 +5,7 @@ use std::{fs, io};
 
 use crate::catalogue::families;
 use crate::declaration::{
-    Architecture, Class, Family, MAX_DECODE_WARPS, Sm90Family, Template, Tile, Type, Types,
+    Architecture, Class, Family, MAX_DECODE_WARPS, Phase, Sm90Family, Template, Tile, Type, Types,
 };
 use crate::toolkit::{Chips, Unit};
 
@@ -35,10 +35,7 @@ pub fn units(folder: &Path, wanted: impl Fn(&str) -> bool) -> io::Result<Vec<Uni
             let source = folder.join(file_name(family, types));
             let index = units.iter().position(|(unit, _)| unit.source == source);
             let index = index.unwrap_or_else(|| {
-                let chips = match family.template.architecture() {
-                    Architecture::Sm80 => Chips::Listed,
-                    Architecture::Sm90 => Chips::Hopper,
-                };
+                let chips = chips(family.template, types);
                 let include = format!("#include \"{}\"\n", header(family.template, types));
                 units.push((Unit { source, chips, kernels: Vec::new() }, include));
                 units.len() - 1
@@ -49,6 +46,16 @@ pub fn units(folder: &Path, wanted: impl Fn(&str) -> bool) -> io::Result<Vec<Uni
         }
     }
     units.into_iter().map(|(unit, text)| fs::write(&unit.source, text).map(|()| unit)).collect()
+}
+
+fn chips(template: Template, types: Types) -> Chips {
+    match (template.architecture(), template.phase(), template, types) {
+        (Architecture::Sm90, ..) => Chips::Hopper,
+        (.., Template::Sm80BasePrefill, Types::Float(_)) => Chips::Listed,
+        // The large prefill kernels run too long to miss programmatic dependent launch.
+        (_, Phase::Prefill, ..) => Chips::ListedAsOldest,
+        _ => Chips::Listed,
+    }
 }
 
 fn file_name(family: &Family, types: Types) -> String {

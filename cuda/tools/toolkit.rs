@@ -19,6 +19,9 @@ pub enum Chips {
     Hopper,
     /// Those of `CUSTOM_SDPA_CUDA_ARCHS`.
     Listed,
+    /// The same chips, all from the oldest one's PTX. That halves the compiling of kernels to which
+    /// later chips would add nothing but an earlier start.
+    ListedAsOldest,
     /// The Hopper kernels are in every build, and their pre-passes need Hopper's instructions too:
     /// code for sm_80 cannot round to fp8.
     ListedAndHopper,
@@ -82,6 +85,11 @@ impl Toolkit {
         let mut numbers = self.architectures.clone();
         match chips {
             Chips::Hopper => return vec!["-gencode=arch=compute_90a,code=sm_90a".into()],
+            Chips::ListedAsOldest => {
+                let code: String = numbers.iter().map(|number| format!("sm_{number},")).collect();
+                let oldest = format!("compute_{}", numbers[0]);
+                return vec![format!("-gencode=arch={oldest},code=[{code}{oldest}]")];
+            }
             Chips::ListedAndHopper if !numbers.contains(&90) => numbers.push(90),
             Chips::ListedAndHopper | Chips::Listed => {}
         }

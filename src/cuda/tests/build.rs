@@ -61,6 +61,10 @@ fn the_default_targets_have_ptx_for_sm_87_and_for_later_chips() {
             "-gencode=arch=compute_90,code=[sm_90,compute_90]"
         ]
     );
+    assert_eq!(
+        toolkit.targets(Chips::ListedAsOldest),
+        ["-gencode=arch=compute_80,code=[sm_80,sm_90,compute_80]"]
+    );
 }
 
 #[test]
