@@ -1,5 +1,5 @@
-// The base decode kernel: up to 16 rows on an aligned 16-bit cache, with no score modifier but the
-// scale.
+// The base decode kernel: tiles of 16 rows on an aligned 16-bit cache, with no score modifier but
+// the scale.
 //
 // A short call lasts as long as its chain of dependent instructions. So Q stays in registers, no
 // warp waits for another before the combine, and the first addresses are worked out while the
@@ -188,7 +188,7 @@ class BaseDecodeMainloop {
   uint4 q_[S::kDim / 16];
 };
 
-// kMultiToken: a sequence may have more than one query.
+// kMultiToken: a sequence may have more than one query, and more than one tile of rows.
 template <class S, bool kMultiToken>
 SDPA_INLINE void base_decode(const Params& p, const Tiling& t, const Split& split, char* shared) {
   using WarpMainloop = BaseDecodeMainloop<S, kMultiToken>;
@@ -199,9 +199,11 @@ SDPA_INLINE void base_decode(const Params& p, const Tiling& t, const Split& spli
   const GridPosition position(split);
   const Combiner<typename S::Type, S::kDim> combiner(p, t, split, position, shared);
 
-  SplitKvScheduler<false> scheduler(p, t, split, position.partition, 0);
+  const int head_tile = position.block_in_partition;
+  SplitKvScheduler<false> scheduler(p, t, split, position.partition,
+                                    kMultiToken ? head_tile % t.row_tiles : 0);
   scheduler.for_each(
-      position.block_in_partition,
+      kMultiToken ? head_tile / t.row_tiles : head_tile,
       [&](const RowTile& rows, const KvTileIterator& kv_iter, const KvSplit& kv_split) {
         float* own = parts.at(0, warp_id());
         WarpMainloop mainloop(p, t, rows, kv_iter, reinterpret_cast<char*>(own));

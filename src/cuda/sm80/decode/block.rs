@@ -13,6 +13,9 @@ const RESIDENT_WARPS: usize = 8;
 const SCHEDULERS: usize = 4;
 /// The most blocks in a cluster.
 pub(super) const MAX_CLUSTER: usize = 8;
+/// Each tile of the base kernel reads the keys again. Up to this many reads in all, its quicker start
+/// makes up for that.
+const MOST_REREAD_KEYS: usize = 1 << 16;
 /// The buffer of a cluster reduction starts with its barrier.
 const CLUSTER_BARRIER_BYTES: usize = 16;
 
@@ -41,15 +44,22 @@ impl Block {
     /// `None` if the kernel cannot take the work on this device.
     pub fn new(kernel: Kernel, params: &Params, work: Work, device: &Device) -> Option<Self> {
         match kernel.family.template {
-            Template::Sm80BaseDecode { multi_token: false } if params.most_queries() > 1 => None,
-            Template::Sm80BaseDecode { .. } => Self::base(kernel, work.rows, device),
+            Template::Sm80BaseDecode { multi_token } => {
+                let tiles = work.rows.div_ceil(kernel.tile.rows);
+                let all_tiles = tiles * params.batch as usize * params.kv_heads as usize;
+                let suits = match multi_token {
+                    true => tiles == 1 || work.keys.saturating_mul(all_tiles) <= MOST_REREAD_KEYS,
+                    false => tiles == 1 && params.most_queries() <= 1,
+                };
+                Self::base(kernel, device).filter(|_| suits)
+            }
             Template::Sm80BlockDecode => Self::on_block_formats(kernel, params, work.keys, device),
             _ => Self::largest(kernel, params, work, device),
         }
     }
 
     /// The base kernel has one tile of rows, in registers, and a pipeline for each warp.
-    fn base(kernel: Kernel, rows: usize, device: &Device) -> Option<Self> {
+    fn base(kernel: Kernel, device: &Device) -> Option<Self> {
         let (warps, tile) = (BASE_DECODE_WARPS as usize, kernel.tile);
         let [_, k, v] = tile.sm80_row_bytes(kernel.types);
         let pipelines = warps * tile.stages * tile.keys * (k + v);
@@ -58,7 +68,7 @@ impl Block {
         let shared_bytes =
             pipelines.max((device.shared_bytes / (resident + 1)).next_multiple_of(128));
         let block = Self { kernel, warps, rows: tile.rows, shared_bytes, resident };
-        (rows <= tile.rows && resident > 0).then_some(block)
+        (resident > 0).then_some(block)
     }
 
     /// One tile of rows, and up to as many warps as fit, each with a pipeline of its own.
