@@ -42,14 +42,6 @@ struct BlockScales {
   OfTwoValues v[S::kKeys / 2];
 };
 
-// A lane's part of a row of Q, as A operands whose dimensions are in the order of K's codes. Their
-// second 8 rows hold the remainders for an f32 output, and otherwise the next block.
-template <class S>
-struct BlockQueries {
-  static constexpr int kBlocksPerOperand = std::is_same_v<typename S::Type, f32> ? 1 : 2;
-  uint4 steps[(S::kBlocks + kBlocksPerOperand - 1) / kBlocksPerOperand][2];
-};
-
 // Takes a value of each lane's row of the scores to the lanes that hold that row of the output.
 SDPA_INLINE float to_output_row(float x, int half, int from_quad = 0) {
   return __shfl_sync(kAllLanes, x, 4 * (2 * MmaLanes::quad() + half) + from_quad);
@@ -64,6 +56,57 @@ SDPA_INLINE uint2 split_pair(float first, float second) {
   return {high, pack<f16>(first - rounded.x, second - rounded.y)};
 }
 
+// A lane's part of a row of Q, as A operands whose dimensions are in the order of K's codes. Their
+// second 8 rows hold the remainders for an f32 output, and otherwise the next block.
+template <class S>
+struct BlockQueries {
+  using T = typename S::Type;
+  static constexpr bool kSplit = std::is_same_v<T, f32>;
+  static constexpr int kBlocksPerOperand = kSplit ? 1 : 2;
+  uint4 steps[(S::kBlocks + kBlocksPerOperand - 1) / kBlocksPerOperand][2];
+
+  // Reads the lane's `columns` of each block. A power of two brings the row's largest element near
+  // the top of f16's range. Returns its inverse.
+  SDPA_INLINE float load(const char* row, const int (&columns)[8], int32_t dtype, int dim) {
+    float values[S::kDim / 4];
+    float largest = 0.0f;
+#pragma unroll
+    for (int i = 0; i < S::kDim / 4; ++i) {
+      // A block of padding reads the first again.
+      const int first = i / 8 * kBlockValues < dim ? i / 8 * kBlockValues : 0;
+      values[i] = widen(reinterpret_cast<const T*>(row)[first + columns[i % 8]], dtype);
+      largest = fmaxf(largest, fabsf(values[i]));
+    }
+    const uint32_t exponent = max(__float_as_uint(row_max(largest)) >> 23, 32U);
+    const auto pair = [&](int block, int i) {
+      if (block == S::kBlocks) return uint2{};
+      const uint32_t factor = block * kBlockValues < dim ? (2 * 127 + 14 - exponent) << 23 : 0;
+      return split_pair<T>(values[8 * block + 2 * i] * __uint_as_float(factor),
+                           values[8 * block + 2 * i + 1] * __uint_as_float(factor));
+    };
+#pragma unroll
+    for (int block = 0; block < S::kBlocks; block += kBlocksPerOperand) {
+#pragma unroll
+      for (int step = 0; step < 2; ++step) {
+        const auto lower = [&](int i) { return kSplit ? pair(block, i).y : pair(block + 1, i).x; };
+        steps[block / kBlocksPerOperand][step] = {pair(block, 2 * step).x, lower(2 * step),
+                                                  pair(block, 2 * step + 1).x, lower(2 * step + 1)};
+      }
+    }
+    return __uint_as_float((exponent - 14) << 23);
+  }
+
+ private:
+  static SDPA_INLINE float widen(T element, int32_t dtype) {
+    if constexpr (kSplit) {
+      return element;
+    } else {
+      const float as_f16 = __ushort_as_half(element.bits);
+      return dtype == kF16 ? as_f16 : __uint_as_float(element.bits << 16);
+    }
+  }
+};
+
 // S::kKeys rows in shared memory, as they are stored.
 struct BlockTile {
   const char* data;
@@ -76,39 +119,11 @@ class BlockProducts {
   using Scores = float[S::kKeys / 2];
   using Out = float[S::kDim / 4];
 
-  // A power of two brings the row's largest element near the top of f16's range. Returns its
-  // inverse.
-  static SDPA_INLINE float load_queries(BlockQueries<S>& q, const char* row, int32_t dtype,
-                                        int dim) {
-    float values[S::kDim / 4];
-    uint32_t exponent = 32;
+  // The columns of a block that meet the lane's codes of K.
+  static SDPA_INLINE void find_query_columns(int (&columns)[8]) {
 #pragma unroll
-    for (int i = 0; i < S::kDim / 4; ++i) {
-      const int pair = i / 2 % 4;
-      const int column =
-          i / 8 * kBlockValues + Decoder::column(key_piece(pair / kPer) + i % 2, pair % kPer);
-      values[i] = i / 8 * kBlockValues < dim ? read_query(row, dtype, column) : 0;
-      exponent = max(exponent, __float_as_uint(values[i]) >> 23 & 0xff);
-    }
-    exponent = max(exponent, __shfl_xor_sync(kAllLanes, exponent, 1));
-    exponent = max(exponent, __shfl_xor_sync(kAllLanes, exponent, 2));
-    const float factor = __uint_as_float((2 * 127 + 14 - exponent) << 23);
-    const auto pair = [&](int block, int i) {
-      if (block == S::kBlocks) return uint2{};
-      return split_pair<T>(values[8 * block + 2 * i] * factor,
-                           values[8 * block + 2 * i + 1] * factor);
-    };
-#pragma unroll
-    for (int block = 0; block < S::kBlocks; block += kBlocksPerOperand) {
-#pragma unroll
-      for (int step = 0; step < 2; ++step) {
-        const auto lower = [&](int i) { return kSplit ? pair(block, i).y : pair(block + 1, i).x; };
-        q.steps[block / kBlocksPerOperand][step] = {pair(block, 2 * step).x, lower(2 * step),
-                                                    pair(block, 2 * step + 1).x,
-                                                    lower(2 * step + 1)};
-      }
-    }
-    return __uint_as_float((exponent - 14) << 23);
+    for (int i = 0; i < 8; ++i)
+      columns[i] = Decoder::column(key_piece(i / 2 / kPer) + i % 2, i / 2 % kPer);
   }
 
   // Lane i takes key i.
@@ -226,16 +241,6 @@ class BlockProducts {
   static constexpr int kBlocksPerOperand = BlockQueries<S>::kBlocksPerOperand;
   static constexpr int kPer = Decoder::kPerPiece;
   static constexpr int kWords = 4 / kPer;  // that give a lane its four pairs of a block
-
-  static SDPA_INLINE float read_query(const char* row, int32_t dtype, int column) {
-    const T* element = reinterpret_cast<const T*>(row) + column;
-    if constexpr (kSplit) {
-      return *element;
-    } else {
-      const uint16_t bits = element->bits;
-      return dtype == kF16 ? float{__ushort_as_half(bits)} : float{__ushort_as_bfloat16(bits)};
-    }
-  }
 
   static SDPA_INLINE const char* block_at(BlockTile tile, int key, int block) {
     return tile.data + key * tile.pitch + block * Decoder::kBytes;

@@ -47,12 +47,7 @@ class BlockDecodeMainloop {
     BulkBarrier::open(metadata_.barriers);
     await_earlier_kernels();
     admit_next_kernel();
-    if (p_.page_size > 0 || p_.mask.data || p_.key_scores.data || p_.softcap != 0.0f ||
-        has_key_lists(p_)) {
-      run_general(sums);
-    } else {
-      run_base(sums);
-    }
+    run_tiles(sums);
     for (BulkBarrier& barrier : metadata_.barriers) barrier.close();
     gather_state();
     sums.finish(out_, state_);
@@ -105,77 +100,83 @@ class BlockDecodeMainloop {
     return Tile::padded(reinterpret_cast<char*>(rows), 0, sizeof(Metadata));
   }
 
-  // A dense cache, with no score modifier but the scale. The general loop spends a quarter of its
-  // instructions on finding its tiles.
-  SDPA_INLINE void run_base(TwoLevelSums<S>& sums) {
-    const unsigned stride = blockDim.x / 32 * S::kKeys;
-    // Unsigned, since the last tiles may lie past 2^31.
-    const unsigned end = kv_iter_.steps.end;
-    const unsigned own = uniform(warp_id()) * S::kKeys;
-    unsigned first = kv_iter_.steps.begin + own;
-    const Slot slot = {rows_.sequence.kv_batch, static_cast<int>(first)};
+  // Whether the call has more than a dense cache and a scale. Finding its tiles then takes a
+  // quarter of the instructions.
+  SDPA_INLINE bool is_general() const {
+    return SDPA_RARELY((p_.page_size > 0) | (p_.mask.data != nullptr) | (p_.softcap != 0.0f) |
+                       (p_.key_scores.data != nullptr) | has_key_lists(p_));
+  }
+
+  SDPA_INLINE void run_tiles(TwoLevelSums<S>& sums) {
+    const bool general = is_general();
+    const int own = uniform(warp_id()) * S::kKeys;
+    const int stride = static_cast<int>(blockDim.x / 32 * S::kKeys);
+    const int end = kv_iter_.steps.end - own;
+
+    const Slot slot = {rows_.sequence.kv_batch, kv_iter_.steps.begin + own};
     const char* k = k_copier_.row(slot);
     const char* v = v_copier_.row(slot);
     const bool in_runs = k_copier_.is_run(k) && v_copier_.is_run(v);
-    const auto fetch = [&](unsigned from, unsigned round) {
-      if (in_runs && from + S::kKeys <= end) {
+    const auto fetch_dense = [&](int first, unsigned round) {
+      if (in_runs && end - first >= S::kKeys) {
         k_copier_.fetch_run(k_stage(round), k, barrier(round));
         v_copier_.fetch_run(v_stage(round), v, barrier(round));
-      } else if (from < end) {
-        const bool exists = from + lane_id() < end;
+      } else if (first < end) {
+        const bool exists = lane_id() < end - first;
         k_copier_.fetch_scattered(k_stage(round), k + lane_id() * p_.k.row, exists, barrier(round));
         v_copier_.fetch_scattered(v_stage(round), v + lane_id() * p_.v.row, exists, barrier(round));
       }
-      commit_copies();
       k += stride * p_.k.row;
       v += stride * p_.v.row;
     };
-    fetch(first, 0);
-    load_queries();
-#pragma unroll 1
-    for (unsigned round = 0; first < end; first += stride, ++round) {
-      fetch(first + stride, round + 1);
-      attend(round, first - own, sums, [&](Scores& scores) {
-        scale(scores);
-        if (!SDPA_RARELY(!kv_iter_.full.covers(first, S::kKeys))) return false;
-        Interval visible = rows_.sequence.visible(rows_.row(t_, MmaLanes::row()).query);
-        visible.end = min(visible.end, kv_iter_.steps.end);
-        hide_outside(scores, first, {visible, visible});
-        return false;
-      });
-    }
-  }
 
-  SDPA_INLINE void run_general(TwoLevelSums<S>& sums) {
-    const int own = uniform(warp_id()) * S::kKeys;
-    const int end = kv_iter_.steps.end - own;
-    MaskedTileIterator tiles(p_, t_, rows_, kv_iter_, blockDim.x / 32 * S::kKeys);
-    KeyTile now = tiles.next();
-    const PageLookup first_keys = look_up(now, own);
-    KeyTile next = tiles.next();
-    PageLookup next_keys = look_up(next, own);
-    int key = now.first < end ? fetch(first_keys, 0) : -1;
+    MaskedTileIterator tiles(p_, t_, rows_, kv_iter_, stride);
+    KeyTile now = {kv_iter_.steps.begin};
+    KeyTile next = now;
+    PageLookup next_keys = {p_, t_, rows_.sequence, -1};
+    int key = -1;
+    const auto fetch_general = [&](unsigned round) {
+      now = next;
+      if (now.first >= end) return;
+      const PageLookup keys = next_keys;
+      next = tiles.next();
+      next_keys = look_up(next, own);
+      key = fetch(keys, round);
+    };
+
+    if (general) {
+      next = tiles.next();
+      next_keys = look_up(next, own);
+      fetch_general(0);
+    } else {
+      fetch_dense(now.first, 0);
+    }
     commit_copies();
     load_queries();
-    write_query_metadata<S>(p_, t_, rows_, 0, tile_of(metadata_.rows));
-    __syncwarp();
-    if (MmaLanes::quad() == 0) metadata_.rows[MmaLanes::row()].scale = scale_;
 #pragma unroll 1
     for (unsigned round = 0; now.first < end; ++round) {
       const KeyTile tile = now;
       const int own_key = key;
-      now = next;
-      if (now.first < end) {
-        const PageLookup keys = next_keys;
-        next = tiles.next();
-        next_keys = look_up(next, own);
-        key = fetch(keys, round + 1);
+      if (SDPA_RARELY(general)) {
+        fetch_general(round + 1);
+      } else {
+        now.first += min(stride, end - now.first);
+        fetch_dense(now.first, round + 1);
       }
       commit_copies();
-      attend(round, tile.first, sums, [&](Scores& scores) {
-        const TileMasking masking(kv_iter_, tile, tile.first + own, S::kKeys);
-        modify(scores, masking, own_key);
-        return masking.masked;
+      attend(round, tile.first, sums, [&](Scores(&scores)[1]) {
+        const int first = tile.first + own;
+        if (SDPA_RARELY(general)) {
+          const TileMasking masking(kv_iter_, tile, first, S::kKeys);
+          modify(scores, masking, own_key);
+          return masking.masked;
+        }
+        scale(scores[0]);
+        if (!SDPA_RARELY(!kv_iter_.full.covers(first, S::kKeys))) return false;
+        Interval visible = rows_.sequence.visible(rows_.row(t_, MmaLanes::row()).query);
+        visible.end = min(visible.end, kv_iter_.steps.end);
+        hide_outside(scores[0], first, {visible, visible});
+        return false;
       });
     }
   }
@@ -197,9 +198,13 @@ class BlockDecodeMainloop {
 
   SDPA_INLINE void load_queries() {
     const char* row = rows_.in(p_.q, rows_.row(t_, MmaLanes::row()));
-    with_products(p_.k, [&](auto products) {
-      scale_ = p_.scale * products.load_queries(q_, row, p_.q.dtype, p_.key_dim);
-    });
+    int columns[8];
+    with_products(p_.k, [&](auto products) { products.find_query_columns(columns); });
+    scale_ = p_.scale * q_.load(row, columns, p_.q.dtype, p_.key_dim);
+    if (!is_general()) return;
+    write_query_metadata<S>(p_, t_, rows_, 0, tile_of(metadata_.rows));
+    __syncwarp();
+    if (MmaLanes::quad() == 0) metadata_.rows[MmaLanes::row()].scale = scale_;
   }
 
   SDPA_INLINE void scale(Scores& scores) const {
@@ -208,10 +213,10 @@ class BlockDecodeMainloop {
   }
 
   // Turns products into logits. Lane i passes the tile's i-th key, or -1 if there is none.
-  SDPA_INLINE void modify(Scores& scores, TileMasking masking, int key) const {
+  SDPA_INLINE void modify(Scores (&scores)[1], TileMasking masking, int key) const {
     if (!SDPA_RARELY(masking.may_hide() || p_.softcap != 0.0f || p_.key_scores.data ||
                      __any_sync(kAllLanes, key < 0))) {
-      scale(scores);
+      scale(scores[0]);
       return;
     }
     const Sequence& sequence = rows_.sequence;
@@ -225,7 +230,7 @@ class BlockDecodeMainloop {
     __syncwarp();
     const FragmentMetadata<MmaLanes> metadata = {tile_of(metadata_.rows), tile_of(metadata_.k),
                                                  tile_of(metadata_.v)};
-    modify_fragment<T>(p_, t_, scores, metadata, masking);
+    apply_score_modifiers<T>(p_, t_, scores, metadata, masking);
   }
 
   // A bit for each of the lane's keys that its row sees.
@@ -290,7 +295,7 @@ class BlockDecodeMainloop {
       __syncwarp();
       products.multiply_keys(scores[0], q_, k, scales);
     });
-    const bool masked = to_logits(scores[0]);
+    const bool masked = to_logits(scores);
     // The fragment has no second 8 rows. As copies of the first they cost nothing.
 #pragma unroll
     for (int i = 0; i < S::kKeys / 2; ++i) scores[0][i] = scores[0][i & ~2];

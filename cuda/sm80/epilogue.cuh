@@ -17,18 +17,21 @@ SDPA_INLINE float finish_row(const Params& p, const RowTile& rows, Row row, Soft
   return factor * unscale;
 }
 
-// Writes those of columns `column` and `column + 1` that exist.
+// Writes those of columns `column` and `column + 1` that exist. kAligned: the output is known to be
+// vectorizable.
 template <class T, bool kAligned>
-SDPA_INLINE void store_pair(char* row, int column, int dim, float low, float high) {
+SDPA_INLINE void store_pair(const Params& p, char* row, int column, int dim, float low,
+                            float high) {
   T* to = reinterpret_cast<T*>(row) + column;
-  if (column >= dim) return;
-  if constexpr (!kAligned) {
-    to[0] = static_cast<T>(low);
-    if (column + 1 < dim) to[1] = static_cast<T>(high);
-  } else if constexpr (std::is_same_v<T, f32>) {
-    write(to, float2{low, high});
+  const int paired = kAligned || p.out.vectorizable ? dim : 0;
+  if constexpr (std::is_same_v<T, f32>) {
+    write_if(column < paired, to, float2{low, high});
   } else {
-    write(to, pack<T>(low, high));
+    write_if(column < paired, to, pack<T>(low, high));
+  }
+  if constexpr (!kAligned) {
+    write_if(column < dim - paired, to, static_cast<T>(low));
+    write_if(column + 1 < dim - paired, to + 1, static_cast<T>(high));
   }
 }
 
@@ -49,8 +52,9 @@ SDPA_INLINE void store_fragment(const Params& p, const Tiling& t, const RowTile&
     char* to = rows.in(p.out, row) + first_column * sizeof(T);
 #pragma unroll
     for (int i = 2 * half; i < kOut; i += 4) {
-      store_pair<T, kAligned>(to, Products<Operand>::column(i), p.value_dim - first_column,
-                              out[i] * factor, out[i + 1] * factor);
+      store_pair<T, kAligned>(p, to, Products<Operand>::column(i),
+                              max(p.value_dim - first_column, 0), out[i] * factor,
+                              out[i + 1] * factor);
     }
   }
 }

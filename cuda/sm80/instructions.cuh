@@ -38,12 +38,8 @@ SDPA_INLINE int uniform(int x) { return __shfl_sync(kAllLanes, x, 0); }
 // the compiler would otherwise read again inside the mainloop.
 SDPA_INLINE char* dynamic_shared() {
   extern __shared__ __align__(128) char dynamic[];
-#if __CUDA_ARCH__ >= 900
   const uint32_t address = __shfl_sync(kAllLanes, shared_address(dynamic), 0);
   return static_cast<char*>(__cvta_shared_to_generic(address));
-#else
-  return dynamic;
-#endif
 }
 
 template <class Function>
@@ -85,6 +81,24 @@ SDPA_INLINE void copy_once(uint32_t to, const void* from) {
 
 // Returns `value`, and hides from the compiler whether lanes share it.
 SDPA_INLINE uint32_t per_lane(uint32_t value) { return __shfl_sync(kAllLanes, value, lane_id()); }
+
+// A predicated store to global memory. An epilogue with a branch for each of its stores takes far
+// longer to compile.
+template <class Value>
+SDPA_INLINE void write_if(bool condition, void* to, Value value) {
+#define SDPA_STORE(instruction, ...)                                             \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global." instruction \
+               "; }" ::"r"(uint32_t{condition}),                                 \
+               "l"(to), __VA_ARGS__)
+  if constexpr (sizeof(Value) == 2) {
+    SDPA_STORE("b16 [%1], %2", "h"(read<uint16_t>(&value)));
+  } else if constexpr (sizeof(Value) == 4) {
+    SDPA_STORE("b32 [%1], %2", "r"(read<uint32_t>(&value)));
+  } else {
+    SDPA_STORE("v2.f32 [%1], {%2, %3}", "f"(value.x), "f"(value.y));
+  }
+#undef SDPA_STORE
+}
 
 SDPA_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

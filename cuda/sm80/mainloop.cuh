@@ -267,7 +267,15 @@ class Mainloop {
       if (has_extra_dim<S>(p_)) add_scores<S::kExtraDim>(scores, q, k, S::kDim - S::kExtraDim);
     }
     if constexpr (S::kSlices > 1) add_other_slice(scores[0]);
-    apply_score_modifiers<S>(p_, t_, scores, q, k, v, masking);
+    const FragmentMetadata<Lanes> metadata = {q, k, v};
+    if (S::kBytes || SDPA_RARELY(p_.k_scale.data)) {
+#pragma unroll
+      for (auto& fragment : scores) {
+#pragma unroll
+        for (int i = 0; i < S::kKeys / 2; ++i) fragment[i] *= metadata.key(i).scale;
+      }
+    }
+    apply_score_modifiers<T>(p_, t_, scores, metadata, masking);
     if (SDPA_RARELY(has_nonfinite)) set_aside(nonfinite, scores, v);
     sums.count(scores, masking.may_hide());
 

@@ -114,15 +114,16 @@ class NonfiniteValues {
   template <int kOut>
   SDPA_INLINE void apply(float (&out)[S::kFragments][kOut]) const {
     if (!SDPA_RARELY(has_marks_)) return;
+    const Marks& all = stored();
 #pragma unroll
     for (int i = 0; i < S::kFragments * kOut; ++i) {
       const int offset = column(i % kOut) - column(0);
       const int element = offset / (4 * kTogether) * kTogether + offset % kTogether;
       const int word = element / kPerWord;
-      const uint2 marks = stored()[word / kBits][i / kOut * 2 + half_of(i)];
+      const uint2 marks = all[word / kBits][i / kOut * 2 + half_of(i)];
       const uint32_t bit = 1U << (element % kPerWord * kBits + kBits - 1 - word % kBits);
-      if (marks.x & bit) out[i / kOut][i % kOut] += INFINITY;
-      if (marks.y & bit) out[i / kOut][i % kOut] -= INFINITY;
+      add_if(marks.x & bit, out[i / kOut][i % kOut], INFINITY);
+      add_if(marks.y & bit, out[i / kOut][i % kOut], -INFINITY);
     }
   }
 
@@ -146,6 +147,13 @@ class NonfiniteValues {
     return static_cast<int>(lane % 32);
   }
   static SDPA_INLINE int quad() { return lane() / Lanes::kQuadStride % 4; }
+
+  // As one statement, this compiles several times faster than an `if`.
+  static SDPA_INLINE void add_if(uint32_t condition, float& sum, float term) {
+    asm("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p add.f32 %0, %0, %2; }"
+        : "+f"(sum)
+        : "r"(condition), "f"(term));
+  }
 
   static SDPA_INLINE int column(int i) {
     return S::kBytes ? byte_value_column(i) : Products<T>::column(i);

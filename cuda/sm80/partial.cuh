@@ -66,13 +66,8 @@ struct Partial {
     const float factor = finish_row<T>(p, rows, row, state, column == 0);
     with_float<T>(p.out.dtype, [&](auto type) {
       using Out = decltype(type);
-      if (SDPA_RARELY(!p.out.vectorizable)) {
-        store_pair<Out, false>(to, column, p.value_dim, out.x * factor, out.y * factor);
-        store_pair<Out, false>(to, column + 2, p.value_dim, out.z * factor, out.w * factor);
-      } else {
-        store_pair<Out, true>(to, column, p.value_dim, out.x * factor, out.y * factor);
-        store_pair<Out, true>(to, column + 2, p.value_dim, out.z * factor, out.w * factor);
-      }
+      store_pair<Out, false>(p, to, column, p.value_dim, out.x * factor, out.y * factor);
+      store_pair<Out, false>(p, to, column + 2, p.value_dim, out.z * factor, out.w * factor);
     });
   }
 };

@@ -22,11 +22,7 @@ SDPA_INLINE void prefill(const Params& p, const Tiling& t) {
 #pragma unroll
   for (int m = 0; m < S::kFragments; ++m) {
     const int row = mainloop.first_row() + 16 * m;
-    if (p.out.vectorizable) {
-      store_fragment<T, true>(p, t, rows, row, first_column, mainloop.softmax[m], mainloop.out[m]);
-    } else {
-      store_fragment<T, false>(p, t, rows, row, first_column, mainloop.softmax[m], mainloop.out[m]);
-    }
+    store_fragment<T, false>(p, t, rows, row, first_column, mainloop.softmax[m], mainloop.out[m]);
   }
 }
 

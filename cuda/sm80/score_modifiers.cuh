@@ -62,14 +62,6 @@ SDPA_INLINE void hide_outside(float (&scores)[N], int first_key, const Interval 
   }
 }
 
-// scores = cap * tanh(scores / cap)
-template <int N>
-SDPA_INLINE void apply_softcap(float (&scores)[N], float cap) {
-  const float inverse = __frcp_rn(cap);
-#pragma unroll
-  for (int i = 0; i < N; ++i) scores[i] = cap * precise_tanh(scores[i] * inverse);
-}
-
 // Applies an element of the mask. Hiding replaces the score: a sum would keep a NaN.
 SDPA_INLINE float masked(float score, float mask) {
   return mask == -INFINITY ? -INFINITY : score + mask;
@@ -81,6 +73,8 @@ struct FragmentMetadata {
   Tile q;
   Tile k;
   Tile v;
+
+  SDPA_INLINE FragmentMetadata fragment(int m) const { return {q.from(16 * m), k, v}; }
 
   SDPA_INLINE const QueryMetadata& row(int i) const {
     return q.metadata<QueryMetadata>(Lanes::row() + 8 * half_of(i));
@@ -124,7 +118,7 @@ SDPA_INLINE void apply_mask(float (&scores)[N], const View& mask,
   }
 }
 
-// The modifiers that every tile needs.
+// The modifiers that hide nothing.
 template <class Lanes, int N>
 SDPA_INLINE void scale_and_bias(float (&scores)[N], FragmentMetadata<Lanes> metadata) {
 #pragma unroll
@@ -132,19 +126,21 @@ SDPA_INLINE void scale_and_bias(float (&scores)[N], FragmentMetadata<Lanes> meta
     scores[i] = fmaf(scores[i], metadata.row(i).scale, metadata.key(i).bias);
 }
 
-// Every modifier, in order. Those that hide come last, so that nothing can undo them.
-template <class T, class Lanes, int N>
-SDPA_INLINE void modify_fragment(const Params& p, const Tiling& t, float (&scores)[N],
-                                 FragmentMetadata<Lanes> metadata, const TileMasking& masking) {
-  if (p.softcap == 0.0f) {
-    scale_and_bias(scores, metadata);
-  } else {
+// The same with a softcap between the two.
+template <class Lanes, int N>
+SDPA_INLINE void scale_cap_and_bias(float (&scores)[N], FragmentMetadata<Lanes> metadata,
+                                    float cap) {
+  const float inverse = __frcp_rn(cap);
 #pragma unroll
-    for (int i = 0; i < N; ++i) scores[i] *= metadata.row(i).scale;
-    apply_softcap(scores, p.softcap);
-#pragma unroll
-    for (int i = 0; i < N; ++i) scores[i] += metadata.key(i).bias;
+  for (int i = 0; i < N; ++i) {
+    scores[i] =
+        cap * precise_tanh(scores[i] * metadata.row(i).scale * inverse) + metadata.key(i).bias;
   }
+}
+
+template <class T, class Lanes, int N>
+SDPA_INLINE void hide_keys(const Params& p, const Tiling& t, float (&scores)[N],
+                           FragmentMetadata<Lanes> metadata, const TileMasking& masking) {
   if (masking.masked && gathers_mask(p, t)) {
 #pragma unroll
     for (int i = 0; i < N; ++i) scores[i] = masked(scores[i], metadata.key_mask(i));
@@ -163,25 +159,26 @@ SDPA_INLINE void modify_fragment(const Params& p, const Tiling& t, float (&score
   }
 }
 
-// Turns a tile's products into logits, which are -inf for hidden keys.
-template <class S, int M, int N>
+// Turns a tile's products into logits, which are -inf for hidden keys. The modifiers that hide come
+// last, so that nothing can undo them.
+template <class T, class Lanes, int M, int N>
 SDPA_INLINE void apply_score_modifiers(const Params& p, const Tiling& t, float (&scores)[M][N],
-                                       Tile q, Tile k, Tile v, const TileMasking& masking) {
-  using T = typename S::Type;
-  const auto metadata = [&](int m) {
-    return FragmentMetadata<typename Products<T>::Lanes>{q.from(16 * m), k, v};
+                                       FragmentMetadata<Lanes> first, const TileMasking& masking) {
+  const auto each_fragment = [&](auto modify) {
+#pragma unroll
+    for (int m = 0; m < M; ++m) modify(scores[m], first.fragment(m));
   };
-  if (S::kBytes || SDPA_RARELY(p.k_scale.data)) {
-#pragma unroll
-    for (int i = 0; i < M * N; ++i) scores[i / N][i % N] *= metadata(i / N).key(i % N).scale;
+  const auto scale = [](auto& fragment, auto metadata) { scale_and_bias(fragment, metadata); };
+  // Most tiles pass all the other modifiers by in this one branch.
+  if (!SDPA_RARELY(p.softcap != 0.0f || masking.may_hide())) return each_fragment(scale);
+  if (p.softcap == 0.0f) {
+    each_fragment(scale);
+  } else {
+    each_fragment(
+        [&](auto& fragment, auto metadata) { scale_cap_and_bias(fragment, metadata, p.softcap); });
   }
-  if (SDPA_RARELY(p.softcap != 0.0f || masking.may_hide())) {
-#pragma unroll
-    for (int m = 0; m < M; ++m) modify_fragment<T>(p, t, scores[m], metadata(m), masking);
-    return;
-  }
-#pragma unroll
-  for (int m = 0; m < M; ++m) scale_and_bias(scores[m], metadata(m));
+  each_fragment(
+      [&](auto& fragment, auto metadata) { hide_keys<T>(p, t, fragment, metadata, masking); });
 }
 
 }  // namespace sdpa

@@ -246,17 +246,7 @@ class Prefill {
       multiply_unsplit(p_, t_, rows_, first_row(), first_key, chosen, scores);
       __syncwarp();
     }
-
-    const auto metadata = [&](int m) {
-      return FragmentMetadata<MmaLanes>{q_.from(16 * m), k_, v_};
-    };
-    if (SDPA_RARELY(p_.softcap != 0.0f || masking.may_hide())) {
-#pragma unroll
-      for (int m = 0; m < M; ++m) modify_fragment<f32>(p_, t_, scores[m], metadata(m), masking);
-    } else {
-#pragma unroll
-      for (int m = 0; m < M; ++m) scale_and_bias(scores[m], metadata(m));
-    }
+    apply_score_modifiers<f32>(p_, t_, scores, FragmentMetadata<MmaLanes>{q_, k_, v_}, masking);
   }
 
   // A bit for each of the lane's logits that is not hidden.
