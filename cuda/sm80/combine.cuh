@@ -40,6 +40,8 @@ class Combiner {
   SDPA_INLINE void run(const RowTile& rows, const KvSplit& kv_split, WarpRows warps) const {
     const Job job = {rows, kv_split, warps, position_.partition - kv_split.first_partition};
     __syncthreads();
+    // After a sliced head's named barriers, racecheck at times overlooks the first block barrier.
+    if (kIsSliced) __syncthreads();
     if (kv_split.parts == 1) {
       finish(job, 0, 1, [&](int row, int column) { return of_warps(job, row, column); });
     } else if (!kHasClusters || split_.cluster_buffer == 0) {
@@ -52,6 +54,9 @@ class Combiner {
  private:
   using Part = Partial<kColumns>;
   static constexpr int kPitch = Part::kPitch;
+
+  static constexpr bool kIsSliced = kColumns > kMaxColumns;
+  static constexpr int kGroupParts = 16;  // that a thread reads from global memory at once
 
   struct Job {
     const RowTile& rows;
@@ -115,28 +120,56 @@ class Combiner {
            [&](int row, int column) { return of_shared(parts_of(row), kPitch, parts, column); });
   }
 
-  // The block that arrives last finishes all the rows.
+  // The block that arrives last finishes all the rows. A sliced head's are too many bytes for one
+  // block, so the last of each group of parts first sums its group.
   SDPA_INLINE void through_global_memory(const Job& job) const {
-    // A partition can end one sequence and begin another, so it has two places for each row.
-    const auto row_at = [&](int row, int part) {
+    // A partition can end one sequence and begin another, so it has two places for each row. Those
+    // within a sequence need one, and so have room for the groups' sums.
+    const auto place_of_part = [](int part) { return part == 0 ? 1 : 2 * part; };
+    const auto place_of_group = [](int group) { return 2 * group + 3; };
+    const auto row_at = [&](int row, int place) {
       const int64_t first =
           (int64_t{position_.block_in_partition} * split_.partial_rows + row) * split_.partitions +
           job.kv_split.first_partition;
-      return split_.partials + 2 * first * kPitch + (part == 0 ? 1 : 2 * part) * kPitch;
+      return split_.partials + 2 * first * kPitch + place * kPitch;
+    };
+    const auto sum = [&](int count, int row, int column, auto place_of) {
+      return Part::template merge<kGroupParts>(
+          count, column, [&](int i) { return row_at(row, place_of(i)); },
+          [](auto* from) { return __ldcg(from); });
     };
     for_each_piece(job, 0, 1, [&](int row, int column) {
-      of_warps(job, row, column).save(row_at(row, job.own_part), column);
+      of_warps(job, row, column).save(row_at(row, place_of_part(job.own_part)), column);
     });
+
+    const int parts = job.kv_split.parts;
+    const bool in_groups = kIsSliced && parts > kGroupParts;
+    if (in_groups) {
+      const int group = job.own_part / kGroupParts;
+      const int first = group * kGroupParts;
+      const int count = min(parts - first, kGroupParts);
+      if (!is_last(job, 1 + group, count)) return;
+      for_each_piece(job, 0, 1, [&](int row, int column) {
+        sum(count, row, column, [&](int i) {
+          return place_of_part(first + i);
+        }).save(row_at(row, place_of_group(group)), column);
+      });
+    }
+    const int count = in_groups ? ceil_div(parts, kGroupParts) : parts;
+    if (!is_last(job, 0, count)) return;
+    finish(job, 0, 1, [&](int row, int column) {
+      return sum(count, row, column,
+                 [&](int i) { return in_groups ? place_of_group(i) : place_of_part(i); });
+    });
+  }
+
+  // Whether this block is the last of `blocks` to arrive at the counter of a part's partition.
+  SDPA_INLINE bool is_last(const Job& job, int part, int blocks) const {
     __syncthreads();
     uint32_t* arrivals = split_.arrivals +
-                         job.kv_split.first_partition * split_.blocks_per_partition.value +
+                         (job.kv_split.first_partition + part) * split_.blocks_per_partition.value +
                          position_.block_in_partition;
-    if (!__syncthreads_or(threadIdx.x == 0 && arrives_last(arrivals, job.kv_split.parts))) return;
-    finish(job, 0, 1, [&](int row, int column) {
-      return Part::template merge<16>(
-          job.kv_split.parts, column, [&](int part) { return row_at(row, part); },
-          [](auto* from) { return __ldcg(from); });
-    });
+    return __syncthreads_or(threadIdx.x == 0 && arrives_last(arrivals, blocks));
   }
 
   const Params& p_;

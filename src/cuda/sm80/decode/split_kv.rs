@@ -8,6 +8,8 @@ use crate::cuda::runtime::device::Device;
 const SEQUENCE_GRANULES: usize = 32;
 /// Beyond this many splits, one block takes longer to combine them than more of them would save.
 const MAX_SPLITS: usize = 64;
+/// The same for sliced heads, which are combined in two levels.
+const MAX_SLICED_SPLITS: usize = 144;
 /// A split of up to this many granules takes less time than combining outside a cluster would add.
 /// With more than 16 rows, combining is slower still.
 const SHORT_SPLIT: usize = 16;
@@ -45,6 +47,8 @@ pub fn quickest(
     let batch = params.batch as usize;
     let resident_partitions = (device.sm_count * block.resident / blocks_per_partition).max(1);
     let step_granules = block.step_granules();
+    let max_splits =
+        if block.kernel.tile.sm80_slices() > 1 { MAX_SLICED_SPLITS } else { MAX_SPLITS };
     let uniform = batch == 1 || !params.is_ragged();
     if uniform && batch <= resident_partitions {
         // More splits than give nearly every multiprocessor a block only lengthen the combine.
@@ -54,10 +58,10 @@ pub fn quickest(
         let short_split = if block.rows > 16 { 2 * SHORT_SPLIT } else { SHORT_SPLIT };
         let short = granules <= MAX_CLUSTER * short_split;
         let up_to = |most: usize| by_sequence(params, granules, splits.min(most), step_granules);
-        let clustered = up_to(if short { MAX_CLUSTER } else { MAX_SPLITS });
+        let clustered = up_to(if short { MAX_CLUSTER } else { max_splits });
         return match can_cluster(params, block, &clustered, blocks_per_partition, short, device) {
             true => Split { cluster_buffer: block.shared_bytes as i32, ..clustered },
-            false => up_to(MAX_SPLITS),
+            false => up_to(max_splits),
         };
     }
     let all_granules = batch * (granules + SEQUENCE_GRANULES);
@@ -67,7 +71,7 @@ pub fn quickest(
     }
     // The partitions take equal shares of all the sequences laid end to end.
     Split {
-        partitions: resident_partitions.min(batch * MAX_SPLITS) as i32,
+        partitions: resident_partitions.min(batch * max_splits) as i32,
         min_granules: Divisor::new(step_granules),
         sequence_granules: SEQUENCE_GRANULES as i32,
         ..Split::default()
