@@ -180,7 +180,6 @@ TEST_P(CacheFormats, ANanBlockReachesJustTheRowsThatSeeIt) {
 
 // The key is too large for its f16 scale. Half of the rows' sums of codes are negative.
 TEST_P(CacheFormats, AKeyWithAnInfiniteScaleIsNotTakenForAHiddenOne) {
-  if (OnCuda()) GTEST_SKIP() << "the CPU's tiles scale sums of codes";
   for (const Precision precision : {Precision::kExact, Precision::kInt8}) {
     Case spec = Case::Shaped(1, 16, 2, 1, 100, 32, Dtype::kF32);
     spec.precision = precision;
@@ -192,7 +191,6 @@ TEST_P(CacheFormats, AKeyWithAnInfiniteScaleIsNotTakenForAHiddenOne) {
 
 // The logits are finite, but a query times a sum of codes is not.
 TEST_P(CacheFormats, HugeQueriesOverSmallScales) {
-  if (OnCuda()) GTEST_SKIP() << "the CPU's tiles scale sums of codes";
   const Call call = Build(Case::Shaped(1, 4, 2, 1, 100, 64, Dtype::kF32));
   call.q.Fill([&](Index at) { return call.q.At(at) * 3e37; });
   call.k.Fill([&](Index at) { return call.k.At(at) * 1e-2; });

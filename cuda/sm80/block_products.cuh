@@ -130,8 +130,11 @@ class BlockProducts {
   static SDPA_INLINE void gather_key_scales(BlockScales<S>& scales, BlockTile k) {
     typename BlockScales<S>::OfKey own;
 #pragma unroll
-    for (int block = 0; block < S::kBlocks; ++block)
-      own.block[block] = __half2float(read<f16>(block_at(k, lane_id(), block)));
+    for (int block = 0; block < S::kBlocks; ++block) {
+      const float scale = __half2float(read<f16>(block_at(k, lane_id(), block)));
+      // An infinite scale becomes NaN. Times a negative sum, it would hide the key.
+      own.block[block] = fmaf(scale, 0.0f, scale);
+    }
     scales.k[lane_id()] = own;
   }
 
