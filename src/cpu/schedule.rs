@@ -201,7 +201,7 @@ impl<'a> Planner<'a> {
             partial_rows += self.partial_rows(rows, plan.splits);
             unmerged_rows += self.partial_rows(rows, plan.tasks_per_row);
         }
-        let is_short = work / workers <= 64 * WORK_PER_THREAD;
+        let is_short = work / workers <= 128 * WORK_PER_THREAD;
         Schedule { planner: *self, sequences, tasks, workers, unmerged_rows, is_short }
     }
 
@@ -210,14 +210,14 @@ impl<'a> Planner<'a> {
     fn heads_suffice(&self, chunks: usize, workers: usize, rows: usize, keys: usize) -> bool {
         chunks >= 2 * workers
             && chunks.is_multiple_of(workers)
-            && self.work(rows, keys) / chunks <= 16 * WORK_PER_THREAD
+            && self.work(rows, keys) / chunks <= 32 * WORK_PER_THREAD
     }
 
     /// A sequence's work in multiply-adds. Reading a key costs about four rows' arithmetic on it.
     fn work(&self, rows: usize, keys: usize) -> usize {
         let problem = self.problem;
         let per_key = problem.kv_heads * (problem.head_size + problem.value_size);
-        let rows = if rows == 0 { 0 } else { rows.max(4) };
+        let rows = if rows == 0 { 0 } else { rows + 4 };
         per_key.saturating_mul(rows).saturating_mul(keys.saturating_add(1))
     }
 

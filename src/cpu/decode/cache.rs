@@ -292,15 +292,14 @@ impl<'a, V: Vector> CacheReader<'a, V> {
         block: &KvBlock,
         visit: &mut impl FnMut(usize, CacheRows, Option<&[RowGroup]>),
     ) {
+        if !(matches!(self.multiplier, Multiplier::ManyRows) && long_rows::fits(self.vectors)) {
+            return self.describe(side, block, &mut |head, rows| visit(head, rows, None));
+        }
         let room = std::mem::take(&mut self.later);
-        let long = matches!(self.multiplier, Multiplier::ManyRows) && long_rows::fits(self.vectors);
-        let heads = if long { 1 } else { block.heads.len() };
-        for first in block.heads.clone().step_by(heads) {
-            let part = &KvBlock { heads: first..first + heads, ..block.clone() };
-            let later = long.then(|| lookahead::rows_after(side, part, room));
-            self.describe(side, part, &mut |head, rows| {
-                visit(first - block.heads.start + head, rows, later)
-            });
+        for (nth, head) in block.heads.clone().enumerate() {
+            let part = &KvBlock { heads: head..head + 1, ..block.clone() };
+            let later = lookahead::rows_after(side, part, room);
+            self.describe(side, part, &mut |_, rows| visit(nth, rows, Some(later)));
         }
         self.later = room;
     }
