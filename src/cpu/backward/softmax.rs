@@ -40,6 +40,21 @@ impl RowTerms {
     }
 }
 
+/// Takes dO·O from the sums of P and of P ∘ dP over all of each row's keys, where a 16-bit output has
+/// lost the digits that a row of few keys needs. Beside a sink, the weights do not add up to 1.
+#[inline(never)]
+pub fn refine_deltas(
+    terms: &mut [RowTerms],
+    [weights, products]: [[f32; MAX_LANES]; 2],
+    has_sinks: bool,
+) {
+    for ((terms, weight), product) in terms.iter_mut().zip(weights).zip(products) {
+        let exact = if has_sinks || weight == 0.0 { product } else { product / weight };
+        terms.delta = exact + (terms.delta - terms.out_by_grad);
+        terms.out_by_grad = exact;
+    }
+}
+
 /// Makes dO·O the dP of each key that has all but 2^-11 of its row's weight, as it is to within the
 /// rounding of a 16-bit output. Dropout's factor makes even a single value round there, and the
 /// difference would be all of the row's dS.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::mainloop::Chunk;
 use super::products::Half;
 use super::runs::Strided;
-use super::softmax::cancel_sole_keys;
+use super::softmax::{cancel_sole_keys, refine_deltas};
 use super::vectors::Update;
 use super::{Backward, Buffers, STRIP_ROWS, Worker};
 use crate::cpu::keys::Keys;
@@ -84,7 +84,7 @@ impl Worker<'_, '_> {
         self.products.add_grad_q(tile, &mut chunk.grad_q, self.buffers);
     }
 
-    fn differentiate_micropanel(&mut self, chunk: &Chunk, tile: &Tile, nth: usize) {
+    fn differentiate_micropanel(&mut self, chunk: &mut Chunk, tile: &Tile, nth: usize) {
         let Backward { problem, vectors, lanes, .. } = *self.backward;
         let (forward, task, keys) = (&problem.forward, chunk.task, tile.part.len());
         let micropanel = tile.micropanels.start + nth;
@@ -106,8 +106,14 @@ impl Worker<'_, '_> {
             factors.fill(1.0);
             vectors.drop_out(dropout, task, micropanel, &tile.keys, factors);
             scale(factors, Strided::line(gradients));
-            if forward.out.dtype != DType::F32 {
-                cancel_sole_keys(&chunk.terms[rows.clone()], lanes, weights, gradients);
+        }
+        if forward.out.dtype != DType::F32 {
+            let terms = &mut chunk.terms[rows.clone()];
+            if task.sequence.keys().len() <= prefill::BLOCK {
+                let sums = vectors.weigh(terms, weights, gradients);
+                refine_deltas(terms, sums, forward.sinks.is_some());
+            } else if forward.dropout.is_some() {
+                cancel_sole_keys(terms, lanes, weights, gradients);
             }
         }
         let copies =

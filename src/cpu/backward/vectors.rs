@@ -17,7 +17,9 @@ use crate::cpu::{dropout, modifiers};
 use crate::dtype::DType;
 use crate::problem::Dropout;
 use crate::simd::prefetch::PrefetchRange;
-use crate::simd::{Vector, floats_mut, keep_the_loop, math, rows, transpose, vectorized};
+use crate::simd::{
+    MAX_LANES, Vector, floats, floats_mut, keep_the_loop, math, rows, transpose, vectorized,
+};
 use crate::view::View;
 
 /// What [`Vectors::update`] makes of each vector of its target.
@@ -75,6 +77,10 @@ pub trait Vectors: Sync {
         gradients: &mut [f32],
         strip: Option<[Strided<&mut [f32]>; 2]>,
     );
+
+    /// For each of a micropanel's rows, the sums of P and of P ∘ dP over the keys that it sees here.
+    fn weigh(&self, terms: &[RowTerms], logits: &[f32], gradients: &[f32])
+    -> [[f32; MAX_LANES]; 2];
 
     fn softcap_slopes(&self, cap: f32, products: &[f32], slopes: &mut [f32]);
 
@@ -217,7 +223,7 @@ impl<V: Vector> Vectors for Of<V> {
             let ([shift, log2_factor, delta], lowest) = (by_lane, V::splat(f32::MIN));
             for (key, (score, gradient)) in logits.iter_mut().zip(gradients).enumerate() {
                 let logit = *score;
-                let weight = math::exp2((logit - shift).mul_add(V::splat(LOG2_E), log2_factor));
+                let weight = weight_of(logit, shift, log2_factor);
                 let of_logit = logit.if_below(lowest, V::zero(), weight * (*gradient - delta));
                 let weight = logit.if_below(lowest, V::zero(), weight);
                 (*score, *gradient) = (weight, of_logit);
@@ -225,6 +231,31 @@ impl<V: Vector> Vectors for Of<V> {
                     (gradients[key * stride], weights[key * stride]) = (of_logit, weight);
                 }
             }
+        })
+    }
+
+    fn weigh(
+        &self,
+        terms: &[RowTerms],
+        logits: &[f32],
+        gradients: &[f32],
+    ) -> [[f32; MAX_LANES]; 2] {
+        let [logits, gradients] = [logits, gradients].map(cast_slice::<f32, V>);
+        let mut by_lane = [V::zero(); 3];
+        spread(terms, floats_mut(&mut by_lane));
+        vectorized!(V, {
+            let ([shift, log2_factor, _], mut sums) = (by_lane, [V::zero(); 2]);
+            for (&logit, &gradient) in logits.iter().zip(gradients) {
+                let weight = weight_of(logit, shift, log2_factor);
+                for (sum, term) in sums.iter_mut().zip([weight, weight * gradient]) {
+                    *sum = logit.if_below(V::splat(f32::MIN), *sum, *sum + term);
+                }
+            }
+            let mut by_row = [[0.0; MAX_LANES]; 2];
+            for (by_row, sums) in by_row.iter_mut().zip(sums) {
+                by_row[..V::LANES].copy_from_slice(floats(&[sums]));
+            }
+            by_row
         })
     }
 
@@ -242,6 +273,11 @@ impl<V: Vector> Vectors for Of<V> {
     ) {
         dropout::apply::<V>(dropout, task, micropanel, keys, cast_slice_mut(to));
     }
+}
+
+#[inline(always)]
+fn weight_of<V: Vector>(logit: V, shift: V, log2_factor: V) -> V {
+    math::exp2((logit - shift).mul_add(V::splat(LOG2_E), log2_factor))
 }
 
 /// Fills three vectors with the rows' three terms.

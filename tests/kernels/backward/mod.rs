@@ -224,7 +224,12 @@ fn values_with_a_common_offset() {
 fn a_rows_only_key_beside_dropout() {
     let dropout = Some(Dropout { p: 0.3, seed: 1, offset: 2 });
     let case = Case { tokens: 128, keys: 128, value_size: 256, window: Some(0), dropout, ..PLAIN };
-    check_all([Case { types: TYPES[1], ..case }, Case { types: TYPES[2], head_size: 32, ..case }]);
+    let long = Case { tokens: 130, keys: 130, types: TYPES[1], ..case };
+    check_all([
+        Case { types: TYPES[1], ..case },
+        long,
+        Case { types: TYPES[2], head_size: 32, ..long },
+    ]);
 }
 
 /// Beside such addends f32 absorbs the scores, and the log-sum-exp absorbs the logarithm of the sum.
