@@ -12,6 +12,10 @@ constexpr int32_t kTermThreads = 512;
 constexpr int32_t kClearThreads = 256;
 constexpr int32_t kSumThreads = 256;
 
+// The bits of RowTerms::marks.
+constexpr int32_t kRedoMark = 1;
+constexpr int32_t kNonfiniteMark = 2;  // a row's log-sum-exp or dO·O is not finite
+
 // What the softmax's gradient needs to know of each row. A key's weight in the row is
 // 2^((logit - shift) * log2(e) - log_sum), and its logit's gradient is weight * (dP - delta).
 //
@@ -21,7 +25,7 @@ struct RowTerms {
   View log_sums;
   View deltas;  // dO . O, less the gradient of the log-sum-exp
   View shifts;  // 0, unless the log-sum-exp is too large to have kept the sum's digits
-  // An int32 for each tile, which is not 0 if it has such a row. The portable kernels work those
+  // An int32 for each tile, with kRedoMark if it has such a row. The portable kernels work those
   // rows' terms out again. After a Hopper kernel they redo each KV head of a sequence that has a
   // marked tile, so that kernel may ignore the shifts, and may itself mark tiles.
   View marks;

@@ -82,6 +82,7 @@ extern "C" __global__ void __launch_bounds__(kTermThreads)
     tokens.begin += own * kTermRows;
   }
   bool coarse = false;
+  bool nonfinite = false;
 #pragma unroll
   for (int first = 0; first < kTermRows; first += kTermThreads / kLanesPerRow) {
     const int row = first + static_cast<int>(threadIdx.x) / kLanesPerRow;
@@ -104,8 +105,10 @@ extern "C" __global__ void __launch_bounds__(kTermThreads)
     *term(b.terms.deltas) = is_blind ? 0.0f : delta - read_or(0.0f, b.grad_lse, batch, head, token);
     *term(b.terms.shifts) = is_shifted ? lse : 0.0f;
     coarse |= is_shifted;
+    nonfinite |= exists && !isfinite(lse + delta);
   }
-  const int mark = __syncthreads_or(coarse);
+  const int mark = (__syncthreads_or(coarse) ? kRedoMark : 0) |
+                   (__syncthreads_or(nonfinite) ? kNonfiniteMark : 0);
   if (threadIdx.x == 0) reinterpret_cast<int*>(at(b.terms.marks, batch, head))[tile] = mark;
 }
 

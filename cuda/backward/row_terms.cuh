@@ -21,13 +21,6 @@ SDPA_INLINE float* terms_of(const View& terms, const Params& p, const Sequence& 
   return reinterpret_cast<float*>(at(terms, sequence.q_batch, head)) + first_term(p, sequence);
 }
 
-// The same for the marks, of which there is one for each kTermRows queries.
-SDPA_INLINE int* marks_of(const RowTerms& terms, const Params& p, const Sequence& sequence,
-                          int head) {
-  return reinterpret_cast<int*>(at(terms.marks, sequence.q_batch, head)) +
-         first_term_tile(p, sequence);
-}
-
 SDPA_INLINE int& any_redo_flag(const RowTerms& terms) { return terms.redo_flags[0]; }
 
 SDPA_INLINE int& redo_flag(const Params& p, const RowTerms& terms, int batch, int kv_head) {

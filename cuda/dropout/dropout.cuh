@@ -9,7 +9,7 @@ namespace sdpa {
 // What the draws of one row start from.
 struct alignas(8) DropoutRow {
   uint32_t low;
-  uint32_t high;
+  uint32_t folded_high;
 
   // The row is at [batch, head, token] of q.
   static SDPA_INLINE DropoutRow of(const Dropout& dropout, int batch, int head, int token) {
@@ -19,11 +19,18 @@ struct alignas(8) DropoutRow {
     };
     const uint64_t state = mix64(mix64(word_or(dropout.seed, 0)) ^ word_or(dropout.offset, 1));
     const uint64_t word = mix64(mix64(state ^ place) ^ static_cast<uint32_t>(token));
-    return {static_cast<uint32_t>(word), static_cast<uint32_t>(word >> 32)};
+    return {static_cast<uint32_t>(word), fold(static_cast<uint32_t>(word >> 32))};
   }
 
+  SDPA_INLINE DropoutRow of_lane(int lane) const {
+    return {__shfl_sync(kAllLanes, low, lane), __shfl_sync(kAllLanes, folded_high, lane)};
+  }
+
+  // The draw is two rounds of MurmurHash3's finaliser, which is fold(scramble(fold(x))). A fold is
+  // linear and its own inverse, so the two between the rounds cancel.
   SDPA_INLINE bool drops(const Dropout& dropout, int key) const {
-    return mix32(mix32(low + key) ^ high) >> 8 < dropout.threshold;
+    const uint32_t draw = fold(scramble(scramble(fold(low + key)) ^ folded_high));
+    return draw <= (dropout.threshold << 8) - 1;
   }
 
  private:
@@ -35,11 +42,11 @@ struct alignas(8) DropoutRow {
     return x ^ x >> 31;
   }
 
-  // MurmurHash3's finaliser.
-  static SDPA_INLINE uint32_t mix32(uint32_t x) {
-    x = (x ^ x >> 16) * 0x85ebca6b;
-    x = (x ^ x >> 13) * 0xc2b2ae35;
-    return x ^ x >> 16;
+  static SDPA_INLINE uint32_t fold(uint32_t x) { return x ^ x >> 16; }
+
+  static SDPA_INLINE uint32_t scramble(uint32_t x) {
+    x *= 0x85ebca6b;
+    return (x ^ x >> 13) * 0xc2b2ae35;
   }
 };
 

@@ -6,6 +6,10 @@
 
 namespace sdpa::portable {
 
+// P is this many bits too large, which keeps a long row's weights above f16's subnormals.
+SDPA_INLINE constexpr int weight_bits(int32_t dtype) { return dtype == kF16 ? 12 : 0; }
+SDPA_INLINE constexpr float weight_unit(int32_t dtype) { return dtype == kF16 ? 0x1p-12f : 1.0f; }
+
 // A block's keys come in groups. Each warp of a group sums kSliceColumns of its dK and dV. A device
 // with little shared memory gets half the groups, and so half the warps.
 template <class T_, int kDim_, int kRows_, int kKeys>
@@ -29,10 +33,6 @@ struct Config {
 
   // dQ is cut into kWarps parts of kGradQColumns.
   static constexpr int kGradQRows = kRows * (kDim / kGradQColumns) / kWarps;
-
-  // P is this many times too large, which keeps a long row's weights above f16's subnormals.
-  static constexpr int kWeightBits = std::is_same_v<T, f16> ? 12 : 0;
-  static constexpr float kWeightUnit = 1.0f / (1 << kWeightBits);
 
   using Operand = Matrix<T, kDim>;       // rows of Q, dO, K or V
   using Scores = Matrix<T, kGroupKeys>;  // P or dS, with a row for each query

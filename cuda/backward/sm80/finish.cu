@@ -26,6 +26,24 @@ SDPA_INLINE void write_columns(const View& view, char* row, int column, int dim,
   }
 }
 
+// The two rows that a quad has added to a block of the sums. In either layout they are four runs of
+// 16 bytes: one for each lane, or one for each element.
+SDPA_INLINE void read_quad(float (&rows)[2][8], const float* block, int quad, float factor) {
+  const bool by_lane = place_in_block(0, 1) == 1;
+#pragma unroll
+  for (int run = 0; run < 4; ++run) {
+    const int place = by_lane ? place_in_block(4 * quad + run, 0) : place_in_block(4 * quad, run);
+    const float4 four = __ldca(reinterpret_cast<const float4*>(block + place));
+    const float values[] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int lane = by_lane ? run : i;
+      const int element = by_lane ? i : run;
+      rows[element / 2][2 * lane + element % 2] = factor * values[i];
+    }
+  }
+}
+
 // The whole block takes a tile of the RowTerms, and resets its turns.
 SDPA_INLINE void finish_rows(const PortableBackward& call, int index) {
   const auto& [p, b, s] = call;
@@ -41,20 +59,17 @@ SDPA_INLINE void finish_rows(const PortableBackward& call, int index) {
   const Sequence sequence(p, tile.owner);
   // A thread takes what a quad has of a block: 8 columns of two rows.
   const int across = ceil_div(p.key_dim, 8);
-#pragma unroll 2
+#pragma unroll 1
   for (int i = static_cast<int>(threadIdx.x); i < kTermRows / 2 * across; i += kFinishThreads) {
-    const int quad = i / across % 8;
-    const int first = i / across / 8 * 16;
-    const int column = i % across * 8;
+    const int quad = i % 8;
+    const int first = i / 8 / across * 16;
+    const int column = i / 8 % across * 8;
     float rows[2][8] = {};
     if (added_to >> first / s.tile_rows & 1) {
       const int within = first & (s.tile_rows - 1);
-      const auto* block = static_cast<const float*>(__builtin_assume_aligned(
-          grad_q_block(s, s.tile_rows, index * kTermRows + first - within, within, column), 16));
-#pragma unroll
-      for (int j = 0; j < 16; ++j)
-        rows[j % 4 / 2][j / 4 * 2 + j % 2] =
-            p.scale * block[place_in_block(4 * quad + j / 4, j % 4)];
+      read_quad(rows,
+                grad_q_block(s, s.tile_rows, index * kTermRows + first - within, within, column),
+                quad, p.scale);
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

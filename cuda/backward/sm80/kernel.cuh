@@ -44,6 +44,7 @@ class Mainloop {
   using KeyPieces = Pieces<typename C::Operand, C::kGroupKeys, 32 * C::kSlices>;
   using RowPieces = Pieces<typename C::Operand, C::kRows, C::kThreads>;
 
+  SDPA_INLINE int32_t dtype() const { return call_.p.out.dtype; }
   SDPA_INLINE KeyPieces key_pieces() const { return KeyPieces(threadIdx.x % (32 * C::kSlices)); }
 
   // Starts an item. Each group's warps copy its keys.
@@ -103,7 +104,7 @@ class Mainloop {
   SDPA_INLINE void make_rows_finite(Stage rows) const {
 #pragma unroll 1
     for (unsigned thread = threadIdx.x; thread < C::kThreads; thread += blockDim.x)
-      Pieces<typename C::Operand, 2 * C::kRows, C::kThreads>(thread).make_finite(rows.q());
+      Pieces<typename C::Operand, 2 * C::kRows, C::kThreads>(thread).make_finite(rows.q(), dtype());
   }
 
   SDPA_INLINE uint32_t* turn_of(const Step& step) const {
@@ -125,17 +126,19 @@ class Mainloop {
       uint32_t turn = 0;
       if (index >= 0) {
         await_pieces();
-        if (index == 0) key_pieces().make_finite(groups_.after(warp_ / C::kSlices).k());
-        if (step.kind != Step::kFull) make_rows_finite(stage(index));
+        if (index == 0) key_pieces().make_finite(groups_.after(warp_ / C::kSlices).k(), dtype());
+        if (step.is_doubtful) make_rows_finite(stage(index));
         __syncthreads();
         ScorePart<C>(call_, work_.item, keys_, groups_, warp_).compute(step, stage(index));
         __syncthreads();
         // By now the last step's additions have landed, so this does not wait for them.
         pass_turn_of(index - 1);
-        sums.add_to_grad_v(stage(index).grad_out(), call_.p.value_dim);
-        fetch_rows(index + 1, threadIdx.x, has_two_stages && has_next);
-        turn = read_turn(turn_of(step));
-        sums.add_to_grad_k(stage(index).q(), call_.p.key_dim);
+        with_float<T>(dtype(), [&](auto type) {
+          sums.template add_to_grad_v<decltype(type)>(stage(index).grad_out(), call_.p.value_dim);
+          fetch_rows(index + 1, threadIdx.x, has_two_stages && has_next);
+          turn = read_turn(turn_of(step));
+          sums.template add_to_grad_k<decltype(type)>(stage(index).q(), call_.p.key_dim);
+        });
       }
       if ((index < 0 || !has_two_stages) && has_next) {
         if (index >= 0) __syncthreads();
@@ -146,6 +149,7 @@ class Mainloop {
       // Behind the additions to dQ this load would wait long.
       Step next = step_at(index + 1);
       next.kind = uniform(next.kind);
+      next.is_doubtful = uniform(next.is_doubtful);
       if (index >= 0) add_grad_q(step, turn);
       step = next;
     }
@@ -163,13 +167,16 @@ class Mainloop {
       const int column = static_cast<int>(part % kAcross * kGradQColumns);
       if (column >= call_.p.key_dim) continue;
       float sums[C::kGradQRows / 16][kGradQColumns / 2] = {};
+      with_float<T>(dtype(), [&](auto type) {
 #pragma unroll
-      for (int i = 0; i < C::kGroups; ++i) {
-        if (i == C::kGroups / 2 && C::is_halved()) break;
-        const typename C::Group group = groups_.after(i);
-        multiply<T, C::kGroupKeys>(sums, Rows<typename C::Scores>{group.grad_scores().from(row)},
-                                   Columns<typename C::Operand>{group.k(), column});
-      }
+        for (int i = 0; i < C::kGroups; ++i) {
+          if (i == C::kGroups / 2 && C::is_halved()) break;
+          const typename C::Group group = groups_.after(i);
+          multiply<decltype(type), C::kGroupKeys>(
+              sums, Rows<typename C::Scores>{group.grad_scores().from(row)},
+              Columns<typename C::Operand>{group.k(), column});
+        }
+      });
       while (__any_sync(kAllLanes, turn < step.turn)) turn = read_turn(turn_of(step));
       float* blocks = grad_q_block(call_.s, C::kRows, step.term, row, column);
       if (step.turn == 0) {

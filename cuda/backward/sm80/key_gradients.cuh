@@ -15,23 +15,26 @@ class KeyGradients {
         column_(warp % C::kSlices * kSliceColumns) {}
 
   // dV += Pᵀ·dO
+  template <class Float>
   SDPA_INLINE void add_to_grad_v(typename C::Operand grad_out, int dim) {
-    if (C::has_columns(column_, dim)) add(grad_v_, group_.weights(), grad_out);
+    if (C::has_columns(column_, dim)) add<Float>(grad_v_, group_.weights(), grad_out);
   }
 
   // dK += dSᵀ·Q
+  template <class Float>
   SDPA_INLINE void add_to_grad_k(typename C::Operand q, int dim) {
-    if (C::has_columns(column_, dim)) add(grad_k_, group_.grad_scores(), q);
+    if (C::has_columns(column_, dim)) add<Float>(grad_k_, group_.grad_scores(), q);
   }
 
   // The block has finished with K and V, so this may overwrite them.
   SDPA_INLINE void store(const PortableBackward& call, const Item& item) {
     const auto& [p, b, s] = call;
-    const float kept = b.dropout.threshold == 0 ? 1.0f : b.dropout.factor;
+    const float factor =
+        weight_unit(p.out.dtype) * (b.dropout.threshold == 0 ? 1.0f : b.dropout.factor);
 #pragma unroll
     for (int m = 0; m < kFragments; ++m) {
       scale_rows(grad_k_[m], {p.scale, p.scale});
-      scale_rows(grad_v_[m], {kept * C::kWeightUnit, kept * C::kWeightUnit});
+      scale_rows(grad_v_[m], {factor, factor});
     }
     if (s.partials) {
       const int pitch = partial_floats(p.key_dim) + partial_floats(p.value_dim);
@@ -40,11 +43,13 @@ class KeyGradients {
       store_partials(rows + partial_floats(p.key_dim), pitch, p.value_dim, grad_v_);
       return;
     }
+    with_float<T>(p.out.dtype, [&](auto type) {
 #pragma unroll
-    for (int m = 0; m < kFragments; ++m) {
-      store_fragment(group_.k().from(16 * m), column_, grad_k_[m]);
-      store_fragment(group_.v().from(16 * m), column_, grad_v_[m]);
-    }
+      for (int m = 0; m < kFragments; ++m) {
+        store_fragment<decltype(type)>(group_.k().from(16 * m), column_, grad_k_[m]);
+        store_fragment<decltype(type)>(group_.v().from(16 * m), column_, grad_v_[m]);
+      }
+    });
     __syncwarp();
     copy_out(item, group_.k(), b.grad_k, p.key_dim);
     copy_out(item, group_.v(), b.grad_v, p.value_dim);
@@ -55,9 +60,10 @@ class KeyGradients {
   static constexpr int kFragments = C::kGroupKeys / 16;
   using Sums = float[kFragments][kSliceColumns / 2];
 
+  template <class Float>
   SDPA_INLINE void add(Sums& sums, typename C::Scores scores, typename C::Operand rows) const {
-    multiply<T, C::kRows>(sums, Columns<typename C::Scores>{scores, 0},
-                          Columns<typename C::Operand>{rows, column_});
+    multiply<Float, C::kRows>(sums, Columns<typename C::Scores>{scores, 0},
+                              Columns<typename C::Operand>{rows, column_});
   }
 
   SDPA_INLINE void store_partials(float* rows, int pitch, int dim, const Sums& sums) const {

@@ -25,13 +25,13 @@ SDPA_INLINE void await_pieces() { asm volatile("cp.async.wait_all;" ::: "memory"
 
 // Two 16-bit values or an f32, with the largest finite value in place of an infinity or a NaN.
 template <class T>
-SDPA_INLINE uint32_t finite(uint32_t bits) {
+SDPA_INLINE uint32_t finite(uint32_t bits, int32_t dtype) {
   if constexpr (std::is_same_v<T, f32>) {
     const float largest = __uint_as_float(0x7f7fe000);  // in TF32
     return __float_as_uint(fmaxf(fminf(__uint_as_float(bits), largest), -largest));
   } else {
-    using Pair = std::conditional_t<std::is_same_v<T, f16>, __half2, __nv_bfloat162>;
-    const uint32_t largest = std::is_same_v<T, f16> ? 0x7bff7bff : 0x7f7f7f7f;
+    using Pair = __nv_bfloat162;  // which orders the bits of f16 too
+    const uint32_t largest = dtype == kF16 ? 0x7bff7bff : 0x7f7f7f7f;
     const uint32_t lowest = largest | 0x80008000;
     const Pair pair =
         __hmax2(__hmin2(read<Pair>(&bits), read<Pair>(&largest)), read<Pair>(&lowest));
@@ -70,13 +70,13 @@ class Pieces {
 
   // A hidden pair's 0 in P or dS would not cancel a NaN or an infinity. What a row sees still
   // reaches it, through its terms.
-  SDPA_INLINE void make_finite(M matrix) const {
-    using T = typename M::Element;
+  SDPA_INLINE void make_finite(M matrix, int32_t dtype) const {
+    const auto clamp = [&](uint32_t bits) { return finite<typename M::Element>(bits, dtype); };
 #pragma unroll 4
     for (int i = 0; i < kRows; i += kRowsAtOnce) {
       uint4& piece = shared_at<uint4>(place(matrix, i));
       const uint4 x = piece;
-      const uint4 y = {finite<T>(x.x), finite<T>(x.y), finite<T>(x.z), finite<T>(x.w)};
+      const uint4 y = {clamp(x.x), clamp(x.y), clamp(x.z), clamp(x.w)};
       if (((x.x ^ y.x) | (x.y ^ y.y) | (x.z ^ y.z) | (x.w ^ y.w)) != 0) piece = y;
     }
   }

@@ -39,12 +39,15 @@ class ScoreModifiers {
       }
     }
     if (!masked) return;
+    int64_t offsets[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) offsets[i] = min(key(i), sequence.keys - 1) * p.mask.column;
     if (p.mask.dtype == kBool) {
-      load_mask<uint8_t>(mask_rows, sequence.keys);
+      load_mask<uint8_t>(mask_rows, offsets);
     } else if (p.mask.dtype == kF32) {
-      load_mask<uint32_t>(mask_rows, sequence.keys);
+      load_mask<uint32_t>(mask_rows, offsets);
     } else {
-      load_mask<uint16_t>(mask_rows, sequence.keys);
+      load_mask<uint16_t>(mask_rows, offsets);
     }
   }
 
@@ -81,10 +84,9 @@ class ScoreModifiers {
 
  private:
   template <class Bits>
-  SDPA_INLINE void load_mask(const char* const (&rows)[2], int keys) {
+  SDPA_INLINE void load_mask(const char* const (&rows)[2], const int64_t (&offsets)[N]) {
 #pragma unroll
-    for (int i = 0; i < N; ++i)
-      mask_[i] = read<Bits>(rows[half_of(i)] + min(key(i), keys - 1) * p_.mask.column);
+    for (int i = 0; i < N; ++i) mask_[i] = read<Bits>(rows[half_of(i)] + offsets[i]);
   }
 
   // Hiding replaces the score: a sum would keep a NaN.
@@ -94,13 +96,18 @@ class ScoreModifiers {
       for (int i = 0; i < N; ++i) scores[i] = mask_[i] == 0 ? -INFINITY : scores[i];
       return;
     }
-    const int shift = p_.mask.dtype == kBf16 ? 16 : 0;
+    float values[N];
+    if (p_.mask.dtype == kF16) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const float mask = p_.mask.dtype == kF16 ? __half2float(__ushort_as_half(mask_[i]))
-                                               : __uint_as_float(mask_[i] << shift);
-      scores[i] = mask == -INFINITY ? -INFINITY : __fadd_rn(scores[i], mask);
+      for (int i = 0; i < N; ++i) values[i] = __half2float(__ushort_as_half(mask_[i]));
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; ++i)
+        values[i] = __uint_as_float(mask_[i] << (p_.mask.dtype == kBf16 ? 16 : 0));
     }
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      scores[i] = values[i] == -INFINITY ? -INFINITY : __fadd_rn(scores[i], values[i]);
   }
 
   const Params& p_;

@@ -41,10 +41,9 @@ struct Matrix {
   }
 };
 
-// Writes a fragment, from `column` on.
-template <class M, int N>
+// Writes a fragment as T, from `column` on.
+template <class T, class M, int N>
 SDPA_INLINE void store_fragment(M to, int column, const float (&fragment)[N]) {
-  using T = typename M::Element;
   const unsigned lane = unhoisted(threadIdx.x) % 32;
   const uint32_t origin = to.at(lane / 4, (column + lane % 4 * 2) * sizeof(T));
 #pragma unroll

@@ -7,6 +7,7 @@ namespace sdpa {
 
 constexpr int32_t kSliceColumns = 64;  // of dK and dV, that a warp sums
 constexpr int32_t kGradQColumns = 32;  // of dQ, that a warp adds at a time
+constexpr int32_t kFewKeys = 16;       // one warp has all the scores of so short a sequence's rows
 constexpr int32_t kQueuedSteps = 64;
 constexpr int32_t kWorkBytes = 1280;  // of shared memory, for the work item and its steps
 constexpr int32_t kKeySumSlots = 2;   // the most warps that share a key's scores

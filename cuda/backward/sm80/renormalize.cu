@@ -111,8 +111,8 @@ extern "C" __global__ void __launch_bounds__(32 * kRenormalizeWarps)
     renormalize_terms(const __grid_constant__ PortableBackward call, int tiles) {
   await_earlier_kernels();
   admit_next_kernel();
-  const auto is_marked = [&](unsigned part) {
-    return reinterpret_cast<const int*>(call.b.terms.marks.data)[part / kPartsPerTile] != 0;
+  const auto is_marked = [&](unsigned part) -> bool {
+    return reinterpret_cast<const int*>(call.b.terms.marks.data)[part / kPartsPerTile] & kRedoMark;
   };
   const unsigned parts = tiles * kPartsPerTile;
   bool has_work = false;

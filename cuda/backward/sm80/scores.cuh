@@ -80,6 +80,7 @@ class ScorePart {
   static constexpr int kFragments = C::kPartRows < 32 ? 1 : 2;
   static constexpr int N = C::kPartKeys / 2;
 
+  SDPA_INLINE int32_t dtype() const { return std::is_same_v<T, f32> ? kF32 : call_.p.out.dtype; }
   SDPA_INLINE int first_key() const { return index_ % C::kKeyParts * C::kPartKeys; }
 
   // One of the RowTerms for the lane's row, `rows` into the step.
@@ -89,15 +90,16 @@ class ScorePart {
   }
 
   // Rows of Q or dO times the part's rows of K or V, for a head of `dim`.
+  template <class Float>
   SDPA_INLINE void multiply_heads(float (&products)[kFragments][N], typename C::Operand rows,
                                   typename C::Operand keys, int dim) const {
     using Operand = Rows<typename C::Operand>;
     constexpr int kAlways = C::kDim <= 128 ? C::kDim : C::kDim - kSliceColumns;
     keys = keys.from(first_key());
-    multiply<T, kAlways>(products, Operand{rows}, Operand{keys});
+    multiply<Float, kAlways>(products, Operand{rows}, Operand{keys});
     if (kAlways < C::kDim && C::has_columns(kAlways, dim)) {
       constexpr int kByte = kAlways * sizeof(T);
-      multiply<T, kSliceColumns>(products, Operand{rows, kByte}, Operand{keys, kByte});
+      multiply<Float, kSliceColumns>(products, Operand{rows, kByte}, Operand{keys, kByte});
     }
   }
 
@@ -155,30 +157,13 @@ class ScorePart {
 
   // A full step, or one on an edge.
   SDPA_INLINE void plain(const Step& step, typename C::Stage stage, int row) const {
-    float log_sums[kFragments][2];
-    float deltas[kFragments][2];
-#pragma unroll
-    for (int i = 0; i < 2 * kFragments; ++i) {
-      log_sums[i / 2][i % 2] = term(call_.b.terms.log_sums, step, row, 8 * i) - C::kWeightBits;
-      deltas[i / 2][i % 2] = term(call_.b.terms.deltas, step, row, 8 * i) * C::kWeightUnit;
-    }
     float weights[kFragments][N] = {};
-    if (SDPA_RARELY(call_.p.key_scores.data)) start_from_key_scores(step, row, weights);
-    multiply_heads(weights, stage.q().from(row), group_.k(), call_.p.key_dim);
     float gradients[kFragments][N] = {};
-    multiply_heads(gradients, stage.grad_out().from(row), group_.v(), call_.p.value_dim);
-    const float scale = call_.p.scale * kLog2e;
-#pragma unroll
-    for (int m = 0; m < kFragments; ++m) {
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        weights[m][i] = fast_exp2(fmaf(weights[m][i], scale, -log_sums[m][half_of(i)]));
-        gradients[m][i] =
-            weights[m][i] * fmaf(gradients[m][i], C::kWeightUnit, -deltas[m][half_of(i)]);
-      }
-      store(row + 16 * m, weights[m], gradients[m]);
-    }
-    // Storing twice keeps this branch from parting the stores above from the products.
+    if (SDPA_RARELY(call_.p.key_scores.data)) start_from_key_scores(step, row, weights);
+    with_float<T>(dtype(), [&](auto type) {
+      differentiate<decltype(type)>(step, stage, row, weights, gradients);
+    });
+    // Storing twice keeps this branch from parting the first stores from the products.
     if (step.kind == Step::kFull) return;
     float sums[N] = {};
 #pragma unroll
@@ -189,6 +174,34 @@ class ScorePart {
       for (int i = 0; i < N; ++i) sums[i] += gradients[m][i];
     }
     if (call_.s.key_sums) add_key_sums(step, sums);
+  }
+
+  // Finds and stores P and dS as if every key were visible.
+  template <class Float>
+  SDPA_INLINE void differentiate(const Step& step, typename C::Stage stage, int row,
+                                 float (&weights)[kFragments][N],
+                                 float (&gradients)[kFragments][N]) const {
+    constexpr float kUnit = weight_unit(kDtype<Float>);
+    float log_sums[kFragments][2];
+    float deltas[kFragments][2];
+#pragma unroll
+    for (int i = 0; i < 2 * kFragments; ++i) {
+      log_sums[i / 2][i % 2] =
+          term(call_.b.terms.log_sums, step, row, 8 * i) - weight_bits(kDtype<Float>);
+      deltas[i / 2][i % 2] = term(call_.b.terms.deltas, step, row, 8 * i) * kUnit;
+    }
+    multiply_heads<Float>(weights, stage.q().from(row), group_.k(), call_.p.key_dim);
+    multiply_heads<Float>(gradients, stage.grad_out().from(row), group_.v(), call_.p.value_dim);
+    const float scale = call_.p.scale * kLog2e;
+#pragma unroll
+    for (int m = 0; m < kFragments; ++m) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        weights[m][i] = fast_exp2(fmaf(weights[m][i], scale, -log_sums[m][half_of(i)]));
+        gradients[m][i] = weights[m][i] * fmaf(gradients[m][i], kUnit, -deltas[m][half_of(i)]);
+      }
+      store_as<Float>(row + 16 * m, weights[m], gradients[m]);
+    }
   }
 
   SDPA_INLINE void general(const Step& step, typename C::Stage stage, int row) const {
@@ -207,27 +220,39 @@ class ScorePart {
     }
     float products[2][1][N] = {};
     constexpr int kDepth = 128 / sizeof(T);
+    with_float<T>(dtype(), [&](auto type) {
 #pragma unroll 1
-    for (int byte = 0; byte < max(p.key_dim, p.value_dim) * int{sizeof(T)}; byte += 128) {
-      multiply<T, kDepth>(products[0], Operand{stage.q().from(row), byte},
-                          Operand{group_.k().from(first_key()), byte});
-      multiply<T, kDepth>(products[1], Operand{stage.grad_out().from(row), byte},
-                          Operand{group_.v().from(first_key()), byte});
-    }
-    float (&scores)[N] = products[0][0];
+      for (int byte = 0; byte < max(call_.p.key_dim, call_.p.value_dim) * int{sizeof(T)};
+           byte += 128) {
+        multiply<decltype(type), kDepth>(products[0], Operand{stage.q().from(row), byte},
+                                         Operand{group_.k().from(first_key()), byte});
+        multiply<decltype(type), kDepth>(products[1], Operand{stage.grad_out().from(row), byte},
+                                         Operand{group_.v().from(first_key()), byte});
+      }
+    });
+    float (&weights)[N] = products[0][0];
     float (&gradients)[N] = products[1][0];
     float slopes[N] = {};
-    modifiers.apply(scores, slopes);
-
-    const uint32_t dropped = b.dropout.threshold == 0 ? 0 : drop(step, row, modifiers, gradients);
+    modifiers.apply(weights, slopes);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const int half = half_of(i);
-      const bool is_hidden = scores[i] == -INFINITY;
-      const float weight =
-          fast_exp2(fmaf(scores[i] - shifts[half], kLog2e, C::kWeightBits - log_sums[half]));
-      gradients[i] = is_hidden ? 0.0f : weight * C::kWeightUnit * (gradients[i] - deltas[half]);
-      scores[i] = is_hidden || (dropped >> i & 1) ? 0.0f : weight;
+      const float offset = weight_bits(dtype()) - log_sums[half_of(i)];
+      const float weight = fast_exp2(fmaf(weights[i] - shifts[half_of(i)], kLog2e, offset));
+      weights[i] = weights[i] == -INFINITY ? 0.0f : weight;
+    }
+
+    const uint32_t dropped = b.dropout.threshold == 0 ? 0 : drop(step, row, modifiers, gradients);
+    if (item_.sequence.keys <= kFewKeys) {
+      sum_deltas(step, row, weights, gradients, deltas);
+    } else if (!std::is_same_v<T, f32> && b.dropout.threshold != 0) {
+      settle_sole_keys(step, row, weights, deltas, gradients);
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const float gradient =
+          weights[i] * weight_unit(dtype()) * (gradients[i] - deltas[half_of(i)]);
+      gradients[i] = weights[i] == 0.0f ? 0.0f : gradient;
+      if (dropped >> i & 1) weights[i] = 0.0f;
     }
     // The biases are added after the cap, so its slope is no part of their gradients.
     if (s.key_sums) add_key_sums(step, gradients);
@@ -237,7 +262,46 @@ class ScorePart {
 #pragma unroll
       for (int i = 0; i < N; ++i) gradients[i] *= fmaxf(slopes[i], 0.0f);
     }
-    store(row, scores, gradients);
+    store(row, weights, gradients);
+  }
+
+  SDPA_INLINE float grad_lse(const Step& step, int row, int half) const {
+    const Sequence& sequence = item_.sequence;
+    const View& view = call_.b.grad_lse;
+    const int query = min(step.query + row + MmaLanes::row() + 8 * half, sequence.queries - 1);
+    const char* element = at(view, sequence.q_batch, step.head, sequence.first_row + query);
+    return view.data ? read<float>(element) : 0.0f;
+  }
+
+  // dO·O is the mean of dP under the row's weights. A warp that has all the keys takes it so, and
+  // escapes the rounding of O, which is large beside the dS of a row with one heavy key.
+  SDPA_INLINE void sum_deltas(const Step& step, int row, const float (&weights)[N],
+                              const float (&grad_weights)[N], float (&deltas)[2]) const {
+    float sums[2] = {};
+    float totals[2] = {};
+#pragma unroll
+    for (int i = 0; i < kFewKeys / 2; ++i) {
+      sums[half_of(i)] += weights[i] == 0.0f ? 0.0f : weights[i] * grad_weights[i];
+      totals[half_of(i)] += weights[i];
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float total = row_sum(totals[half]);
+      const float unit = call_.p.sinks.data ? weight_unit(dtype()) : fast_inverse(total);
+      deltas[half] = row_sum(sums[half]) * unit - grad_lse(step, row, half);
+    }
+  }
+
+  // Where one key has all of a row's weight, its dP is dO·O. But dropout's factor has made O round,
+  // which would be all that is left of their difference.
+  SDPA_INLINE void settle_sole_keys(const Step& step, int row, const float (&weights)[N],
+                                    const float (&deltas)[2], float (&grad_weights)[N]) const {
+    const float means[2] = {deltas[0] + grad_lse(step, row, 0), deltas[1] + grad_lse(step, row, 1)};
+    const float whole = dtype() == kF16 ? 4095.0f : 1.0f - 0x1p-9f;  // rounds to a weight of 1
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (weights[i] >= whole) grad_weights[i] = means[half_of(i)];
+    }
   }
 
   // Applies dropout to dP, and returns a bit for each weight that it drops.
@@ -246,8 +310,11 @@ class ScorePart {
     const Dropout& dropout = call_.b.dropout;
     const Sequence& sequence = item_.sequence;
     const int token = sequence.first_row + step.query + row + MmaLanes::row();
-    const DropoutRow rows[2] = {DropoutRow::of(dropout, sequence.q_batch, step.head, token),
-                                DropoutRow::of(dropout, sequence.q_batch, step.head, token + 8)};
+    // Two lanes of a quad each work out one of its rows.
+    const DropoutRow own =
+        DropoutRow::of(dropout, sequence.q_batch, step.head, token + 8 * (MmaLanes::quad() % 2));
+    const DropoutRow rows[2] = {own.of_lane(MmaLanes::lane_of(0)),
+                                own.of_lane(MmaLanes::lane_of(1))};
     const uint32_t dropped = dropped_in_fragment<N>(
         dropout, [&](int half) { return rows[half]; }, [&](int i) { return modifiers.key(i); });
 #pragma unroll
@@ -279,9 +346,14 @@ class ScorePart {
     for (int i = 0; i < N; ++i) add_to_global(lines[half_of(i)] + column_of(i), gradients[i]);
   }
 
+  template <class Float>
+  SDPA_INLINE void store_as(int row, const float (&weights)[N], const float (&gradients)[N]) const {
+    store_fragment<Float>(group_.weights().from(row), first_key(), weights);
+    store_fragment<Float>(group_.grad_scores().from(row), first_key(), gradients);
+  }
+
   SDPA_INLINE void store(int row, const float (&weights)[N], const float (&gradients)[N]) const {
-    store_fragment(group_.weights().from(row), first_key(), weights);
-    store_fragment(group_.grad_scores().from(row), first_key(), gradients);
+    with_float<T>(dtype(), [&](auto type) { store_as<decltype(type)>(row, weights, gradients); });
   }
 
   const PortableBackward& call_;

@@ -35,7 +35,8 @@ struct alignas(16) Step {
   int head;
   int term;  // the first row's, counted through all the heads of the RowTerms
   uint32_t kind : 2;
-  uint32_t turn : 30;  // when the rows' turn has reached this, the step may add to dQ
+  uint32_t is_doubtful : 1;  // it hides pairs, and its Q or dO may not be finite
+  uint32_t turn : 29;        // when the rows' turn has reached this, the step may add to dQ
 };
 
 class Work {
@@ -198,11 +199,13 @@ class Work {
     const bool is_full =
         !p.key_scores.data &&
         sequence.seen_by_all(step.query, last_query).covers(item.first_key, s.tile_keys);
-    const bool is_general = p.softcap != 0.0f || !divides || b.dropout.threshold != 0 ||
-                            b.grad_mask.data ||
-                            reinterpret_cast<const int*>(b.terms.marks.data)[step.term / kTermRows];
+    const int marks = reinterpret_cast<const int*>(b.terms.marks.data)[step.term / kTermRows];
+    const bool is_general = masked || p.softcap != 0.0f || !divides || b.dropout.threshold != 0 ||
+                            b.grad_mask.data || sequence.keys <= kFewKeys || marks & kRedoMark;
     step.kind = is_full ? Step::kFull : Step::kEdge;
-    if (is_general || masked) step.kind = masked ? Step::kMasked : Step::kGeneral;
+    if (is_general) step.kind = masked ? Step::kMasked : Step::kGeneral;
+    // Beside a sink, a row that sees no key has a finite log-sum-exp whatever its Q holds.
+    step.is_doubtful = is_general || (!is_full && (marks & kNonfiniteMark || p.sinks.data));
     return true;
   }
 

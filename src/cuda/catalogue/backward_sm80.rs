@@ -1,9 +1,9 @@
 //! The portable kernels of the backward pass.
 
-use super::super::declaration::Type::F32;
+use super::super::declaration::Type::{F32, Half};
 use super::super::declaration::Types::Float;
 use super::super::declaration::{Architecture, Block, Class, Family, Phase, Template, Tile, Types};
-use super::{ANY_SCALE, COMMON, HALVES};
+use super::{ANY_SCALE, COMMON};
 use crate::feature::Feature::*;
 use crate::feature::Features;
 
@@ -27,7 +27,7 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "sm80_backward",
         template: KERNEL,
-        types: HALVES,
+        types: &[Float(Half)],
         supports: SUPPORTS,
         requires: Features::NONE,
         pads_heads: true,

@@ -61,8 +61,15 @@ impl Schedule {
                 // Under causality the longest item has twice the average's rows.
                 let wanted = resident * if params.has_right == 0 { 1 } else { 2 };
                 let splits = !packs_queries && !work.is_invariant && 8 * items < 7 * wanted;
-                let segments = if splits { (2 * resident / items).max(2) } else { 1 };
-                let rows = queries.div_ceil(segments).max(MIN_SEGMENT_ROWS.div_ceil(group));
+                let rows_for = |waves: usize, least: usize| {
+                    let segments = if splits { (waves * resident / items).max(2) } else { 1 };
+                    queries.div_ceil(segments).max(least.div_ceil(group))
+                };
+                // Causality empties half the items, and the rest need more waves to even out.
+                let rows = match params.has_right {
+                    0 => rows_for(2, MIN_SEGMENT_ROWS),
+                    _ => rows_for(2, MIN_SEGMENT_ROWS).min(rows_for(8, 2 * MIN_SEGMENT_ROWS)),
+                };
                 (DENSE_RUNS, rows.next_multiple_of(TERM_ROWS as usize), tiles)
             }
         };
