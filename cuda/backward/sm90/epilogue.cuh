@@ -6,19 +6,22 @@
 
 namespace sdpa::hopper::backward {
 
-// Writes the first `rows` rows of a warpgroup's fragment, from `first` on, and returns whether
-// the lane's share of them is finite.
+// Writes the first `rows` rows of a warp's fragment, from `first` on.
 template <class T, int N>
-SDPA_INLINE bool write_fragment(char* first, int64_t stride, int rows, int columns,
+SDPA_INLINE void write_fragment(char* first, int64_t stride, int rows, int columns,
                                 const float (&sums)[N], float factor) {
-  bool finite = true;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = MmaLanes::row() + 8 * half;
-    finite &= write_row<T>(first + row * stride, row < rows ? columns : 0, sums, half, factor) ||
-              row >= rows;
+    write_row<T>(first + row * stride, row < rows ? columns : 0, sums, half, factor);
   }
-  return finite;
+}
+
+template <int N>
+SDPA_INLINE bool is_finite(const float (&sums)[N]) {
+  float zero = 0.0f;
+  for (const float sum : sums) zero = fmaf(sum, 0.0f, zero);
+  return zero == 0.0f;
 }
 
 // A thread's fragment in scratch is 16 bytes at a time, `kThreads` times that apart.
@@ -72,28 +75,26 @@ SDPA_INLINE bool sum_splits(const BackwardSchedule& s, const Destination& to,
   return true;
 }
 
-template <class Config, int kKeySums, int kValueSums>
+template <class Config, class T, int kKeySums, int kValueSums>
 SDPA_INLINE void write_key_gradients(const Call& call, const Destination& to,
                                      float (&grad_k)[kKeySums], float (&grad_v)[kValueSums]) {
   const Params& p = call.params;
   if (call.schedule.splits > 1 && !sum_splits<Config>(call.schedule, to, grad_k, grad_v)) return;
   const Dropout& dropout = call.backward.dropout;
   const int key = 16 * warp_id();
-  bool finite = true;
   const auto write_to = [&](const View& view, int columns, const auto& sums, float factor) {
-    finite &= write_fragment<typename Config::Element>(
-        at(view, to.kv_batch, to.kv_head, to.first_key + key), view.row, to.keys - key, columns,
-        sums, factor);
+    write_fragment<T>(at(view, to.kv_batch, to.kv_head, to.first_key + key), view.row,
+                      to.keys - key, columns, sums, factor);
   };
   if constexpr (Config::kGradScores) write_to(call.backward.grad_k, p.key_dim, grad_k, p.scale);
-  if constexpr (Config::kGradValues)
-    write_to(call.backward.grad_v, p.value_dim, grad_v,
-             Config::kInverseGain *
-                 (Config::kGeneral && dropout.threshold != 0 ? dropout.factor : 1.0f));
+  if constexpr (Config::kGradValues) {
+    const float kept = Config::kGeneral && dropout.threshold != 0 ? dropout.factor : 1.0f;
+    write_to(call.backward.grad_v, p.value_dim, grad_v, kept * (1 / kGain<T>));
+  }
   // Beside a sink, nothing shows that a mask hides all of a row's keys, so a NaN in that row may
   // have got through. The portable kernels then redo the KV head.
-  if (Config::kGeneral && p.sinks.data && !finite) {
-    reinterpret_cast<int*>(call.backward.terms.marks.data)[to.mark] = 1;
+  if (Config::kGeneral && p.sinks.data && !(is_finite(grad_k) && is_finite(grad_v))) {
+    reinterpret_cast<int*>(call.backward.terms.marks.data)[to.mark] = kRedoMark;
   }
 }
 

@@ -8,6 +8,12 @@
 
 namespace sdpa::hopper::backward {
 
+// One kernel serves f16 and bf16, whose producers are the same.
+template <class Visit>
+SDPA_INLINE void with_type(const Call& call, Visit visit) {
+  with_float<AnyHalf>(call.params.out.dtype, visit);
+}
+
 template <class Config>
 SDPA_INLINE void produce(const Call& call, Shared<Config>& shared, int warp) {
   if (warp == 0) {
@@ -31,7 +37,11 @@ SDPA_INLINE void differentiate(const Call& call) {
     for (const CUtensorMap* map : {&call.q, &call.k, &call.v, &call.grad_out}) prefetch_map(*map);
   }
   Barrier::publish();
-  __syncthreads();
+  if (Config::partners(call.schedule)) {
+    sync_cluster();
+  } else {
+    __syncthreads();
+  }
   // The kernel before the first launch writes the row terms and their marks, and it admits this one
   // only when all before it have finished. So only the warps that touch those have to wait.
   if constexpr (!Config::kGradScores || Config::kGeneral) await_earlier_kernels();
@@ -39,20 +49,27 @@ SDPA_INLINE void differentiate(const Call& call) {
   const int group = warp / 4;
   if (group < Config::kKeyGroups) {
     grow_registers<Config::kKeyRegisters>();
-    KeyGradients<Config>(call, shared, group).run();
+    with_type(call,
+              [&](auto type) { KeyGradients<Config, decltype(type)>(call, shared, group).run(); });
   } else if (group == Config::kKeyGroups) {
     shrink_registers<Config::kQueryRegisters>();
-    if constexpr (Config::kGradScores) QueryGradients<Config>(call, shared).run();
+    if constexpr (Config::kGradScores) {
+      with_type(call,
+                [&](auto type) { QueryGradients<Config, decltype(type)>(call, shared).run(); });
+    }
   } else {
     shrink_registers<Config::kProducerRegisters>();
     produce(call, shared, warp % 4);
   }
+  // A block's shared memory must outlast its partner's arrivals there.
+  if (Config::partners(call.schedule)) sync_cluster();
 }
 
 template <class T, int kKeyDim, int kValueDim, int kRows, int kKeys, int kStages, Family kFamily>
 struct Kernel {
+  static_assert(std::is_same_v<T, AnyHalf>);
   template <Pass kPass>
-  using ConfigOf = Config<T, kKeyDim, kValueDim, kRows, kKeys, kStages, kFamily, kPass>;
+  using ConfigOf = Config<kKeyDim, kValueDim, kRows, kKeys, kStages, kFamily, kPass>;
   using Argument = Call;
   static constexpr int kThreads = ConfigOf<kAllGradients>::kThreads;
   static constexpr int kBlocksPerSm = 1;
@@ -60,7 +77,8 @@ struct Kernel {
 
   static SDPA_INLINE void run(const Call& call) {
     if (call.launch == kConvertLaunch) {
-      convert_sums<ConfigOf<kAllGradients>>(call);
+      with_type(call,
+                [&](auto type) { convert_sums<ConfigOf<kAllGradients>, decltype(type)>(call); });
     } else if constexpr (kKeyDim + kValueDim <= 256) {
       differentiate<ConfigOf<kAllGradients>>(call);
     } else if (call.launch == kValuesLaunch) {

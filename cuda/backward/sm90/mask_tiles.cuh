@@ -14,7 +14,6 @@ class MaskTiles {
 
   // kBlockNotEmpty and kBlockNotFull, of a KV tile.
   SDPA_INLINE uint32_t flags(int kv_tile) const {
-    static_assert(kRows == kMaskBlock && kKeys == 2 * kMaskBlock);
     const int left = 2 * kv_tile;
     const int right = left + (kv_tile * kKeys + kMaskBlock < keys_);
     return first_[left] | first_[right] | last_[left] | last_[right];
@@ -24,6 +23,7 @@ class MaskTiles {
   SDPA_INLINE bool visits(int kv_tile, Interval kv_tiles) const {
     if (flags(kv_tile) & kBlockNotEmpty) return true;
     if (kv_tile != kv_tiles.begin) return false;
+#pragma unroll 1
     while (++kv_tile < kv_tiles.end) {
       if (flags(kv_tile) & kBlockNotEmpty) return false;
     }
@@ -32,8 +32,10 @@ class MaskTiles {
 
   // Called by a whole warp.
   SDPA_INLINE Turn turn(int kv_tile, Interval kv_tiles) const {
+    static_assert(kRows == kMaskBlock && kKeys == 2 * kMaskBlock);
     unsigned before = 0;
     bool after = false;
+#pragma unroll 1
     for (int other = kv_tiles.begin + lane_id(); other < kv_tiles.end; other += 32) {
       const bool adds = flags(other) & kBlockNotEmpty;
       before += adds && other < kv_tile;

@@ -3,9 +3,9 @@
 #pragma once
 
 #include "backward/row_terms.cuh"
-#include "mask_tiles.cuh"
 #include "nonfinite_values.cuh"
 #include "sm90/tma.cuh"
+#include "steps.cuh"
 
 namespace sdpa::hopper::backward {
 
@@ -15,9 +15,11 @@ class Loader {
   SDPA_INLINE Loader(const Call& call, Shared<Config>& shared) : call_(call), shared_(shared) {}
 
   SDPA_INLINE void run() {
-    for (unsigned index; (index = draw(call_.schedule)) < call_.schedule.work_tiles;) {
+    for (unsigned count = 0;; ++count) {
+      const unsigned index = draw(call_.schedule, shared_, count);
+      if (index >= call_.schedule.work_tiles) break;
       int batch;
-      Destination to = destination_of<kKeys>(call_, index, batch);
+      Destination to = destination_of<Config>(call_, index, batch);
       if (batch < 0) continue;
       const Sequence sequence(call_.params, batch);
       to.kv_batch = sequence.kv_batch;
@@ -26,111 +28,59 @@ class Loader {
           (sequence.q_batch * call_.params.kv_heads + to.kv_head) * call_.params.group;
       to.mark = first_head * call_.backward.terms.tiles + first_term_tile(call_.params, sequence);
       if (to.keys <= 0 && to.first_key > 0) continue;
-      load_work_tile(sequence, to);
-      publish(Metadata::kEnd, [&](Metadata& entry) { entry.destination = to; });
+      prefetch_keys(to);
+      const WorkTile work = plan_work_tile<Config>(call_, sequence, to);
+      if (lane_id() == 0) shared_.work_tile = work;
+      __syncwarp();
+      load_work_tile(shared_.work_tile);
+      Metadata end = {Metadata::kEnd};
+      end.destination = shared_.work_tile.to;
+      publish(end);
     }
-    for (int adder = 0; adder < kAdders; ++adder) publish(Metadata::kDone, [](Metadata&) {});
+#pragma unroll 1
+    for (int adder = 0; adder < kAdders; ++adder) publish({Metadata::kDone});
   }
 
  private:
-  static constexpr int kRows = Config::kRows;
-  static constexpr int kKeys = Config::kKeys;
-
   // Goes from the last query tile to the first. Under causality all of a unit's KV tiles then meet
   // a query tile at the same step, one close behind the other, while it is in L2.
-  SDPA_INLINE void load_work_tile(const Sequence& sequence, const Destination& to) {
-    const Params& p = call_.params;
-    const int splits = call_.schedule.splits;
-    const View& summary = call_.backward.mask_blocks;
-    const bool has_mask = Config::kGeneral && p.mask.data;
-    const bool skips = Config::kGeneral && summary.data;
-    const Band<kRows, kKeys> band{sequence.queries, sequence.keys, sequence.lower, sequence.upper};
-    const int kv_tile = to.first_key / kKeys;
-    const Interval tiles = band.query_tiles_of(kv_tile);
-    const bool all_seen = sequence.seen_by_all(0, band.queries - 1).covers(to.first_key, kKeys);
-    const uint32_t work_flags = all_seen && !has_mask ? 0 : Metadata::kHidesKeys;
-
-    // A split takes one in `splits` of the pairs of query tile and head.
-    const int first_pair = tiles.begin * p.group;
-    const unsigned end_pair = tiles.end * p.group;
-    const int last_pair = end_pair - 1 - (end_pair - 1 + splits - to.split) % splits;
-    const auto tile_of = [&](unsigned pair) { return static_cast<int>(pair / p.group); };
-    const auto step_of = [&](int pair) {
-      const int tile = tile_of(pair);
-      const int first_query = tile * kRows;
-      const int diagonal = to.first_key - first_query + 1;
-      const int head = pair - tile * p.group;
-      return Step{sequence.q_batch,
-                  to.kv_head * p.group + head,
-                  sequence.first_row + first_query,
-                  min(band.queries - first_query, kRows),
-                  to.first_key,
-                  to.keys,
-                  {diagonal - band.upper, diagonal - band.lower},
-                  (to.mark + head * call_.backward.terms.tiles) * (kTermRows / kRows) + tile};
-    };
-
-    bool first = true;
-    for (int next = last_pair; next >= first_pair; next -= splits) {
-      if constexpr (Config::kGeneral) {
-        if (skips) {
-          // The lanes look at the next 32 pairs at once.
-          const int own = next - lane_id() * splits;
-          const unsigned visited =
-              __ballot_sync(kAllLanes, own >= first_pair &&
-                                           MaskTiles<kRows, kKeys>(summary, step_of(own), band.keys)
-                                               .visits(kv_tile, band.kv_tiles_of(tile_of(own))));
-          next -= (visited ? __ffs(visited) - 1 : 31) * splits;
-          if (!visited) continue;
+  //
+  // Beside the key warpgroups this warp issues an instruction only every ten cycles or so. So its
+  // lanes describe 32 steps at once.
+  SDPA_INLINE void load_work_tile(const WorkTile& work) {
+    const Steps<Config> steps(call_, work);
+    const uint32_t first_step = steps_;
+    for (int first = 0; first < work.steps; first += 32) {
+      Metadata own = steps.describe(min(first + lane_id(), work.steps - 1));
+      unsigned rest = __ballot_sync(kAllLanes, first + lane_id() < work.steps && steps.visits(own));
+      for (; rest != 0; rest &= rest - 1) {
+        const int lane = __ffs(static_cast<int>(rest)) - 1;
+        const auto of_lane = [&](auto value) { return __shfl_sync(kAllLanes, value, lane); };
+        Step step = own.step;
+        step.head = of_lane(step.head);
+        step.first_row = of_lane(step.first_row);
+        if constexpr (Config::kGeneral) {
+          step.rows = of_lane(step.rows);
+          steps.skip_empty_turns(step, own);
         }
-      }
-      int pair = next;
-      const Interval kv_tiles = band.kv_tiles_of(tile_of(pair));
-      Turn turn{kv_tile - kv_tiles.begin, kv_tile + 1 == kv_tiles.end};
-      if (call_.schedule.rotates) {
-        const Rotation rotation{static_cast<unsigned>(last_pair) / splits + 1,
-                                static_cast<unsigned>(kv_tiles.end)};
-        const unsigned index =
-            rotation.step_at(kv_tile, static_cast<unsigned>(last_pair - next) / splits);
-        pair = last_pair - static_cast<int>(index) * splits;
-        turn = rotation.turn(kv_tile, index);
-      }
-      Step step = step_of(pair);
-      bool reads_mask = has_mask && step.keys > 0;
-      if constexpr (Config::kGeneral) {
-        if (skips) {
-          const MaskTiles<kRows, kKeys> mask(summary, step, band.keys);
-          reads_mask &= (mask.flags(kv_tile) & kBlockNotFull) != 0;
-          turn = mask.turn(kv_tile, kv_tiles);
-        }
-      }
-      turn.is_last &= !call_.schedule.converts_later;
-      step.turn = turn.number;
-      step.staged = staged_;
-      if (!turn.is_last) staged_ += Config::kPieces;
-      const bool full = step.rows == kRows && step.keys >= kKeys && !reads_mask &&
-                        step.seen_by.begin + kKeys - 1 <= 0 && step.seen_by.end >= kRows;
-      publish(work_flags | (full ? 0 : Metadata::kMasked) |
-                  (reads_mask ? Metadata::kReadsMask : 0) |
-                  (turn.is_last ? Metadata::kLastTurn : 0),
-              [&](Metadata& entry) { entry.step = step; });
+        const uint32_t flags = of_lane(own.flags);
+        own.step.staged = staged_;
+        publish(own, lane);
+        if (!(flags & Metadata::kLastTurn)) staged_ += OwnPieces<Config>(flags).count();
 
-      if (first) prefetch_keys(to);
-      load_rows(step);
-      if (first) load_keys(to);
-      first = false;
+        load_rows(step);
+        if (steps_ == first_step + 1) load_keys(work.to);
+      }
     }
   }
 
-  template <class Fill>
-  SDPA_INLINE void publish(uint32_t flags, Fill fill) {
+  SDPA_INLINE void publish(const Metadata& entry, int lane = 0) {
     Barrier& full = shared_.metadata_pipeline.reserve(entries_);
-    if (elect_one()) {
-      Metadata& entry = shared_.metadata[entries_ % kMetadataStages];
-      entry.flags = flags;
-      fill(entry);
+    if (lane_id() == lane) {
+      shared_.metadata[entries_ % kMetadataStages] = entry;
       full.arrive();
     }
+    __syncwarp();
     ++entries_;
   }
 
@@ -153,7 +103,7 @@ class Loader {
     return {0, to.first_key, to.kv_head, to.kv_batch};
   }
 
-  // Brings K and V into L2 while the last work tile still holds their place in shared memory.
+  // Brings K and V into L2 while the steps are described, and the last work tile ends.
   SDPA_INLINE void prefetch_keys(const Destination& to) const {
     const Corner at = key_corner(to);
     const auto prefetch = [&](const CUtensorMap& map, int columns) {
@@ -163,7 +113,7 @@ class Loader {
             "r"(x), "r"(at.y), "r"(at.z), "r"(at.w));
       }
     };
-    if (works_ >= Config::kKvStages && elect_one()) {
+    if (elect_one()) {
       prefetch(call_.k, Config::kKeyDim);
       if (Config::kGradScores) prefetch(call_.v, Config::kValueDim);
     }
@@ -171,13 +121,13 @@ class Loader {
 
   SDPA_INLINE void load_keys(const Destination& to) {
     Barrier& full = shared_.kv_pipeline.reserve(works_);
-    const uint32_t stage = shared_.kv_pipeline.stage(works_++);
     if (elect_one()) {
       full.arrive_expecting(sizeof(shared_.k[0]) +
-                            (Config::kGradScores ? sizeof(shared_.v[0]) : 0));
-      copy_rows<2>(shared_.k[stage], 0, call_.k, key_corner(to), full);
-      if (Config::kGradScores) copy_rows<2>(shared_.v[stage], 0, call_.v, key_corner(to), full);
+                            (Config::kGradScores ? sizeof(shared_.v(0)) : 0));
+      copy_rows<2>(shared_.k[shared_.kv_pipeline.stage(works_)], 0, call_.k, key_corner(to), full);
+      if (Config::kGradScores) copy_rows<2>(shared_.v(works_), 0, call_.v, key_corner(to), full);
     }
+    ++works_;
   }
 
   const Call& call_;
@@ -188,11 +138,21 @@ class Loader {
   uint32_t staged_ = 0;
 };
 
+// dS of a key that has all of a row's weight, and so a logit equal to the log-sum-exp.
+SDPA_INLINE float sole_key_gradient(const Call& call, const Step& step, int row, float log_sum) {
+  const View& grad_lse = call.backward.grad_lse;
+  if (!grad_lse.data) return 0.0f;
+  const float cap = call.params.softcap;
+  const float tanh = cap == 0.0f ? 0.0f : __fdividef(log_sum * kLn2, cap);
+  return read<float>(at(grad_lse, step.q_batch, step.head, step.first_row + row)) *
+         fmaf(-tanh, tanh, 1.0f);
+}
+
 // Fills in each step's RowStatistics. In a masked step it also makes Q finite in the rows where
 // that is in doubt, and dO too in those that see no key, such as the next sequence's.
 template <class Config>
 SDPA_INLINE void load_statistics(const Call& call, Shared<Config>& shared) {
-  using T = typename Config::Element;
+  const int32_t dtype = call.params.out.dtype;
   constexpr int kLaneRows = Config::kRows / 32;
   await_earlier_kernels();
   admit_next_kernel();
@@ -224,22 +184,24 @@ SDPA_INLINE void load_statistics(const Call& call, Shared<Config>& shared) {
     for (int i = 0; i < kLaneRows; ++i) {
       const int row = 32 * i + lane_id();
       const bool is_empty = log_sum[i] == INFINITY;
-      statistics.offset[statistics.place(row)] = Config::kGainLog2 - log_sum[i];
-      statistics.delta[statistics.place(row)] = delta[i] * Config::kInverseGain;
+      statistics.offset[statistics.place(row)] = gain_log2(dtype) - log_sum[i];
+      statistics.minus_delta[statistics.place(row)] = -delta[i];
       if constexpr (Config::kGeneral) {
         const Dropout& dropout = call.backward.dropout;
         if (dropout.threshold != 0) {
           statistics.dropout[row] =
               DropoutRow::of(dropout, step.q_batch, step.head, step.first_row + row);
+          const float gradient = is_empty ? 0.0f : sole_key_gradient(call, step, row, log_sum[i]);
+          statistics.set_sole_key_gradient(row, gradient, dtype);
         }
       }
       if (SDPA_RARELY(flags & Metadata::kMasked && !isfinite(log_sum[i] + delta[i]))) {
         // Past the end of the tensor, TMA has written zeros.
         if (step.first_row + row >= call.params.queries) continue;
         shared.q_pipeline.wait(item);
-        make_finite<T, 1>(shared.q[stage], row, 0);
+        make_finite<1>(shared.q[stage], row, 0, dtype);
         shared.grad_out_pipeline.wait(item);
-        if (is_empty) make_finite<T, 1>(shared.grad_out[stage], row, 0);
+        if (is_empty) make_finite<1>(shared.grad_out[stage], row, 0, dtype);
         fence_async_proxy();
       }
     }

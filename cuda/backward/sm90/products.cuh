@@ -21,11 +21,34 @@ SDPA_PRODUCT_OVER_ROWS(bf16)
 
 namespace backward {
 
+// As Tile::descriptor(), without the block's rank in its cluster, which is part of its addresses.
+template <class TileType>
+SDPA_INLINE Descriptor descriptor_of(const TileType& tile) {
+  return {shared_address(&tile) / 16 % (1 << 14) | uint32_t{sizeof(tile.slabs[0]) / 16} << 16};
+}
+
+// Keeps a value in a register, where ptxas would read the thread's index again in every step.
+SDPA_INLINE uint32_t held(uint32_t value) { return __shfl_sync(kAllLanes, value, lane_id()); }
+
+template <class T>
+using Pair = std::conditional_t<std::is_same_v<T, f16>, __half2, __nv_bfloat162>;
+
 // A fragment, rounded in order, is a fragment of a product's first operand.
 template <class T, int N>
-SDPA_INLINE void round_to_operand(uint32_t (&operand)[N], const float (&fragment)[2 * N]) {
+SDPA_INLINE void round_to_operand(uint32_t (&operand)[N], const float (&fragment)[2 * N],
+                                  float factor = 1.0f) {
 #pragma unroll
-  for (int i = 0; i < N; ++i) operand[i] = pack<T>(fragment[2 * i], fragment[2 * i + 1]);
+  for (int i = 0; i < N; ++i)
+    operand[i] = pack<T>(fragment[2 * i] * factor, fragment[2 * i + 1] * factor);
+}
+
+template <class T, int N>
+SDPA_INLINE void multiply_elements(uint32_t (&operand)[N], const uint32_t (&factors)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const Pair<T> product = __hmul2(read<Pair<T>>(&operand[i]), read<Pair<T>>(&factors[i]));
+    operand[i] = read<uint32_t>(&product);
+  }
 }
 
 // Element i of the fragment that was rounded to `operand`.
@@ -39,48 +62,57 @@ SDPA_INLINE float widen(const uint32_t (&operand)[N], int i) {
   }
 }
 
-// The address from which this lane gives or takes a row of its warp's 16 x 16 block `step`.
-template <class TileType>
-SDPA_INLINE uint32_t block_address(TileType& tile, int step) {
-  const uint32_t first =
-      shared_address(tile.chunk(warp_id() * 16 + lane_id() % 16, lane_id() / 16));
-  return (first ^ step % 4 * kStepBytes) + step / 4 * sizeof(tile.slabs[0]);
-}
+// Where a lane gives or takes a row of each of its warp's 16 x 16 blocks, in a tile of keys.
+class BlockRows {
+ public:
+  SDPA_INLINE BlockRows() {
+    const uint32_t row = warp_id() * 16 + lane_id() % 16;
+    first_ = held(row * kSlabBytes + (lane_id() / 16 ^ row) % 8 * 16);
+  }
+
+  template <class TileType>
+  SDPA_INLINE uint32_t address(const TileType& tile, int step) const {
+    return shared_address(tile.slabs[step / 4]) + (first_ ^ step % 4 * kStepBytes);
+  }
+
+ private:
+  uint32_t first_;
+};
 
 template <class TileType, int N>
-SDPA_INLINE void store_operand(TileType& tile, const uint32_t (&operand)[N]) {
+SDPA_INLINE void store_operand(TileType& tile, BlockRows rows, const uint32_t (&operand)[N]) {
 #pragma unroll
   for (int i = 0; i < N; i += 4) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                     block_address(tile, i / 4)),
+                     rows.address(tile, i / 4)),
                  "r"(operand[i]), "r"(operand[i + 1]), "r"(operand[i + 2]), "r"(operand[i + 3])
                  : "memory");
   }
 }
 
 // A warpgroup's 64 rows of K or V, which stay for a whole work tile.
-template <class T, int kColumns, bool kInRegisters>
+template <int kColumns, bool kInRegisters>
 class ResidentOperand {
  public:
   template <class TileType>
-  SDPA_INLINE void load(TileType& tile) {
+  SDPA_INLINE void load(const TileType& tile, BlockRows rows) {
 #pragma unroll
     for (int step = 0; step < (kInRegisters ? kSteps : 0); ++step) {
       uint32_t* to = registers_ + 4 * step;
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                    : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                   : "r"(block_address(tile, step))
+                   : "r"(rows.address(tile, step))
                    : "memory");
     }
   }
 
   // Issues sums = own · rowsᵀ, or with `add` adds that to the sums.
-  template <int N, class Own, class Rows>
+  template <class T, int N, class Own, class Rows>
   SDPA_INLINE void times(float (&sums)[N], const Own& own, int group, const Rows& rows,
                          bool add) const {
     using Mma = Product<T, 2 * N>;
-    const Descriptor a = own.descriptor() + group * 64 * kSlabBytes;
-    const Descriptor b = rows.descriptor();
+    const Descriptor a = descriptor_of(own) + group * 64 * kSlabBytes;
+    const Descriptor b = descriptor_of(rows);
     begin_products();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
@@ -112,7 +144,8 @@ SDPA_INLINE void add_product(float (&sums)[N], uint32_t (&operand)[kOperand], co
     for (int first = 0; first < N; first += kPart) {
       const uint32_t offset = first / 32 * sizeof(rows.slabs[0]) + step * 16 * kSlabBytes;
       Product<T, 2 * kPart>::issue_transposed(reinterpret_cast<float (&)[kPart]>(sums[first]),
-                                              operand + 4 * step, rows.descriptor() + offset, true);
+                                              operand + 4 * step, descriptor_of(rows) + offset,
+                                              true);
     }
   }
   commit_products();

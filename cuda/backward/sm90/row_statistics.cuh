@@ -10,7 +10,7 @@ namespace sdpa::hopper::backward {
 template <int kRows>
 struct alignas(16) RowStatistics {
   float offset[kRows];  // added to a base-2 logit, it gives the probability's logarithm
-  float delta[kRows];
+  float minus_delta[kRows];
 
   static SDPA_INLINE int place(int row) {
     return row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
@@ -20,6 +20,13 @@ struct alignas(16) RowStatistics {
 template <int kRows>
 struct GeneralRowStatistics : RowStatistics<kRows> {
   DropoutRow dropout[kRows];  // in the rows' own order
+  // In 16 bits: the two rows of each of a lane's blocks of 8.
+  alignas(16) uint32_t sole_key_gradients[4][kRows / 8];
+
+  SDPA_INLINE void set_sole_key_gradient(int row, float gradient, int32_t dtype) {
+    const uint32_t bits = dtype == kF16 ? pack<f16>(gradient, 0.0f) : pack<bf16>(gradient, 0.0f);
+    reinterpret_cast<uint16_t*>(&sole_key_gradients[row % 8 / 2][row / 8])[row % 2] = bits;
+  }
 };
 
 // A lane's share of the offsets or the deltas. The first `kEarly` loads are made at once, and the
@@ -27,8 +34,8 @@ struct GeneralRowStatistics : RowStatistics<kRows> {
 template <int kRows, int kEarly>
 class LaneStatistic {
  public:
-  SDPA_INLINE explicit LaneStatistic(const float* values)
-      : own_(reinterpret_cast<const float4*>(values) + MmaLanes::quad()) {
+  SDPA_INLINE LaneStatistic(const float* values, uint32_t quad)
+      : own_(reinterpret_cast<const float4*>(values) + quad) {
 #pragma unroll
     for (int i = 0; i < kEarly; ++i) {
       float4& four = early_[i] = own_[4 * i];

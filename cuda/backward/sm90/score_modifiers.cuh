@@ -3,6 +3,7 @@
 #pragma once
 
 #include "pair_bits.cuh"
+#include "products.cuh"
 #include "shared_storage.cuh"
 
 namespace sdpa::hopper::backward {
@@ -74,6 +75,20 @@ SDPA_INLINE PairBits<kRows> kept_by(const Dropout& dropout, const DropoutRow (&r
     kept.clear_if(i, row.drops(dropout, first_key + 8 * half_of(i)));
   }
   return kept;
+}
+
+// Where one key has all of a row's weight, dP and dO·O cancel. But dropout's factor has made O
+// round, which would be all that is left of them. So such a pair's dS comes from the statistics.
+template <class T, int N>
+SDPA_INLINE void settle_sole_keys(uint32_t (&grad_scores)[N], const uint32_t (&probabilities)[N],
+                                  const GeneralRowStatistics<4 * N>& statistics) {
+  const uint32_t one = pack<T>(kGain<T>, kGain<T>);
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const uint32_t sole = __hge2_mask(read<Pair<T>>(&probabilities[i]), read<Pair<T>>(&one));
+    const uint32_t gradients = statistics.sole_key_gradients[MmaLanes::quad()][i / 2];
+    grad_scores[i] = (grad_scores[i] & ~sole) | (gradients & sole);
+  }
 }
 
 }  // namespace sdpa::hopper::backward

@@ -18,7 +18,7 @@ struct Step {
   // The tile's key j is visible to the rows from j + seen_by.begin up to j + seen_by.end.
   Interval seen_by;
   int tile;         // its index among the query tiles of the row terms and of dQ's sums
-  int turn;         // how many KV tiles add to its dQ before this one
+  int turn;         // how many work tiles add to its dQ before this one
   uint32_t staged;  // the pieces of dQ that the block has staged before it
 };
 
@@ -33,14 +33,25 @@ struct Destination {
   int mark;  // the index of one of the unit's RowTerms::marks
 };
 
+// What the loader knows of the work tile whose steps it is describing.
+struct WorkTile {
+  Destination to;
+  Sequence sequence;
+  int last_pair;  // of query tile and head, which is the first step's
+  int steps;
+  bool hides_keys;
+};
+
 struct alignas(16) Metadata {
   enum Flags : uint32_t {
-    kMasked = 1,      // the step has hidden pairs of row and key
-    kLastTurn = 2,    // the step finishes its query tile's dQ
-    kEnd = 4,         // no step, but the end of a work tile
-    kDone = 8,        // no step, and no work tile is left
-    kHidesKeys = 16,  // some step of the work tile may hide keys
-    kReadsMask = 32,  // the mask changes some of the step's scores
+    kMasked = 1,       // the step has hidden pairs of row and key
+    kLastTurn = 2,     // the step finishes its query tile's dQ
+    kEnd = 4,          // no step, but the end of a work tile
+    kDone = 8,         // no step, and no work tile is left
+    kHidesKeys = 16,   // some step of the work tile may hide keys
+    kReadsMask = 32,   // the mask changes some of the step's scores
+    kJoint = 64,       // the partner takes the same query tile, and half the pieces of its dQ
+    kOddPieces = 128,  // in a joint step, this block's are the odd ones
   };
 
   uint32_t flags;
@@ -56,23 +67,28 @@ struct alignas(16) Metadata {
 // The warps that add staged pieces of dQ to global memory. They take the metadata in turn.
 constexpr int kAdders = 2;
 constexpr int kMetadataStages = 8;
+constexpr int kInboxStages = 2;
 
 template <class Config>
 struct Shared {
   static constexpr bool kGradScores = Config::kGradScores;
-  template <class Buffer>
-  using IfGradScores = std::conditional_t<kGradScores, Buffer, Tile<8, kSlabBytes>>;
+  static constexpr int kValueStages = kGradScores && !Config::kValuesBorrow ? Config::kKvStages : 0;
+  using ValueTile = typename Config::ValueTile;
 
   typename Config::KeyTile k[Config::kKvStages];
-  IfGradScores<typename Config::ValueTile> v[Config::kKvStages];
   typename Config::QueryTile q[Config::kStages];
   typename Config::GradOutTile grad_out[Config::kStages];
-  IfGradScores<typename Config::GradScoreTile> grad_scores[Config::kScoreStages];
-  float4 pieces[Config::kPieceStages][kPiece / 8][kWarpgroup];
+  // V's own stages, if it has any, and then those of dS.
+  alignas(1024) char values_and_scores[kValueStages * sizeof(ValueTile) +
+                                       (kGradScores ? Config::kScoreStages *
+                                                          sizeof(typename Config::GradScoreTile)
+                                                    : 1024)];
+  float4 pieces[Config::kPieceStages][kGradScores ? kPiece / 8 : 1][kWarpgroup];
   std::conditional_t<Config::kGeneral, GeneralRowStatistics<Config::kRows>,
                      RowStatistics<Config::kRows>>
       statistics[Config::kStages];
   Metadata metadata[kMetadataStages];
+  WorkTile work_tile;  // here, as the loader has too few registers for it
 
   Pipeline<kMetadataStages> metadata_pipeline;
   Pipeline<Config::kKvStages> kv_pipeline;
@@ -84,6 +100,10 @@ struct Shared {
   Barrier piece_full[kAdders][Config::kPieceStages];
   Barrier piece_empty[Config::kPieceStages];
   Barrier last_turn[kMetadataStages];  // an adder has seen the last turn of that entry come
+  // These two count what lands here, and what the partner has read of what this block sent.
+  Pipeline<kInboxStages> inbox_pipeline;
+  Pipeline<1> draw_pipeline;
+  uint4 drawn;  // the work tile that the partner has drawn for both
 
   SDPA_INLINE void init_pipelines() {
     constexpr int kQueryWarps = kGradScores ? 4 : 0;
@@ -95,11 +115,29 @@ struct Shared {
     grad_out_pipeline.init(Config::kKeyWarps);
     statistics_pipeline.init(32 * Config::kKeyWarps, 32);
     grad_score_pipeline.init(4, Config::kKeyWarps);
+    inbox_pipeline.init(4);
+    draw_pipeline.init(1);
     for (Barrier& barrier : last_turn) barrier.init(1);
     for (int stage = 0; stage < Config::kPieceStages; ++stage) {
-      for (auto& barriers : piece_full) barriers[stage].init(4);
+      for (auto& barriers : piece_full) barriers[stage].init(kWarpgroup);
       piece_empty[stage].init(1);
     }
+  }
+
+  SDPA_INLINE ValueTile& v(uint32_t work) {
+    return reinterpret_cast<ValueTile*>(values_and_scores)[kv_pipeline.stage(work)];
+  }
+
+  SDPA_INLINE auto& grad_scores(uint32_t step) {
+    char* first = values_and_scores + kValueStages * sizeof(ValueTile);
+    return reinterpret_cast<typename Config::GradScoreTile*>(
+        first)[grad_score_pipeline.stage(step)];
+  }
+
+  // The partner's pieces come in 16 bits, into the last stage.
+  SDPA_INLINE uint4* inbox(uint32_t item) {
+    return reinterpret_cast<uint4*>(
+        pieces[Config::kPieceStages - 1][inbox_pipeline.stage(item) * kPiece / 16]);
   }
 
   SDPA_INLINE const Metadata& await_metadata(uint32_t item) {
@@ -108,6 +146,23 @@ struct Shared {
   }
 
   SDPA_INLINE void release_metadata(uint32_t item) { metadata_pipeline.release_by_lane(item); }
+};
+
+// The pieces of a step's dQ that this block adds to global memory.
+template <class Config>
+struct OwnPieces {
+  int first;
+  int stride;
+
+  SDPA_INLINE explicit OwnPieces(uint32_t flags) {
+    const bool is_joint = Config::kTakesPartner && flags & Metadata::kJoint;
+    first = is_joint && flags & Metadata::kOddPieces;
+    stride = is_joint ? 2 : 1;
+  }
+
+  SDPA_INLINE int count() const {
+    return stride == 1 ? Config::kPieces : (Config::kPieces + 1 - first) / 2;
+  }
 };
 
 // Announces what a warp has stored in shared memory, to readers that may be wgmma or TMA.

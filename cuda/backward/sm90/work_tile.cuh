@@ -9,12 +9,27 @@
 
 namespace sdpa::hopper::backward {
 
-// Every block draws once more than it gets a work tile, and the last draw wraps the counter to 0.
-// Called by a whole warp.
-SDPA_INLINE unsigned draw(const BackwardSchedule& s) {
-  const unsigned last = s.work_tiles + gridDim.x - 1;
-  const unsigned drawn = lane_id() == 0 ? atomicInc(s.tile_counter, last) : 0;
-  return __shfl_sync(kAllLanes, drawn, 0);
+// The work tile that a cluster takes after `count` others. Called by a whole warp of each block.
+template <class Config>
+SDPA_INLINE unsigned draw(const BackwardSchedule& s, Shared<Config>& shared, unsigned count) {
+  // A block that drew two rotated tiles of a unit would wait for itself.
+  if (s.rotates) return blockIdx.x + count * gridDim.x;
+  const int partners = Config::partners(s);
+  const unsigned clusters = gridDim.x >> partners;
+  uint32_t drawn[4] = {};
+  Pipeline<1>& pipeline = shared.draw_pipeline;
+  if (lane_id() == 0 && Config::rank() == 0) {
+    // Every cluster draws once more than it gets a work tile, and the last draw wraps to 0.
+    drawn[0] = atomicInc(s.tile_counter, s.work_tiles + clusters - 1);
+    if (partners) send(at_partner(&shared.drawn), drawn, at_partner(&pipeline.reserve(count)));
+  } else if (lane_id() == 0) {
+    pipeline.full[0].arrive_expecting(sizeof(drawn));
+    pipeline.wait(count);
+    drawn[0] = shared.drawn.x;
+  }
+  const unsigned index = __shfl_sync(kAllLanes, drawn[0], 0);
+  arrive_at_partner(pipeline.empty[0], lane_id() == 0 && Config::rank() == 1);
+  return index;
 }
 
 // After offsets that fall, a sequence shares tiles and their turns with earlier ones, and would
@@ -31,11 +46,12 @@ SDPA_INLINE bool overlaps_earlier(const View& offsets, int batch, int total) {
 
 // Called by a whole warp. `batch` is -1 for a tile that is to be skipped, as one of packed keys
 // that no sequence owns is.
-template <int kKeys>
+template <class Config>
 SDPA_INLINE Destination destination_of(const Call& call, unsigned index, int& batch) {
   const Params& p = call.params;
   const BackwardSchedule& s = call.schedule;
-  const unsigned section_tiles = s.section_units * s.kv_tiles;
+  const int partners = Config::partners(s);
+  const unsigned section_tiles = s.section_units * s.unit_tiles;
   const unsigned section = min(index / section_tiles, s.sections - 1u);
   const unsigned first_unit = section * s.section_units;
   const unsigned width = section == s.sections - 1 ? s.units - first_unit : s.section_units;
@@ -45,39 +61,40 @@ SDPA_INLINE Destination destination_of(const Call& call, unsigned index, int& ba
 
   int tile = static_cast<int>(rank / width);
   Destination to;
-  to.tile = static_cast<int>(head) * s.kv_tiles + tile;
+  to.tile = ((static_cast<int>(head) * s.unit_tiles + tile) << partners) + Config::rank();
   to.split = static_cast<int>(unit - head * s.splits);
   batch = static_cast<int>(head / p.kv_heads);
   to.kv_head = static_cast<int>(head) - batch * p.kv_heads;
-  if (p.k_offsets.data) batch = find_tile_owner(p.k_offsets, p.batch, p.keys, 1, kKeys, 1, tile);
+  if (p.k_offsets.data)
+    batch = find_tile_owner(p.k_offsets, p.batch, p.keys, 1, Config::kKeys << partners, 1, tile);
   if (batch > 0 && (overlaps_earlier(p.k_offsets, batch, p.keys) ||
                     overlaps_earlier(p.q_offsets, batch, p.queries)))
     batch = -1;
-  to.first_key = tile * kKeys;
+  to.first_key = ((tile << partners) + Config::rank()) * Config::kKeys;
   return to;
 }
 
-// A KV tile's place in the order of those that add to a query tile's dQ.
+// A work tile's place in the order of those that add to a query tile's dQ.
 struct Turn {
   int number;
   bool is_last;
 };
 
-// KV tiles that start together, at the same query tile, have to wait for one another's first turns.
-// Where they all have the same steps, each can start at its own share of those and go round. But a
-// block then also waits for the ones drawn just after it, so the host asks for this only for a few.
+// Work tiles that start together, at the same query tile, have to wait for one another's first
+// turns. Where they all have the same steps, each can start at its own share of those and go round.
+// But a block then also waits for later ones, so the host asks for this only where all can run.
 struct Rotation {
   unsigned steps;
-  unsigned kv_tiles;
+  unsigned tiles;
 
-  SDPA_INLINE unsigned step_at(unsigned kv_tile, unsigned count) const {
-    return (kv_tile * steps / kv_tiles + count) % steps;
+  SDPA_INLINE unsigned step_at(unsigned tile, unsigned count) const {
+    return (tile * steps / tiles + count) % steps;
   }
 
-  SDPA_INLINE Turn turn(unsigned kv_tile, unsigned step) const {
-    const unsigned first = ((step + 1) * kv_tiles - 1) / steps;
-    const unsigned number = (first + kv_tiles - kv_tile) % kv_tiles;
-    return {static_cast<int>(number), number + 1 == kv_tiles};
+  SDPA_INLINE Turn turn(unsigned tile, unsigned step) const {
+    const unsigned first = ((step + 1) * tiles - 1) / steps;
+    const unsigned number = (first + tiles - tile) % tiles;
+    return {static_cast<int>(number), number + 1 == tiles};
   }
 };
 

@@ -42,10 +42,34 @@ def test_kv_tiles_that_are_split_among_work_tiles(hopper, dtype, sizes, is_causa
 
 
 @every_tile
-@pytest.mark.parametrize("rows", [70, 1000])
-def test_kv_tiles_that_start_at_different_query_tiles(hopper, dtype, sizes, rows):
-    case = Case(hopper, dtype, rows=rows, keys=[1024, 600, 0], heads=(4, 2), sizes=sizes)
+@pytest.mark.parametrize(("rows", "keys"), [(70, 1024), (1000, 1024), (1000, 2500)])
+def test_kv_tiles_that_start_at_different_query_tiles(hopper, dtype, sizes, rows, keys):
+    case = Case(hopper, dtype, rows=rows, keys=[keys, 600, 0], heads=(4, 2), sizes=sizes)
     check_and_repeat(case.fill())
+
+
+@every_tile
+@pytest.mark.parametrize("variant", ["full", "causal", "window", "lengths", "packed", "split"])
+def test_blocks_that_add_up_grad_q_with_a_partner(hopper, dtype, sizes, variant):
+    """An odd number of KV tiles leaves the last block without one."""
+    keys = [2400, 1300, 0, 2100] if variant == "lengths" else [2400] * 2
+    heads = (5, 1) if variant == "split" else (6, 6)
+    case = Case(hopper, dtype, rows=2300, keys=keys, heads=heads, sizes=sizes)
+    given = {"is_causal": variant in ("causal", "lengths", "packed", "split")}
+    if variant == "window":
+        given |= {"window_left": 2000, "window_right": 70, "start_pos": 600}
+    elif variant == "packed":
+        case.pack("q_offsets", [700, 2200], margin=3)
+        case.pack("k_offsets", [2500, 1850], margin=3)
+    check_and_repeat(case.fill(**given))
+
+
+@every_tile
+@pytest.mark.parametrize("keys", [200, 500])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_partners_on_many_short_sequences(hopper, dtype, sizes, keys, is_causal):
+    case = Case(hopper, dtype, rows=330, keys=[keys] * 5, heads=(16, 16), sizes=sizes)
+    check_and_repeat(case.fill(is_causal=is_causal))
 
 
 def test_more_packed_sequences_than_a_warp_has_lanes(hopper, dtype):

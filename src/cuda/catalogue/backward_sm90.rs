@@ -1,7 +1,9 @@
 //! The Hopper kernels of the backward pass.
 
+use super::super::declaration::Type::Half;
+use super::super::declaration::Types::Float;
 use super::super::declaration::{Architecture, Block, Class, Family, Phase, Template, Tile};
-use super::{COMMON, HALVES};
+use super::COMMON;
 use crate::feature::Feature::*;
 use crate::feature::Features;
 
@@ -9,7 +11,7 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "sm90_base_backward",
         template: Template::Class(&class(&["hopper::backward::kBaseFamily"])),
-        types: HALVES,
+        types: &[Float(Half)],
         supports: COMMON,
         requires: Features::NONE,
         pads_heads: true,
@@ -23,7 +25,7 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "sm90_general_backward",
         template: Template::Class(&class(&["hopper::backward::kGeneralFamily"])),
-        types: HALVES,
+        types: &[Float(Half)],
         supports: COMMON.with(&[Softcap, Mask, PerRowMask, UnalignedMask, Dropout]),
         requires: Features::NONE,
         pads_heads: true,
