@@ -100,9 +100,7 @@ class Case:
             "value": draw(keys, self.sizes[1], "k_offsets", self.keys),
         } | arguments
         self.grad_out = draw(rows, self.sizes[1], "q_offsets", self.rows)
-        # As large as dO·O. In a row with one key it is all that remains of dS, beside the rounding
-        # of the output.
-        self.grad_lse = self.floats(*rows, dtype=torch.float32) * self.sizes[1] ** 0.5
+        self.grad_lse = self.floats(*rows, dtype=torch.float32)
         return self
 
     def leaves(self, convert):

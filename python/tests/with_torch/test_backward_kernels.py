@@ -61,6 +61,18 @@ def test_a_nan_reaches_just_the_rows_that_see_it(cuda, dtype, name):
 
 @every_type
 @every_size
+@pytest.mark.parametrize("softcap", [None, 1.5])
+@pytest.mark.parametrize("keys", [1, 150])
+def test_dropout_on_rows_that_see_one_key(cuda, dtype, size, softcap, keys):
+    """All that is left of dS is the gradient of the log-sum-exp."""
+    case = Case(cuda, dtype, rows=keys + 20, keys=[keys], heads=(4, 2), sizes=(size, size))
+    given = {"is_causal": True, "window_left": 0} if keys > 1 else {}
+    given |= {"dropout_p": 0.25, "dropout_state": torch.tensor([1, 2], device=cuda)}
+    case.fill(softcap=softcap, **given).check()
+
+
+@every_type
+@every_size
 def test_rows_whose_log_sum_exp_has_lost_the_sum(cuda, dtype, size):
     case = Case(cuda, dtype, rows=150, keys=[330] * 2, heads=(4, 2), sizes=(size, size))
     # As transformers masks padding. The lowest value absorbs the scores, so the weights are even.

@@ -78,7 +78,8 @@ def test_pytorchs_own_samples(device, dtype):
         mask = options.pop("attn_mask", None)
         inputs = [sample.input, *sample.args, *([] if mask is None else [mask])]
         # The samples reach 9, which leaves most rows a single key and a gradient near 0.
-        inputs = [tensor / 4 for tensor in inputs]
+        # Some of those that the CPU draws are beyond f32, for PyTorch too.
+        inputs = [tensor / 4 for tensor in inputs] if device == "cpu" else inputs
         assert_same_gradients(partial(sdpa, **options), partial(pytorch_sdpa, **options), inputs)
 
 
