@@ -26,6 +26,35 @@ class LargeHeads : public OnDevice {
   Random random_{FirstSeed()};
 };
 
+// The next three are small enough for compute-sanitizer.
+TEST_P(LargeHeads, StagesAreReused) {
+  for (const Cache cache : kCaches) {
+    for (const int64_t heads : {40, 128}) {
+      Case spec = Shaped(cache, 1, heads, 1, 190);
+      spec.dtype = Dtype::kBf16;
+      Check(spec);
+      Check(spec.Listed(1, 1, {150}));
+    }
+  }
+}
+
+TEST_P(LargeHeads, ClustersDrawWorkTiles) {
+  for (const Cache cache : kCaches) {
+    Case spec = Shaped(cache, 140, cache == kLatent ? 128 : 40, 1, 2);
+    spec.dtype = Dtype::kBf16;
+    Check(spec);
+  }
+}
+
+// The combine gives a row to one warp, to a few, or to all.
+TEST_P(LargeHeads, UnitsInFewAndManyParts) {
+  for (const int64_t slots : {300, 1100, 9000}) {
+    Case spec = Shaped(kLatent, 1, 20, 1, slots);
+    spec.dtype = Dtype::kBf16;
+    Check(spec);
+  }
+}
+
 TEST_P(LargeHeads, MoreWorkTilesThanBlocks) {
   for (const Cache cache : kCaches) {
     CheckOnEachPath(Build(Shaped(cache, 1, 48, 400, 400)));

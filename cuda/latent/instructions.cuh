@@ -33,11 +33,23 @@ SDPA_VALUE_PRODUCTS(256, 128, 128, 129, 130)
 template <class T>
 using Pair = std::conditional_t<std::is_same_v<T, f16>, __half2, __nv_bfloat162>;
 
+// The thread's index in its warpgroup. The compiler cannot move what depends on this out of a loop,
+// where it would take up registers.
+SDPA_INLINE int fresh_thread() {
+  uint32_t thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return static_cast<int>(thread % kWarpgroup);
+}
+
+SDPA_INLINE int row_of(int half, unsigned thread) {
+  return static_cast<int>(thread / 32 * 16 + thread / 4 % 8) + 8 * half;
+}
+
 // The warp's 16 rows and the `step`th 16 columns of a tile, as a fragment of A.
 template <class TileType>
-SDPA_INLINE uint32_t fragment_address(TileType& tile, int step) {
-  const int row = warp_id() % 4 * 16 + lane_id() % 16;
-  const uint32_t first = shared_address(tile.chunk(row, lane_id() / 16));
+SDPA_INLINE uint32_t fragment_address(TileType& tile, int step, unsigned thread) {
+  const int row = thread / 32 * 16 + thread % 16;
+  const uint32_t first = shared_address(tile.chunk(row, thread / 16 % 2));
   return (first ^ step % 4 * kStepBytes) + step / 4 * sizeof(tile.slabs[0]);
 }
 
@@ -54,6 +66,28 @@ SDPA_INLINE void store_fragment(uint32_t address, const uint32_t* from) {
                : "memory");
 }
 
+// Rounds 16 columns of a fragment of sums to T, and stores them.
+template <class T>
+SDPA_INLINE void store_packed(uint32_t address, const float* sums) {
+  uint32_t fragment[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) fragment[i] = pack<T>(sums[2 * i], sums[2 * i + 1]);
+  store_fragment(address, fragment);
+}
+
+// A store to global memory under a predicate, where the compiler would branch.
+SDPA_INLINE void store_chunk(uint4* to, uint4 chunk, bool wanted) {
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p st.global.v4.b32 [%0], {%1, %2, %3, %4};\n}" ::
+          "l"(to),
+      "r"(chunk.x), "r"(chunk.y), "r"(chunk.z), "r"(chunk.w), "r"(int{wanted})
+      : "memory");
+}
+
+SDPA_INLINE void prefetch_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 // Warpgroup n has named barrier n + 1.
 SDPA_INLINE void sync_warpgroup(int group) {
   asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(kWarpgroup) : "memory");
@@ -67,19 +101,7 @@ SDPA_INLINE bool any_in_warpgroup(int group, bool condition) {
       : "=r"(any)
       : "r"(int{condition}), "r"(1 + group), "n"(kWarpgroup)
       : "memory");
-  return any;
-}
-
-// Whether Barrier::wait() would return at once.
-SDPA_INLINE bool has_completed(Barrier& barrier, uint32_t parity) {
-  uint32_t done;
-  asm volatile(
-      "{\n.reg .pred p;\nmbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;\n"
-      "selp.b32 %0, 1, 0, p;\n}"
-      : "=r"(done)
-      : "r"(shared_address(&barrier)), "r"(parity)
-      : "memory");
-  return done;
+  return __any_sync(kAllLanes, any);  // tells the compiler that the lanes agree
 }
 
 // Arrives once this thread's cp.async copies so far have landed.
@@ -89,9 +111,10 @@ SDPA_INLINE void arrive_after_copies(Barrier& barrier) {
       : "memory");
 }
 
+// Orders no loads or stores, and so does not wait for them.
 SDPA_INLINE void sync_cluster() {
   __syncwarp();
-  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
 }
 
 SDPA_INLINE uint32_t address_in_block(const void* own, int rank) {
@@ -100,12 +123,13 @@ SDPA_INLINE uint32_t address_in_block(const void* own, int rank) {
   return address;
 }
 
-// The warp arrives at this barrier of each of the cluster's blocks.
+// Each lane arrives at this barrier, and one at that of the cluster's other block, if there is one.
 SDPA_INLINE void arrive_in_cluster(Barrier& barrier, int blocks) {
+  barrier.arrive();
   asm volatile(
-      "{\n.reg .pred p;\nsetp.lt.s32 p, %1, %2;\n@p mbarrier.arrive.shared::cluster.b64 _, "
-      "[%0];\n}" ::"r"(address_in_block(&barrier, lane_id() & (blocks - 1))),
-      "r"(lane_id()), "r"(blocks)
+      "{\n.reg .pred p;\nsetp.eq.s32 p, %1, %2;\n@p mbarrier.arrive.shared::cluster.b64 _, "
+      "[%0];\n}" ::"r"(address_in_block(&barrier, static_cast<int>(~blockIdx.x) & (blocks - 1))),
+      "r"(lane_id() + 2), "r"(blocks)
       : "memory");
 }
 
@@ -128,14 +152,38 @@ SDPA_INLINE void copy_chunk(uint32_t to, const char* from, bool present) {
       : "memory");
 }
 
-// As copy_box(), to both blocks of a cluster.
-SDPA_INLINE void multicast_box(void* to, const CUtensorMap& map, Corner at, Barrier& landed) {
+// Tells L2 whether what a copy reads should be the first to go.
+SDPA_INLINE uint64_t cache_policy(bool read_once) {
+  uint64_t once;
+  uint64_t normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(once));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return read_once ? once : normal;
+}
+
+SDPA_INLINE void prefetch_box(const CUtensorMap& map, Corner at, uint64_t policy) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
-      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&landed)),
-      "h"(uint16_t{3})
-      : "memory");
+      "cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;" ::"l"(
+          &map),
+      "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "l"(policy));
+}
+
+#define SDPA_COPY_BOX(kind, operands)                                                             \
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" kind \
+               ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], " operands                    \
+               ";" ::"r"(shared_address(to)),                                                     \
+               "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),                             \
+               "r"(shared_address(&landed)), "h"(uint16_t{3}), "l"(policy)                        \
+               : "memory")
+
+// As copy_box(), to each of the cluster's one or two blocks.
+SDPA_INLINE void copy_box_to_cluster(void* to, const CUtensorMap& map, Corner at, Barrier& landed,
+                                     int blocks, uint64_t policy) {
+  if (blocks == 1) {
+    SDPA_COPY_BOX("", "%8");
+  } else {
+    SDPA_COPY_BOX(".multicast::cluster", "%7, %8");
+  }
 }
 
 }  // namespace sdpa::latent

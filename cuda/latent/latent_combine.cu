@@ -1,89 +1,171 @@
-// Split-KV's combine for the kernels of this folder. It has a block for each of theirs, and the
-// blocks of a split's parts each finish an equal piece of its rows, always in the same order.
+// Split-KV's combine for the kernels of this folder. It has a block for each of theirs. The
+// blocks of a split's parts share its rows out, and always add the parts in the same order.
 #include "rows.cuh"
 
 namespace sdpa::latent {
 
-constexpr int kChunks = kLatentColumns / 8;  // of 16 bytes, in a row
+constexpr int kWarps = kLatentCombineThreads / 32;
+constexpr int kChunks = kLatentColumns / 8 / 32;  // of 16 bytes, that a lane has of a row
+constexpr int kInFlight = 4;                      // the parts that a warp loads at once
 
+using Sums = float[kChunks][8];
+
+// A warp's view of some columns of one row of a split.
 template <class T>
-SDPA_INLINE void combine(const Params& p, const LatentPartials& partials,
-                         const LatentSplit& split) {
-  const int rank = static_cast<int>(blockIdx.x) & (partials.cluster - 1);
-  const int own_part = static_cast<int>(blockIdx.x) / partials.cluster - split.first_cluster;
-  const auto slot_of = [&](int part) {
-    return 2 * ((split.first_cluster + part) * partials.cluster + rank) + (part == 0);
-  };
-  // Where parts are many, several lanes take some each. Neighbouring lanes read neighbouring
-  // chunks.
+class SplitRow {
+ public:
+  SDPA_INLINE SplitRow(const Params& p, const LatentPartials& partials, const LatentSplit& split,
+                       int index, Interval columns)
+      : p_(p),
+        partials_(partials),
+        split_(split),
+        index_(index),
+        columns_(columns),
+        row_(p, split.rows, index) {}
+
+  // Adds up the parts from `first` on in steps of `ways`, each with its share of the whole row.
+  SDPA_INLINE void add_parts(Sums& sums, int first, int ways) const {
+    float max;
+    float factor;
+#pragma unroll 1
+    for (int part = first; part < split_.parts; part += kInFlight * ways) {
+      // Lane i finds the share of the ith part. The shares add up to 1, so the sums cannot
+      // overflow.
+      const int own_part = part + lane_id() * ways;
+      const SoftmaxState state = own_part < split_.parts ? state_of(own_part) : SoftmaxState{};
+      uint4 values[kInFlight][kChunks] = {};
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const char* row = partial_output(partials_, slot_of(part + i * ways), index_);
+#pragma unroll
+        for (int chunk = 0; chunk < kChunks; ++chunk) {
+          if (part + i * ways < split_.parts && has(chunk))
+            values[i][chunk] = reinterpret_cast<const uint4*>(row)[32 * chunk + lane_id()];
+        }
+      }
+      if (part == first) factor = finish_state(max, first == 0 && columns_.begin == 0);
+      const float own_share = state.sum * weight(state.max, max) * factor;
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (part + i * ways >= split_.parts) break;
+        const float share = __shfl_sync(kAllLanes, own_share, i);
+#pragma unroll
+        for (int j = 0; j < 8 * kChunks; ++j)
+          sums[j / 8][j % 8] += share * float{reinterpret_cast<const T*>(values[i])[j]};
+      }
+    }
+  }
+
+  SDPA_INLINE void write_chunk(int chunk, const float (&sums)[8]) const {
+    const auto word = [&](int i) { return pack<T>(sums[i], sums[i + 1]); };
+    if (has(chunk)) {
+      reinterpret_cast<uint4*>(row_.in(p_.out))[32 * chunk + lane_id()] = {word(0), word(2),
+                                                                           word(4), word(6)};
+    }
+  }
+
+ private:
+  SDPA_INLINE bool has(int chunk) const { return columns_.contains((32 * chunk + lane_id()) * 8); }
+
+  SDPA_INLINE int slot_of(int part) const {
+    const int rank = static_cast<int>(blockIdx.x) & (partials_.cluster - 1);
+    return 2 * ((split_.first_cluster + part) * partials_.cluster + rank) + (part == 0);
+  }
+
+  SDPA_INLINE SoftmaxState state_of(int part) const {
+    return partial_state(partials_, slot_of(part), index_);
+  }
+
+  // Merges all the parts' states, and returns what normalises weights under that max.
+  SDPA_INLINE float finish_state(float& finite_max, bool writes_lse) const {
+    SoftmaxState own;
+#pragma unroll 1
+    for (int part = lane_id(); part < split_.parts; part += 64) {
+      SoftmaxState next;
+      if (part + 32 < split_.parts) next = state_of(part + 32);
+      own.merge(state_of(part));
+      own.merge(next);
+    }
+    float max = own.max;
+#pragma unroll
+    for (int bit = 1; bit < 32; bit *= 2) max = fmaxf(max, __shfl_xor_sync(kAllLanes, max, bit));
+    finite_max = safe_max(max);
+    SoftmaxState whole = {max, own.sum * weight(own.max, finite_max)};
+#pragma unroll
+    for (int bit = 1; bit < 32; bit *= 2) whole.sum += __shfl_xor_sync(kAllLanes, whole.sum, bit);
+    const float factor = whole.finish(p_, row_.head);
+    if (writes_lse && p_.lse.data && lane_id() == 0) write(row_.in(p_.lse), whole.log_sum_exp());
+    return factor;
+  }
+
+  const Params& p_;
+  const LatentPartials& partials_;
+  const LatentSplit& split_;
+  const int index_;
+  const Interval columns_;
+  const Row row_;
+};
+
+// Where parts are many, several warps take some each, and the first two add up what they found.
+template <class T>
+SDPA_INLINE void combine(const Params& p, const LatentPartials& partials, const LatentSplit& split,
+                         float4 (&found)[kWarps][2 * kChunks][32]) {
   const int log_ways = clamp(30 - __clz(split.parts - 1), 0, 4);
-  const int width = 32 >> log_ways;
-  const int way = lane_id() / width;
-  const int chunks = split.rows.count * kChunks;
-  const int stride = split.parts * width * kLatentCombineThreads / 32;
+  const int ways = 1 << log_ways;
+  const int way = warp_id() & (ways - 1);
+  const int own_part = static_cast<int>(blockIdx.x >> (partials.cluster - 1)) - split.first_cluster;
+  // Where parts outnumber rows, a row is cut into up to eight pieces, so that every block has one.
+  const int log_cuts = clamp(__clz(split.rows.count - 1) - __clz(split.parts) - 1, 0, 3);
+  const int pieces = split.rows.count << log_cuts;
+  const int width = kLatentColumns >> log_cuts;
 #pragma unroll 1
-  for (int first = (warp_id() * split.parts + own_part) * width; first < chunks; first += stride) {
-    const int index = first / kChunks;
-    const int column = (first % kChunks + lane_id() % width) * 8;
-    const bool exists = column < p.value_dim;
-
-    // The sums stay normalised, so they cannot overflow.
-    SoftmaxState state;
-    float sums[8] = {};
-    const auto merge = [&](const SoftmaxState& other, auto value) {
-      const float own_sum = state.sum;
-      const float2 factor = state.merge(other);
-      const float inverse = state.sum == 0.0f ? 0.0f : __fdividef(1.0f, state.sum);
-      const float2 share = {own_sum * factor.x * inverse, other.sum * factor.y * inverse};
+  for (int first = own_part; first < pieces; first += split.parts * (kWarps >> log_ways)) {
+    const int piece = first + split.parts * (warp_id() >> log_ways);
+    const bool exists = piece < pieces;
+    const int column = piece * width % kLatentColumns;
+    const SplitRow<T> row(p, partials, split, piece >> log_cuts,
+                          {column, min(column + width, p.value_dim)});
+    Sums sums = {};
+    if (exists) row.add_parts(sums, way, ways);
+    if (ways == 1) {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) sums[i] = fmaf(value(i), share.y, sums[i] * share.x);
-    };
-    constexpr int kInFlight = 4;
-#pragma unroll 1
-    for (int first_part = way; first_part < split.parts; first_part += kInFlight << log_ways) {
-      SoftmaxState states[kInFlight];
-      uint4 values[kInFlight] = {};
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const int part = first_part + (i << log_ways);
-        if (part >= split.parts) continue;
-        states[i] = partial_state(partials, slot_of(part), index);
-        const char* row = partial_output(partials, slot_of(part), index);
-        if (exists) values[i] = read<uint4>(row + column * sizeof(T));
-      }
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (first_part + (i << log_ways) >= split.parts) continue;
-        merge(states[i], [&](int j) { return float{reinterpret_cast<const T*>(values + i)[j]}; });
-      }
+      for (int chunk = 0; exists && chunk < kChunks; ++chunk) row.write_chunk(chunk, sums[chunk]);
+      continue;
     }
-#pragma unroll 1
-    for (int bit = width; bit < 32; bit *= 2) {
-      const auto across = [&](float x) { return __shfl_xor_sync(kAllLanes, x, bit); };
-      merge({across(state.max), across(state.sum)}, [&](int i) { return across(sums[i]); });
+#pragma unroll
+    for (int i = 0; i < 2 * kChunks; ++i)
+      found[warp_id()][i][lane_id()] = reinterpret_cast<const float4*>(sums)[i];
+    __syncthreads();
+    if (exists && way < kChunks) {
+      float total[8] = {};
+#pragma unroll 2
+      for (int other = warp_id() - way; other < warp_id() - way + ways; ++other) {
+        const float4 halves[2] = {found[other][2 * way][lane_id()],
+                                  found[other][2 * way + 1][lane_id()]};
+#pragma unroll
+        for (int i = 0; i < 8; ++i) total[i] += reinterpret_cast<const float*>(halves)[i];
+      }
+      row.write_chunk(way, total);
     }
-    if (way != 0 || !exists) continue;
-
-    const Row row(p, split.rows, index);
-    const float sum_of_keys = state.sum;
-    const float factor = sum_of_keys * state.finish(p, row.head);
-    const auto word = [&](int i) { return pack<T>(sums[i] * factor, sums[i + 1] * factor); };
-    write(row.in(p.out) + column * sizeof(T), uint4{word(0), word(2), word(4), word(6)});
-    if (column == 0 && p.lse.data) write(row.in(p.lse), state.log_sum_exp());
+    __syncthreads();
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kLatentCombineThreads, 2)
+extern "C" __global__ void __launch_bounds__(kLatentCombineThreads, 1)
     latent_combine(const __grid_constant__ Params p,
                    const __grid_constant__ LatentPartials partials) {
+  __shared__ float4 found[kWarps][2 * kChunks][32];
   await_earlier_kernels();
   admit_next_kernel();
-  const LatentSplit split = partials.splits[2 * blockIdx.x + blockIdx.y];
-  if (split.rows.count == 0) return;
-  if (p.out.dtype == kF16) {
-    combine<f16>(p, partials, split);
-  } else {
-    combine<bf16>(p, partials, split);
+#pragma unroll 1
+  for (int slot = 0; slot < 2; ++slot) {
+    const LatentSplit split = partials.splits[2 * blockIdx.x + slot];
+    if (split.rows.count == 0) continue;
+    if (p.out.dtype == kF16) {
+      combine<f16>(p, partials, split, found);
+    } else {
+      combine<bf16>(p, partials, split, found);
+    }
   }
 }
 

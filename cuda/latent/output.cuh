@@ -2,12 +2,11 @@
 #pragma once
 
 #include "nonfinite_values.cuh"
-#include "sm90/epilogue.cuh"
 #include "two_level_sums.cuh"
 
 namespace sdpa::latent {
 
-// For a work tile: start(); prepare(), issue() and await() for each KV tile, with release() between
+// For a work tile: clear(); prepare(), issue() and await() for each KV tile, with release() between
 // tiles; finish().
 template <class Config, int kFirstSlab, int kSlabs, Warpgroup kGroup>
 class Output {
@@ -18,38 +17,39 @@ class Output {
   SDPA_INLINE Output(const LatentCall& call, Shared& shared)
       : call_(call), p_(call.params), shared_(shared) {}
 
-  SDPA_INLINE void await_probabilities() { shared_.p_written[step_.stage].wait(step_.phase); }
+  SDPA_INLINE uint32_t stage() const { return step_.stage; }
+  SDPA_INLINE float2 rescale() const { return shared_.rescale[stage()][row_pair()]; }
+  SDPA_INLINE float2 normalizer() const { return shared_.normalizer[stage()][row_pair()]; }
 
-  SDPA_INLINE void await_turn() { shared_.value_turn[step_.stage].wait(step_.phase); }
+  SDPA_INLINE void await_probabilities() { shared_.p_written[stage()].wait(step_.phase); }
 
-  SDPA_INLINE void await_values() {
-    if (!call_.separate_v) return;
-    shared_.v_pipeline.full[step_.stage].wait(step_.phase);
-    if (!Config::kBytes && !call_.piece_keys) fence_async_proxy();
+  // Releases Q's step, once it has begun.
+  SDPA_INLINE void skip_queries() {
+    await_probabilities();
+    await_values();
+    release();
   }
 
-  // Releases Q's step.
-  SDPA_INLINE void start() {
-    release();
+  SDPA_INLINE void clear() {
     tiles_ = 0;
 #pragma unroll
     for (float& sum : sums_) sum = 0.0f;
+    pin(sums_);
   }
 
-  SDPA_INLINE uint32_t flags() const { return uniform(shared_.metadata[step_.stage].flags); }
-  SDPA_INLINE float2 rescale() const { return shared_.rescale[step_.stage][row_pair()]; }
-
   SDPA_INLINE void prepare(const WorkTile& work, uint32_t flags, float2 rescale) {
-    if (SDPA_RARELY(__any_sync(kAllLanes, tiles_ > 0 && (rescale.x != 1 || rescale.y != 1)))) {
-      scale_rows(sums_, {rescale.x, rescale.y});
-      totals().rescale(rescale);
-    }
-    totals().flush_if_due(sums_);
-    if (SDPA_RARELY(flags & TileMetadata::kEdge)) {
-      await_values();
-      const TileMetadata& metadata = shared_.metadata[step_.stage];
-      NonfiniteValues<Operand, kSlabs>(shared_.stages[step_.stage].slabs + kFirstSlab, kGroup)
-          .move_to(sums_, [&](int half) { return metadata.visible(p_, work, row_of(half)); });
+    const bool rescales = __any_sync(kAllLanes, rescale.x != 1 || rescale.y != 1) && tiles_ > 0;
+    const bool edge = flags & TileMetadata::kEdge;
+    const bool flushes = Totals::are_due(tiles_);
+    // One test keeps the usual path to one branch.
+    if (SDPA_RARELY(rescales | edge | flushes)) {
+      if (rescales) scale_rows(sums_, {rescale.x, rescale.y});
+      if (SDPA_RARELY(edge | flushes | Totals::exist(tiles_))) {
+        const Totals totals(call_, tiles_);
+        totals.rescale(rescale);
+        if (flushes) totals.flush(sums_);
+        if (edge) move_nonfinite_values(work);
+      }
     }
     ++tiles_;
     pin(sums_);
@@ -57,13 +57,13 @@ class Output {
 
   SDPA_INLINE void issue() {
     await_values();
-    const Descriptor stage = shared_.descriptor(step_.stage);
+    const Descriptor first = shared_.descriptor(stage());
     begin_products();
 #pragma unroll
     for (int step = 0; step < Slab::kSteps; ++step) {
-      issue_columns < 0, kSlabs<kProductSlabs ? kSlabs : kProductSlabs>(stage, step);
-      if constexpr (kSlabs > kProductSlabs)
-        issue_columns<kProductSlabs, kSlabs - kProductSlabs>(stage, step);
+      issue_columns<0, kFirstProduct>(first, step);
+      if constexpr (kSlabs > kFirstProduct)
+        issue_columns<kFirstProduct, kSlabs - kFirstProduct>(first, step);
     }
     commit_products();
   }
@@ -71,29 +71,70 @@ class Output {
   SDPA_INLINE void await() { await_products<0>(sums_); }
 
   SDPA_INLINE void release() {
-    arrive_in_cluster(shared_.k_pipeline.empty[step_.stage], call_.partials.cluster);
+    arrive_in_cluster(shared_.k_pipeline.empty[stage()], call_.partials.cluster);
     step_.advance();
   }
 
-  // Releases the last step, writes the rows, and releases the work tile, which is number `index`.
-  SDPA_INLINE void finish(const WorkTile& work, uint32_t index) {
-    const float2 normalizer = shared_.normalizer[step_.stage][row_pair()];
+  // Releases the last step and writes the rows. They are transposed in the warpgroup's slabs of V,
+  // with which all its warps must be done.
+  SDPA_INLINE void finish(const WorkTile& work, float2 normalizer) {
+    if (SDPA_RARELY(Totals::exist(tiles_))) Totals(call_, tiles_).add_to(sums_);
+    const unsigned thread = fresh_thread();
+    const int first_row = static_cast<int>(thread / 32 * 16);
+    const int count = work.rows.count;
+    if (!__any_sync(kAllLanes, first_row < count)) return release();
+    store_rows(normalizer, thread);
     __syncwarp();
+
+    // Eight lanes take a slab of a row.
+    uint4 chunks[4][kSlabs];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const auto* first = static_cast<const char*>(
+          slabs()->chunk(first_row + 4 * i + thread / 8 % 4, static_cast<int>(thread % 8)));
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab)
+        chunks[i][slab] = read<uint4>(first + slab * sizeof(Slab));
+    }
+    const int own = first_row + static_cast<int>(thread % 16);
+    const char* own_row = work.slot >= 0 ? partial_output(call_.partials, work.slot, own)
+                                         : Row(p_, work.rows, own).in(p_.out);
+    // The fence would wait for the stores, so they come after it.
+    fence_async_proxy();
     release();
-    totals().add_to(sums_);
-    write_half(work, 0, normalizer.x);
-    write_half(work, 1, normalizer.y);
-    __syncwarp();
-    shared_.work_pipeline.release(index);
+    const int column = kFirstColumn + static_cast<int>(thread % 8 * 8);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int index = 4 * i + static_cast<int>(thread / 8 % 4);
+      auto* row = reinterpret_cast<uint4*>(
+          __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own_row), index) + column * sizeof(T));
+      const int columns = first_row + index < count ? p_.value_dim - column : 0;
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab)
+        store_chunk(row + 8 * slab, chunks[i][slab], slab * kSlabColumns < columns);
+    }
   }
 
  private:
   static constexpr int kFirstColumn = kFirstSlab * kSlabColumns;
   static constexpr int kSlabSums = kSlabColumns / 2;
-  static constexpr int kProductSlabs = 4;  // the most that one wgmma takes
+  static constexpr int kFirstProduct = kSlabs < 4 ? kSlabs : 4;  // one wgmma takes up to four slabs
+  using Totals = latent::Totals<kFirstColumn, kSlabs * kSlabSums>;
 
-  SDPA_INLINE auto totals() const {
-    return Totals<kFirstColumn, kSlabs * kSlabSums>(call_, tiles_);
+  SDPA_INLINE Slab* slabs() const { return shared_.stages[stage()].slabs + kFirstSlab; }
+
+  SDPA_INLINE void await_values() {
+    if (!call_.separate_v) return;
+    shared_.v_pipeline.full[stage()].wait(step_.phase);
+    if (!Config::kBytes && !call_.piece_keys) fence_async_proxy();
+  }
+
+  SDPA_INLINE void move_nonfinite_values(const WorkTile& work) {
+    await_values();
+    NonfiniteValues<Operand, kSlabs>(slabs(), shared_.stages[stage()].probabilities(), kGroup)
+        .move_to(sums_, [&](uint64_t (&visible)[2]) {
+          shared_.metadata[stage()].find_visible(p_, work, visible);
+        });
   }
 
   template <int kFirst, int kCount>
@@ -104,15 +145,11 @@ class Output {
     ValueProduct<Operand, kCount * kSlabColumns>::issue(sums, p, v, true);
   }
 
-  SDPA_INLINE void write_half(const WorkTile& work, int half, float normalizer) const {
-    const int index = row_of(half);
-    const bool exists = index < work.rows.count;
-    // The scheduler's warm-up has no rows, and is meant to come through here.
-    if (!__any_sync(kAllLanes, exists || work.rows.count == 0)) return;
-    char* row = work.slot >= 0 ? partial_output(call_.partials, work.slot, index)
-                               : Row(p_, work.rows, index).in(p_.out);
-    write_row<T>(row + kFirstColumn * sizeof(T), exists ? p_.value_dim - kFirstColumn : 0, sums_,
-                 half, normalizer);
+  SDPA_INLINE void store_rows(float2 normalizer, unsigned thread) {
+    scale_rows(sums_, {normalizer.x, normalizer.y});
+#pragma unroll
+    for (int step = 0; step < kSlabs * Slab::kSteps; ++step)
+      store_packed<T>(fragment_address(*slabs(), step, thread), sums_ + 8 * step);
   }
 
   const LatentCall& call_;

@@ -36,7 +36,7 @@ struct LatentSplit {
 // and later clusters go on with. All null if the call is never split.
 struct LatentPartials {
   LatentSplit* splits;  // [slot]; one without rows is not in use
-  float* states;        // [slot, row, 2]: a SoftmaxState
+  float* states;        // [row, slot, 2]: a SoftmaxState
   char* outputs;        // [slot, row, kLatentColumns]: normalised, in the output's type
   int32_t rows;
   int32_t cluster;  // blocks in a cluster: 1, or 2 that share their loads
@@ -56,6 +56,9 @@ struct LatentCall {
   // that Q·K overflows only if the logit does.
   float query_factor;
   float score_factor;
+  int32_t rows_per_query;  // with key lists, each query starts a new block
+  int32_t most_keys;       // that a sequence's queries see or list
+  int32_t reads_once;      // no two clusters read the same keys
 };
 
 }  // namespace sdpa

@@ -12,6 +12,7 @@ class Queries {
  public:
   // Takes Q out of its stage. Called by the whole warpgroup.
   SDPA_INLINE void load(const LatentCall& call, Stage& stage, Slab& tail) {
+    const int thread = fresh_thread();
     uint32_t tail_fragments[4 * Slab::kSteps];
     const auto fragment = [&](int step) {
       return step < kRegisterSteps ? fragments_ + 4 * step
@@ -24,7 +25,7 @@ class Queries {
     };
 #pragma unroll
     for (int step = 0; step < kSteps; ++step)
-      load_fragment(fragment(step), fragment_address(stage.tile, step));
+      load_fragment(fragment(step), fragment_address(stage.tile, step, thread));
     if constexpr (Config::kBytes) factor_[0] = factor_[1] = call.params.scale;
     if constexpr (std::is_same_v<T, bf16> && Config::kBytes) {
       convert_to_f16(for_each_pair);
@@ -33,7 +34,7 @@ class Queries {
     }
 #pragma unroll
     for (int step = kRegisterSteps; step < kSteps; ++step)
-      store_fragment(fragment_address(tail, step - kRegisterSteps), fragment(step));
+      store_fragment(fragment_address(tail, step - kRegisterSteps, thread), fragment(step));
     pin(fragments_);
     fence_async_proxy();
     sync_warpgroup(kScoreGroup);

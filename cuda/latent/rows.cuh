@@ -22,7 +22,7 @@ struct Row {
 };
 
 SDPA_INLINE SoftmaxState& partial_state(const LatentPartials& partials, int slot, int row) {
-  return reinterpret_cast<SoftmaxState*>(partials.states)[slot * partials.rows + row];
+  return reinterpret_cast<SoftmaxState*>(partials.states)[row * 2 * gridDim.x + slot];
 }
 
 SDPA_INLINE char* partial_output(const LatentPartials& partials, int slot, int row) {

@@ -19,9 +19,10 @@ class ScoreWarpgroup {
       const WorkTile& work = shared_.await_work(index);
       if (uniform(!work.exists())) return;
       load_queries();
-      output_.start();
-      attend(work);
-      output_.finish(work, index);
+      output_.release();
+      output_.clear();
+      finish(work, attend(work));
+      shared_.work_pipeline.release_by_lane(index);
     }
   }
 
@@ -30,31 +31,24 @@ class ScoreWarpgroup {
       std::conditional_t<Config::kBytes, ScaledSoftmax, Softmax<typename Config::Operand>>;
 
   SDPA_INLINE Stage& stage() { return shared_.stages[step_.stage]; }
-  SDPA_INLINE Barrier& landed() { return shared_.k_pipeline.full[step_.stage]; }
+  SDPA_INLINE void await_stage() { shared_.k_pipeline.full[step_.stage].wait(step_.phase); }
 
   SDPA_INLINE void release_keys() {
     if (call_.separate_v)
       arrive_in_cluster(shared_.v_pipeline.empty[step_.stage], call_.partials.cluster);
   }
 
-  // Tells the value warpgroup of the step before this one.
-  SDPA_INLINE void signal(Barrier (&barriers)[kStages]) {
-    barriers[step_.stage == 0 ? kStages - 1 : step_.stage - 1].arrive(lane_id() == 0);
+  // Hands the step on to the value warpgroup.
+  SDPA_INLINE void pass_on() {
+    shared_.p_written[step_.stage].arrive();
+    step_.advance();
   }
-  SDPA_INLINE void pass_on() { signal(shared_.p_written); }
-  SDPA_INLINE void pass_turn() { signal(shared_.value_turn); }
 
   SDPA_INLINE void load_queries() {
-    landed().wait(step_.phase);
+    await_stage();
     queries_.load(call_, stage(), shared_.query_tail);
     release_keys();
-    step_.advance();
     pass_on();
-    pass_turn();
-  }
-
-  SDPA_INLINE void issue(Scores& scores) {
-    queries_.issue(scores, shared_.descriptor(step_.stage), descriptor_of(shared_.query_tail));
   }
 
   SDPA_INLINE State start_softmax() const {
@@ -65,59 +59,37 @@ class ScoreWarpgroup {
     }
   }
 
-  SDPA_INLINE void hide(Scores& scores, const WorkTile& work) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const uint64_t visible =
-          shared_.metadata[step_.stage].visible(p_, work, row_of(half)) >> 2 * MmaLanes::quad();
-#pragma unroll
-      for (int i = 0; i < kLatentKeys / 2; ++i) {
-        if (half_of(i) == half && !(visible >> column_of(i) & 1)) scores[i] = -INFINITY;
-      }
-    }
-  }
-
   // A tile's P·V is held back until the next tile's Q·K is under way, so that it runs under that
-  // tile's softmax. It does not wait for a K that is late.
-  SDPA_INLINE void attend(const WorkTile& work) {
+  // tile's softmax. The last one is left to finish().
+  SDPA_INLINE State attend(const WorkTile& work) {
     State softmax = start_softmax();
-    bool holds_back = false;
 #pragma unroll 1
-    for (;;) {
-      if (!holds_back) landed().wait(step_.phase);
+    for (bool holds_back = false;; holds_back = true) {
+      await_stage();
       if (!Config::kBytes && !call_.piece_keys) fence_async_proxy();
-      const uint32_t flags = uniform(shared_.metadata[step_.stage].flags);
+      const uint32_t own_flags = shared_.metadata[step_.stage].flags;
       Scores scores;
+      queries_.issue(scores, shared_.descriptor(step_.stage), descriptor_of(shared_.query_tail));
+      const uint32_t flags = uniform(own_flags);
       if (holds_back) {
-        issue(scores);
         output_.issue();
-        pass_turn();
-        await_products<0>(scores);
-        output_.await();
-        output_.release();
+        send(kTurn, output_.stage());
+        await_products<1>(scores);
       } else {
-        issue(scores);
         await_products<0>(scores);
       }
       release_keys();
-      output_.prepare(work, flags, make_probabilities(work, flags, scores, softmax));
-      fence_async_proxy();
-      step_.advance();
-
-      // All four warps must issue the same products, so they decide together.
-      const bool last = flags & TileMetadata::kLast;
-      holds_back = !any_in_warpgroup(kScoreGroup, last || !has_completed(landed(), step_.phase));
-      pass_on();
-      if (holds_back) continue;
-      pass_turn();
-      output_.issue();
+      const float2 rescale = make_probabilities(work, flags, scores, softmax);
       output_.await();
-      if (last) return;
-      output_.release();
+      if (holds_back) output_.release();
+      output_.prepare(work, flags, rescale);
+      fence_async_proxy();
+      pass_on();
+      if (flags & TileMetadata::kLast) return softmax;
     }
   }
 
-  // Writes P and its metadata, and returns what the output so far must be multiplied by.
+  // Writes P, and returns what the output so far must be multiplied by.
   SDPA_INLINE float2 make_probabilities(const WorkTile& work, uint32_t flags, Scores& scores,
                                         State& softmax) {
     const bool masked = flags & TileMetadata::kMasked;
@@ -126,30 +98,51 @@ class ScoreWarpgroup {
                            {queries_.factor(0), queries_.factor(1)});
     }
     if (SDPA_RARELY(masked)) hide(scores, work);
+    // P and the normalizer replace what every warp has been reading.
+    if constexpr (Config::kKeySlabs > kValueSlabs) sync_warpgroup(kScoreGroup);
     float2 rescale;
     if constexpr (Config::kBytes) {
       rescale = softmax.update(scores, shared_.value_scales[step_.stage], masked);
     } else {
       rescale = softmax.update(scores);
     }
-    // P and the normalizer replace what every warp reads.
-    if constexpr (Config::kKeySlabs > kValueSlabs) sync_warpgroup(kScoreGroup);
     store_probabilities<typename Config::Operand>(scores, stage().probabilities());
     shared_.rescale[step_.stage][row_pair()] = rescale;
-    if (SDPA_RARELY(flags & TileMetadata::kLast)) {
-      shared_.normalizer[step_.stage][row_pair()] = {finish_row(softmax, work, 0),
-                                                     finish_row(softmax, work, 1)};
-    }
     return rescale;
   }
 
-  // Writes a row's log-sum-exp or partial state, and returns what normalises its output.
-  SDPA_INLINE float finish_row(const State& softmax, const WorkTile& work, int half) const {
-    SoftmaxState state = softmax.state(half);
-    const int index = row_of(half);
-    const bool writes = index < work.rows.count && MmaLanes::quad() == 0;
+  SDPA_INLINE void hide(Scores& scores, const WorkTile& work) const {
+    uint64_t visible[2];
+    shared_.metadata[step_.stage].find_visible(p_, work, visible);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) visible[half] >>= 2 * MmaLanes::quad();
+#pragma unroll
+    for (int i = 0; i < kLatentKeys / 2; ++i) {
+      if (!(visible[half_of(i)] >> column_of(i) & 1)) scores[i] = -INFINITY;
+    }
+  }
+
+  SDPA_INLINE void finish(const WorkTile& work, const State& softmax) {
+    output_.issue();
+    send(kTurn, output_.stage());
+    output_.await();
+    finish_rows(work, softmax);
+    sync_warpgroup(kScoreGroup);
+    send(kNormalizer, output_.stage());
+    output_.finish(work, output_.normalizer());
+  }
+
+  // Writes the log-sum-exp or the partial state, and what normalises the output. The first two
+  // lanes of a quad each take one of its rows.
+  SDPA_INLINE void finish_rows(const WorkTile& work, const State& softmax) {
+    const int thread = fresh_thread();
+    const int half = thread % 2;
+    const SoftmaxState states[2] = {softmax.state(0), softmax.state(1)};
+    SoftmaxState state = half ? states[1] : states[0];
+    const int index = row_of(half, thread);
+    const bool writes = index < work.rows.count && thread % 4 < 2;
     float factor;
-    if (work.slot >= 0) {
+    if (uniform(work.slot >= 0)) {
       if (writes) partial_state(call_.partials, work.slot, index) = state;
       factor = state.sum == 0.0f ? 0.0f : __fdividef(1.0f, state.sum);
     } else {
@@ -157,7 +150,8 @@ class ScoreWarpgroup {
       factor = state.finish(p_, row.head);
       if (writes && p_.lse.data) write(row.in(p_.lse), state.log_sum_exp());
     }
-    return factor * fast_exp2(-softmax.offset(half));
+    factor *= fast_exp2(half ? -softmax.offset(1) : -softmax.offset(0));
+    if (thread % 4 < 2) (&shared_.normalizer[output_.stage()][thread / 4].x)[half] = factor;
   }
 
   const LatentCall& call_;

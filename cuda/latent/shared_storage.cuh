@@ -35,13 +35,13 @@ union Stage {
 struct WorkTile {
   LatentRows rows;  // a negative count ends the block's work
   Sequence sequence;
-  Interval keys;   // that some row of the cluster sees
-  Interval full;   // that every row of the block sees
-  Interval tiles;  // of the keys, or of the key list; never empty
-  int slot;        // of the partial results; negative if the keys are not split
+  Interval keys;       // that some row of the cluster sees
+  Interval full;       // that every row of the block sees
+  Interval tiles;      // of the keys, or of the key list; never empty
+  int slot;            // of the partial results; negative if the keys are not split
+  bool asks_for_next;  // the scheduler waits for Shared::work_wanted
 
   SDPA_INLINE bool exists() const { return rows.count >= 0; }
-  SDPA_INLINE int first_query() const { return rows.token - sequence.first_row; }
 };
 
 struct alignas(16) TileMetadata {
@@ -55,16 +55,19 @@ struct alignas(16) TileMetadata {
   int first_key;
   uint32_t flags;
 
-  // A bit for each key that a row sees.
-  SDPA_INLINE uint64_t visible(const Params& p, const WorkTile& work, int row) const {
-    if (!(flags & kEdge)) return present;
-    const int query = Row(p, work.rows, row).token - work.sequence.first_row;
-    const Interval keys = work.sequence.visible(query);
+  // A bit for each key that each of the lane's two rows sees. Called by a whole warp.
+  SDPA_INLINE void find_visible(const Params& p, const WorkTile& work, uint64_t (&bits)[2]) const {
+    const int thread = fresh_thread();
+    const int token = Row(p, work.rows, row_of(thread % 2, thread)).token;
+    const Interval keys = work.sequence.visible(token - work.sequence.first_row);
     const auto before = [&](int key) {
       const int count = max(key - first_key, 0);
       return count < kLatentKeys ? (uint64_t{1} << count) - 1 : ~uint64_t{0};
     };
-    return present & before(keys.end) & ~before(keys.begin);
+    const uint64_t own =
+        present & ((before(keys.end) & ~before(keys.begin)) | (flags & kEdge ? 0 : ~uint64_t{0}));
+#pragma unroll
+    for (int half = 0; half < 2; ++half) bits[half] = __shfl_sync(kAllLanes, own, half, 2);
   }
 };
 
@@ -86,19 +89,18 @@ struct Shared {
   Pipeline<kStages> k_pipeline;
   Pipeline<kStages> v_pipeline;  // of a separate V, whose stage is empty when Q·K is done
   Barrier p_written[kStages];
-  Barrier value_turn[kStages];  // the value warpgroup may have the tensor cores
   Pipeline<kWorkStages> work_pipeline;
   Barrier drawn_landed[kWorkStages];
   Barrier work_wanted;
 
   SDPA_INLINE void init(const LatentCall& call) {
-    const int cluster = call.partials.cluster;
     // Each lane of a loader arrives for its copies, and one more arrival announces the step.
-    k_pipeline.init(kConsumerWarps * cluster, 32 * (kLoaderWarps - call.separate_v) + 1);
-    v_pipeline.init(4 * cluster, 32 + 1);
-    for (Barrier& barrier : p_written) barrier.init(4);
-    for (Barrier& barrier : value_turn) barrier.init(4);
-    work_pipeline.init(kConsumerWarps + kLoaderWarps);
+    const int k_writers = 32 * (kLoaderWarps - call.separate_v) + 1;
+    const int warp_arrivals = 32 + call.partials.cluster - 1;
+    k_pipeline.init(kConsumerWarps * warp_arrivals, k_writers);
+    v_pipeline.init(4 * warp_arrivals, 32 + 1);
+    for (Barrier& barrier : p_written) barrier.init(kWarpgroup);
+    work_pipeline.init(32 * (kConsumerWarps + kLoaderWarps), 32);
     for (Barrier& barrier : drawn_landed) barrier.init(1);
     work_wanted.init(1);
   }
@@ -112,6 +114,17 @@ struct Shared {
     return work[work_pipeline.stage(index)];
   }
 };
+
+// What the score warpgroup tells the value warpgroup of a step: that the tensor cores are free, and
+// after the last P that the normalizer is written. A signal has a named barrier for each stage.
+enum Signal { kTurn = 1, kNormalizer };
+
+SDPA_INLINE void send(Signal signal, uint32_t stage) {
+  asm volatile("bar.arrive %0, 256;" ::"r"(signal * kStages + stage) : "memory");
+}
+SDPA_INLINE void await(Signal signal, uint32_t stage) {
+  asm volatile("bar.sync %0, 256;" ::"r"(signal * kStages + stage) : "memory");
+}
 
 // Counts a warp's steps.
 struct Step {
@@ -127,7 +140,6 @@ struct Step {
 
 // Which of Shared::rescale and Shared::normalizer belongs to this lane's rows.
 SDPA_INLINE int row_pair() { return static_cast<int>(threadIdx.x % kWarpgroup / 4); }
-SDPA_INLINE int row_of(int half) { return warp_id() % 4 * 16 + MmaLanes::row() + 8 * half; }
 
 // Tells the compiler that all lanes have the same value.
 template <class T>

@@ -60,12 +60,8 @@ SDPA_INLINE bool any_in_row(bool condition) {
 template <class T>
 SDPA_INLINE void store_probabilities(const Scores& p, Slab& probabilities) {
 #pragma unroll
-  for (int step = 0; step < Slab::kSteps; ++step) {
-    uint32_t fragment[4];
-#pragma unroll
-    for (int j = 0; j < 4; ++j) fragment[j] = pack<T>(p[8 * step + 2 * j], p[8 * step + 2 * j + 1]);
-    store_fragment(fragment_address(probabilities, step), fragment);
-  }
+  for (int step = 0; step < Slab::kSteps; ++step)
+    store_packed<T>(fragment_address(probabilities, step, threadIdx.x % kWarpgroup), p + 8 * step);
 }
 
 // Over a 16-bit cache. In f16 the offset keeps P near the top of its range. In bf16 it keeps a

@@ -11,15 +11,22 @@ namespace sdpa::latent {
 template <int kFirstColumn, int kSums>
 class Totals {
  public:
-  SDPA_INLINE Totals(const LatentCall& call, uint32_t tiles) : call_(call), tiles_(tiles) {}
+  SDPA_INLINE Totals(const LatentCall& call, uint32_t tiles)
+      : lines_(reinterpret_cast<float4*>(call.totals) + blockIdx.x * (kLatentTotals / 4) +
+               fresh_thread()),
+        tiles_(tiles) {}
+
+  static SDPA_INLINE bool are_due(uint32_t tiles) {
+    return tiles % kLatentTilesPerFlush == 0 && tiles > 0;
+  }
+  static SDPA_INLINE bool exist(uint32_t tiles) { return tiles > kLatentTilesPerFlush; }
 
   SDPA_INLINE void rescale(float2 factor) const {
-    if (SDPA_RARELY(exist())) pending() = {pending().x * factor.x, pending().y * factor.y};
+    if (SDPA_RARELY(exist(tiles_))) pending() = {pending().x * factor.x, pending().y * factor.y};
   }
 
   // Comes before the next tile's P·V.
-  SDPA_INLINE void flush_if_due(float (&sums)[kSums]) const {
-    if (!SDPA_RARELY(tiles_ % kLatentTilesPerFlush == 0 && tiles_ > 0)) return;
+  SDPA_INLINE void flush(float (&sums)[kSums]) const {
     add_to(sums);
     pending() = {1.0f, 1.0f};
 #pragma unroll
@@ -30,7 +37,7 @@ class Totals {
   }
 
   SDPA_INLINE void add_to(float (&sums)[kSums]) const {
-    if (!SDPA_RARELY(exist())) return;
+    if (!SDPA_RARELY(exist(tiles_))) return;
     const float4 factor = pending();
 #pragma unroll
     for (int i = 0; i < kSums; i += 4) {
@@ -46,17 +53,12 @@ class Totals {
   static constexpr int kLines = kLatentColumns / 8 + 2;
   static_assert(kLines * kWarpgroup * 4 == kLatentTotals);
 
-  SDPA_INLINE bool exist() const { return tiles_ > kLatentTilesPerFlush; }
-
-  SDPA_INLINE float4& line(int index) const {
-    float4* own = reinterpret_cast<float4*>(call_.totals) + blockIdx.x * (kLatentTotals / 4);
-    return (own + threadIdx.x % kWarpgroup)[index * kWarpgroup];
-  }
+  SDPA_INLINE float4& line(int index) const { return lines_[index * kWarpgroup]; }
   SDPA_INLINE float4& total(int i) const { return line(kFirstColumn / 8 + i / 4); }
   // The rescaling of the lane's two rows since the last flush.
   SDPA_INLINE float4& pending() const { return line(kLatentColumns / 8 + (kFirstColumn > 0)); }
 
-  const LatentCall& call_;
+  float4* lines_;
   uint32_t tiles_;
 };
 

@@ -12,20 +12,21 @@ SDPA_INLINE void run_value_warpgroup(const LatentCall& call, Shared& shared) {
   for (uint32_t index = 0;; ++index) {
     const WorkTile& work = shared.await_work(index);
     if (uniform(!work.exists())) return;
-    output.await_turn();
-    output.await_values();
-    output.start();
+    output.skip_queries();
+    output.clear();
 #pragma unroll 1
     for (;; output.release()) {
       output.await_probabilities();
-      const uint32_t flags = output.flags();
+      const uint32_t flags = uniform(shared.metadata[output.stage()].flags);
       output.prepare(work, flags, output.rescale());
-      output.await_turn();
+      await(kTurn, output.stage());
       output.issue();
       output.await();
       if (flags & TileMetadata::kLast) break;
     }
-    output.finish(work, index);
+    await(kNormalizer, output.stage());
+    output.finish(work, output.normalizer());
+    shared.work_pipeline.release_by_lane(index);
   }
 }
 

@@ -18,11 +18,8 @@ const ROWS: usize = LATENT_ROWS as usize;
 const KEYS: usize = LATENT_KEYS as usize;
 /// The kernels of cuda/sm90 take heads up to this size.
 const SMALL_HEAD: i32 = 256;
-/// The portable decode kernels are faster up to this many rows, and twice as many on an 8-bit cache.
-const FEW_ROWS: usize = 16;
-/// But one block combines all their splits of a sequence, which is slow where those are many.
-const FEW_SEQUENCES: i32 = 2;
-const LONG_KEYS: usize = 1 << 14;
+/// The rows, keys and KV heads in all up to which the portable kernels win by starting sooner.
+const TINY_CALL: [usize; 3] = [16, 256, 2];
 /// The kernels count rows, keys and units in 32 bits, with room to round them up.
 const MAX_COUNT: usize = 1 << 30;
 /// Sequences of up to this many KV tiles are done before a combine would be.
@@ -34,6 +31,8 @@ pub struct Plan {
     pub function: Function,
     shape: Shape,
     piece_keys: usize,
+    rows_per_query: usize,
+    most_keys: usize,
     partials: Option<Partials>,
     /// The offset in scratch of the totals, if a row can be long enough to need them.
     totals: Option<u64>,
@@ -70,11 +69,12 @@ impl Plan {
         if params.key_dim.max(params.value_dim) <= SMALL_HEAD || params.k.dtype != params.v.dtype {
             return None;
         }
-        let few_and_long =
-            params.batch * params.kv_heads <= FEW_SEQUENCES && params.most_keys() >= LONG_KEYS;
-        if params.most_rows() * params.k.element_size() <= FEW_ROWS * size_of::<u16>()
-            && (!few_and_long || params.has_key_lists())
-        {
+        let size = [
+            params.most_rows(),
+            params.most_keys(),
+            params.batch as usize * params.kv_heads as usize,
+        ];
+        if size.iter().zip(TINY_CALL).all(|(&count, most)| count <= most) {
             return None;
         }
         let kernel = variant.kernels_for(params).next()?;
@@ -98,6 +98,7 @@ impl Plan {
 
         let (tiles, most_clusters) = (keys.div_ceil(KEYS), device.sm_count / cluster);
         let may_split = tiles > MOST_UNSPLIT_TILES
+            && units * tiles <= MAX_COUNT
             && (params.is_ragged() || units < BALANCED_ROUNDS * most_clusters);
         let clusters = most_clusters.min(if may_split { units * tiles } else { units });
         let (blocks, block) = (clusters * cluster, (class.block)(kernel.types, kernel.tile));
@@ -110,6 +111,8 @@ impl Plan {
             function: kernel.function,
             shape: Shape { cluster: cluster as u32, ..shape },
             piece_keys,
+            rows_per_query,
+            most_keys: keys,
             partials: may_split.then(|| Partials::reserve(blocks, rows, needs)),
             totals: flushes
                 .then(|| needs.reserve(blocks * LATENT_TOTALS as usize * size_of::<f32>())),
@@ -129,7 +132,7 @@ impl Plan {
         unsafe { queue.launch(self.function, self.shape, &[arg(&call)]) }?;
         let Some(combine) = self.combine() else { return Ok(()) };
         let threads = LATENT_COMBINE_THREADS as u32;
-        let shape = Shape { grid: [self.shape.grid[0], 2], threads, shared_bytes: 0, cluster: 1 };
+        let shape = Shape { threads, shared_bytes: 0, cluster: 1, ..self.shape };
         // SAFETY: the same; the launch above writes all that this one reads of the scratch.
         unsafe { queue.launch(combine, shape, &[arg(params), arg(&call.partials)]) }
     }
@@ -145,6 +148,9 @@ impl Plan {
             totals: self.totals.map_or(0, |offset| scratch.bytes + offset),
             piece_keys: self.piece_keys as i32,
             separate_v: (!params.value_is_in_key()).into(),
+            rows_per_query: self.rows_per_query as i32,
+            most_keys: self.most_keys as i32,
+            reads_once: (params.most_rows() <= self.shape.cluster as usize * ROWS).into(),
             query_factor,
             score_factor: params.scale / query_factor,
         };
