@@ -53,6 +53,7 @@ class SplitRow {
         for (int j = 0; j < 8 * kChunks; ++j)
           sums[j / 8][j % 8] += share * float{reinterpret_cast<const T*>(values[i])[j]};
       }
+      discard(part, ways);
     }
   }
 
@@ -66,6 +67,17 @@ class SplitRow {
 
  private:
   SDPA_INLINE bool has(int chunk) const { return columns_.contains((32 * chunk + lane_id()) * 8); }
+
+  // Spares L2 from writing back the parts that the warp has just read. Eight lanes take one.
+  SDPA_INLINE void discard(int first, int ways) const {
+    static_assert(kInFlight == 4);
+    const int part = first + lane_id() / 8 * ways;
+    const int column = lane_id() % 8 * 64;
+    __syncwarp();
+    if (part >= split_.parts || !columns_.contains(column)) return;
+    const char* line = partial_output(partials_, slot_of(part), index_) + column * sizeof(T);
+    asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+  }
 
   SDPA_INLINE int slot_of(int part) const {
     const int rank = static_cast<int>(blockIdx.x) & (partials_.cluster - 1);
