@@ -18,6 +18,8 @@ const MAX_SPLIT_WAVES: usize = 8;
 const LAG: usize = 2;
 /// The same where a mask's empty tiles are skipped, so that work tiles go at different speeds.
 const SPARSE_LAG: usize = 4;
+/// Rotated work tiles share a unit's steps evenly, and more than this many apart they miss in L2.
+const MAX_ROTATED_LAG: usize = 3;
 /// Under causality a unit's work tiles end together, so the next ones start together, and each
 /// waits for all before it. With more blocks on a unit that wait grows, and with fewer the misses
 /// in L2. Partners wait half as long, so long work tiles can have twice as many.
@@ -52,8 +54,10 @@ impl BackwardSchedule {
         let alone = cut(0);
         let skips = backward.mask_blocks.is_present();
         let is_one_wave = alone.work_tiles() <= device.sm_count;
-        let rotates = is_one_wave && params.has_left | params.has_right == 0 && !skips;
         let is_brief = is_one_wave && alone.unit_tiles <= MAX_BRIEF_TILES;
+        let stays_in_l2 = steps.longest / alone.splits <= MAX_ROTATED_LAG * alone.unit_tiles;
+        let is_unbounded = params.has_left | params.has_right == 0 && !skips;
+        let rotates = is_unbounded && (is_brief || is_one_wave && stays_in_l2);
         let cut =
             if !rotates && !is_brief && takes_partner(kernel, params) { cut(1) } else { alone };
         let Cut { partners, clusters, heads, unit_tiles, splits } = cut;
