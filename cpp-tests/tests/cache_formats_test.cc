@@ -151,6 +151,24 @@ TEST_P(CacheFormats, EachCountOfRowsOnALongCache) {
   }
 }
 
+// On Hopper these decode the cache in place. Rows of 32 and 96 values start at any even address.
+TEST_P(CacheFormats, SpeculativeStepsIn16Bits) {
+  for (int i = 0; i < 16 && !HasFailure(); ++i) {
+    Case spec = Case::Shaped(random_.Pick({1, 3}), 8, 2, random_.Between(9, 40), 1101,
+                             kBlock * (1 + i % 4), random_.Pick({Dtype::kF16, Dtype::kBf16}));
+    for (int64_t b = 0; b < spec.batch; ++b) spec.kv_lens.push_back(spec.slots - 500 * b);
+    spec.causal = spec.lse = true;
+    spec.page_size = random_.Pick({0, 5, 16});
+    if (random_.Chance(0.3)) spec.mask = Mask{Mask::kBlocks, Dtype::kBool};
+    const Call call = Build(spec);
+    if (spec.dtype == Dtype::kBf16 && random_.Chance(0.5)) {
+      call.q.Fill([&](Index at) { return call.q.At(at) / 3e4; });
+      call.k.Fill([&](Index at) { return call.k.At(at) * (at.s % 2 == 0 ? 3e4 : 1); });
+    }
+    CheckWith(call, AnyBlockFormat(), AnyBlockFormat());
+  }
+}
+
 TEST_P(CacheFormats, NanInHiddenBlocksReachesNoRow) {
   for (const Precision precision : {Precision::kExact, Precision::kInt8}) {
     for (const int64_t rows : {1, 12, 70}) {

@@ -67,6 +67,12 @@ TEST_P(Serving, Smoke) {
   for (const int64_t page_size : {1, 16}) Check(With(spec, &Case::page_size, page_size));
   spec.cache_dtype = Dtype::kE4m3;
   Check(With(spec, &Case::mask, Mask{Mask::kScattered, Dtype::kBool}));
+  // Sequences of unequal lengths are scheduled as stream-K.
+  spec.batch = 2;
+  spec.kv_lens = {300, 2000};
+  spec.page_size = 16;
+  Check(spec);
+  Check(With(spec, &Case::cache_dtype, std::nullopt));
 }
 
 TEST_P(Serving, Pages) {
@@ -89,6 +95,7 @@ TEST_P(Serving, Masks) {
         spec.slots += random_.Pick({0, 4, 7});
         spec.mask = Mask{pattern, dtype, true, random_.Pick({false, false, true})};
         if (dtype == Dtype::kBool && random_.Pick({false, true})) Quantize(spec);
+        if (!spec.cache_dtype && random_.Pick({false, true})) spec.softcap = 4;
       });
     }
   }
@@ -117,6 +124,18 @@ TEST_P(Serving, MoreSequencesThanAWarpHasLanes) {
 
 TEST_P(Serving, OneSequenceOnEveryMultiprocessor) {
   CheckEachSequence(Build(Case::Shaped(1, 24, 1, 1, 40'000, 64, Dtype::kF16)));
+}
+
+// The keys are split for the cache's capacity, so a short sequence leaves blocks without a part.
+TEST_P(Serving, OneSequenceOfAnyLengthInALargeCache) {
+  for (const int64_t length : {0, 100, 129, 2100, 4096}) {
+    Case spec = Case::Shaped(1, 8, 2, 24, 4096, 128, Dtype::kBf16);
+    spec.kv_lens = {length};
+    spec.causal = spec.lse = true;
+    spec.page_size = 16;
+    if (length % 2 == 0) Quantize(spec);
+    Check(spec);
+  }
 }
 
 // Whole work tiles skip empty tiles on both sides of those at which they flush their sums.

@@ -22,14 +22,20 @@ class CarefulWorkTile {
  public:
   SDPA_INLINE CarefulWorkTile(const Call& call, Shared<Config>& shared, const WorkTile& work,
                               TwoLevelSums<Config>& long_rows)
-      : call_(call), shared_(shared), work_(work), long_rows_(long_rows) {
+      : call_(call),
+        shared_(shared),
+        work_(work),
+        long_rows_(long_rows),
+        type_(call),
+        nonfinite_(type_.is_f16()) {
     pv_.restart();
   }
 
   // Multiplies Q in shared memory by query_unit(). It comes before the first add().
   SDPA_INLINE void rescale_queries() {
     if constexpr (Config::kRescalesQueries) {
-      const __nv_bfloat162 unit = __float2bfloat162_rn(query_unit<Config>(call_.params));
+      if (type_.is_f16()) return;
+      const __nv_bfloat162 unit = __float2bfloat162_rn(query_unit<Config>(call_));
       auto* const pairs = reinterpret_cast<__nv_bfloat162*>(&shared_.q);
 #pragma unroll 2
       for (unsigned i = threadIdx.x; i < sizeof(shared_.q) / 4; i += Config::kConsumers) {
@@ -45,10 +51,11 @@ class CarefulWorkTile {
                        uint32_t step) {
     const uint32_t stage = shared_.k_pipeline.stage(step);
     float scores[Config::kKeys / 2];
-    QueryTimesKeys<Config>().issue(scores, shared_, group, stage);
+    TypeOf<typename Config::Key>(call_).visit(
+        [&](auto key) { QueryTimesKeys<Config>().issue(key, scores, shared_, group, stage); });
     await_products<0>(scores);
     modifier.prefetch(step);
-    const Scale scale = modifier.apply(scores, work_, metadata, step);
+    const Scale scale = modifier.apply(type_, scores, work_, metadata, step);
 
     // Shared memory is full, so V's masks take K's place once every warpgroup has finished with it.
     auto& masks = reinterpret_cast<typename NonfiniteValues<Config>::TileMasks&>(shared_.k[stage]);
@@ -57,8 +64,7 @@ class CarefulWorkTile {
     if (nonfinite_.extract(shared_.v[stage], masks)) nonfinite_.collect(scores, masks);
 
     float rescale[2];
-    softmax_.recenter(scores, scale);
-    softmax_.template update<true>(scores, scale, rescale);
+    softmax_.update(scores, scale, rescale);
     pv_.rescale(rescale, shared_);
     softmax_.exponentiate(scores, scale);
     softmax_.add(scores);
@@ -66,8 +72,8 @@ class CarefulWorkTile {
       long_rows_.flush(metadata, pv_.finish(shared_), softmax_, scale.unfolded);
     const float unit = power_of_two(-headroom());
     scale_rows(scores, {unit, unit});
-    pv_.set_probabilities(scores);
-    pv_.issue(shared_, stage);
+    type_.visit([&](auto value) { pv_.set_probabilities(value, scores); });
+    type_.visit([&](auto value) { pv_.issue(value, shared_, stage); });
     pv_.await();
     pv_.promote(shared_, metadata);
   }
@@ -102,8 +108,8 @@ class CarefulWorkTile {
   // Probabilities are divided by 2 to this power, so that their sum is under 1 and P·V cannot
   // overflow. With f16 values it never can.
   SDPA_INLINE int headroom() const {
-    if (std::is_same_v<typename Config::Value, f16>) return 0;
-    return static_cast<int>(Softmax::kLimit) + 33 - __clz(work_.sequence.keys);
+    if (type_.is_f16()) return 0;
+    return static_cast<int>(Softmax::limit(Scale{})) + 33 - __clz(work_.sequence.keys);
   }
 
   static SDPA_INLINE float power_of_two(int exponent) {
@@ -114,6 +120,7 @@ class CarefulWorkTile {
   Shared<Config>& shared_;
   const WorkTile& work_;
   TwoLevelSums<Config>& long_rows_;
+  const TypeOf<typename Config::Value> type_;
   Softmax softmax_;
   NonfiniteValues<Config> nonfinite_;
   ProbabilitiesTimesValues<Config> pv_;

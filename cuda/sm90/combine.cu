@@ -1,5 +1,5 @@
 // Split-KV's combine for the Hopper kernels: joins the parts of each split work tile, always in the
-// same order. There is a thread block for each part, and it finishes its share of the rows.
+// same order. There is a thread block for each slot, and it finishes a share of the rows.
 #include "common/softmax.cuh"
 #include "partial_rows.cuh"
 
@@ -12,11 +12,12 @@ struct Part {
   float4 out = {};
 
   // An infinity reaches the rows that see it, however small its weight.
-  static SDPA_INLINE float weighted(float x, float share) { return isinf(x) ? x : x * share; }
+  static SDPA_INLINE float nonzero(float share) { return share == 0.0f ? 0x1p-149f : share; }
 
   SDPA_INLINE void add(float4 x, float share) {
-    out = {out.x + weighted(x.x, share), out.y + weighted(x.y, share), out.z + weighted(x.z, share),
-           out.w + weighted(x.w, share)};
+    share = nonzero(share);
+    out = {fmaf(x.x, share, out.x), fmaf(x.y, share, out.y), fmaf(x.z, share, out.z),
+           fmaf(x.w, share, out.w)};
   }
 
   template <int N>
@@ -30,7 +31,7 @@ struct Part {
       shares[i] = parts[i].state.sum * weight(parts[i].state.max, safe_max(total.state.max));
       total.state.sum += shares[i];
     }
-    const float inverse = total.state.sum == 0.0f ? 0.0f : __frcp_rn(total.state.sum);
+    const float inverse = total.state.sum == 0.0f ? 0.0f : __fdividef(1.0f, total.state.sum);
 #pragma unroll
     for (int i = 0; i < N; ++i) total.add(parts[i].out, shares[i] * inverse);
     return total;
@@ -45,30 +46,33 @@ struct Part {
 
 // A weighted mean of finite values leaves their type's range only by rounding.
 template <class T>
-SDPA_INLINE uint2 round_to(float4 x, float factor) {
+SDPA_INLINE uint2 round_to(float4 x) {
   constexpr float kLargest = std::is_same_v<T, f16> ? 65504.0f : 0x1.fep127f;
   const auto within = [&](float y) {
-    y = Part::weighted(y, factor);
     return fabsf(y) > kLargest && fabsf(y) * 0.99f < kLargest ? copysignf(kLargest, y) : y;
   };
-  return {pack<T>(within(x.x), within(x.y)), pack<T>(within(x.z), within(x.w))};
+  if (SDPA_RARELY(fmaxf(fmaxf(fabsf(x.x), fabsf(x.y)), fmaxf(fabsf(x.z), fabsf(x.w))) > kLargest))
+    x = {within(x.x), within(x.y), within(x.z), within(x.w)};
+  return {pack<T>(x.x, x.y), pack<T>(x.z, x.w)};
 }
 
 // A thread block's share of a work tile's rows.
 class Combiner {
  public:
-  SDPA_INLINE Combiner(const Params& p, const Schedule& schedule, const SplitRecord& record)
+  SDPA_INLINE Combiner(const Params& p, const Schedule& schedule, const SplitRecord& record,
+                       bool is_shared)
       : p_(p),
         schedule_(schedule),
         record_(record),
+        share_(is_shared ? record.part + blockIdx.x % 2 * record.parts : record.part),
+        shares_(record.parts << is_shared),
         first_slot_(2 * (blockIdx.x / 2 - record.part * schedule.split.partition_blocks)) {}
 
   // Up to kParts parts leave a block many rows, so a warp has several in flight.
   template <int kParts, int kRows>
   SDPA_INLINE void of_few_parts() const {
-    const int step = kCombineThreads / 32 * record_.parts;
-    for (int first = record_.part + warp_id() * record_.parts; first < record_.rows;
-         first += kRows * step) {
+    const int step = kCombineThreads / 32 * shares_;
+    for (int first = share_ + warp_id() * shares_; first < record_.rows; first += kRows * step) {
       for (int piece = lane_id(); piece < schedule_.split.row_pieces; piece += 32) {
         Part parts[kRows][kParts];
 #pragma unroll
@@ -86,9 +90,7 @@ class Combiner {
     const int log_sharers = min(32 - __clz((record_.parts - 1) / kAtOnce), 3);
     const int warp_pieces = 32 >> log_sharers;
     const int log_row_pieces = 32 - __clz(schedule_.split.row_pieces - 1);
-    const auto row_of = [&](int index) {
-      return record_.part + (index >> log_row_pieces) * record_.parts;
-    };
+    const auto row_of = [&](int index) { return share_ + (index >> log_row_pieces) * shares_; };
     for (int first = warp_id() * warp_pieces; row_of(first) < record_.rows;
          first += kCombineThreads >> log_sharers) {
       const int index = first + (lane_id() & (warp_pieces - 1));
@@ -114,9 +116,12 @@ class Combiner {
   SDPA_INLINE Part load(int part, int row, int piece) const {
     const SplitKv& split = schedule_.split;
     const unsigned slot = first_slot_ + 2 * part * split.partition_blocks + (part == 0);
-    const bool exists = part < record_.parts && row < record_.rows;
-    const float2 state = exists ? partial_state(split, slot, row) : float2{-INFINITY, 0.0f};
-    return {{state.x, state.y}, exists ? partial_piece(split, slot, row, piece) : float4{}};
+    Part loaded;
+    if (part < record_.parts && row < record_.rows) {
+      const float2 state = partial_state(split, slot, row);
+      loaded = {{state.x, state.y}, partial_piece(split, slot, row, piece)};
+    }
+    return loaded;
   }
 
   SDPA_INLINE void store(Part total, int row, int piece) const {
@@ -124,10 +129,12 @@ class Combiner {
     const int in_block = row * schedule_.pack_inverse >> 16;
     const int token = record_.first_token + in_block;
     const int head = record_.first_head + row - in_block * schedule_.pack;
-    const float sum = total.state.sum;
-    const float factor = SDPA_RARELY(p_.sinks.data) ? sum * total.state.finish(p_, head) : 1.0f;
-    const uint2 pairs =
-        p_.out.dtype == kF16 ? round_to<f16>(total.out, factor) : round_to<bf16>(total.out, factor);
+    if (SDPA_RARELY(p_.sinks.data)) {
+      const Part keys = total;
+      total.out = {};
+      total.add(keys.out, keys.state.sum * total.state.finish(p_, head));
+    }
+    const uint2 pairs = p_.out.dtype == kF16 ? round_to<f16>(total.out) : round_to<bf16>(total.out);
     const int column = first_column_of(piece);
     char* const to = at(p_.out, record_.batch, head, token) + column * 2;
     write(to, pairs.x);
@@ -139,6 +146,8 @@ class Combiner {
   const Params& p_;
   const Schedule& schedule_;
   const SplitRecord record_;
+  const int share_;  // the block takes every shares_-th row from this one on
+  const int shares_;
   const unsigned first_slot_;
 };
 
@@ -148,10 +157,13 @@ extern "C" __global__ void __launch_bounds__(kCombineThreads, 2)
     combine_splits(const __grid_constant__ Params p, const __grid_constant__ Schedule schedule) {
   await_earlier_kernels();
   admit_next_kernel();
-  const SplitRecord record =
-      reinterpret_cast<const SplitRecord*>(schedule.split.records)[blockIdx.x];
+  // Most blocks of the attention kernel use one of their two slots. The other's block then helps.
+  const auto* const records = reinterpret_cast<const SplitRecord*>(schedule.split.records);
+  const SplitRecord own = records[blockIdx.x];
+  const SplitRecord other = records[blockIdx.x ^ 1];
+  const SplitRecord record = own.parts != 0 ? own : other;
   if (record.parts == 0) return;
-  const Combiner combiner(p, schedule, record);
+  const Combiner combiner(p, schedule, record, own.parts == 0 || other.parts == 0);
   if (record.parts <= 3) {
     combiner.of_few_parts<3, 2>();
   } else {

@@ -32,7 +32,7 @@ SDPA_INLINE uint32_t pack_saturated(float low, float high) {
 // lane's share is finite. The test adds up each value times 0, which is NaN unless they all are.
 template <class T, bool kSaturate = false, int N>
 SDPA_INLINE bool write_row(char* destination, int columns, const float (&output)[N], int half,
-                           float factor) {
+                           float factor, TypeOf<T> type = {}) {
   if constexpr (std::is_same_v<T, f32>) {
     float zero = 0.0f;
 #pragma unroll
@@ -44,19 +44,25 @@ SDPA_INLINE bool write_row(char* destination, int columns, const float (&output)
     }
     return zero == 0.0f;
   } else {
-    using Pair = std::conditional_t<std::is_same_v<T, f16>, __half2, __nv_bfloat162>;
-    Pair zeros = {};
+    uint32_t all_words[N / 4];
+    bool finite;
+    type.visit([&](auto rounded) {
+      using Rounded = decltype(rounded);
+      using Pair = std::conditional_t<std::is_same_v<Rounded, f16>, __half2, __nv_bfloat162>;
+      Pair zeros = {};
+#pragma unroll
+      for (int j = 0; j < N / 4; ++j) {
+        const float low = output[4 * j + 2 * half] * factor;
+        const float high = output[4 * j + 2 * half + 1] * factor;
+        all_words[j] = kSaturate ? pack_saturated<Rounded>(low, high) : pack<Rounded>(low, high);
+        zeros = __hfma2(read<Pair>(&all_words[j]), Pair{}, zeros);
+      }
+      finite = __hbeq2(zeros, Pair{});
+    });
     // A lane holds 4 bytes of every 16. After the transposition it holds 16 of every 64.
 #pragma unroll
     for (int first = 0; first < N; first += 16) {
-      uint32_t words[4];
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const int i = first + 4 * j + 2 * half;
-        const float low = output[i] * factor;
-        const float high = output[i + 1] * factor;
-        words[j] = kSaturate ? pack_saturated<T>(low, high) : pack<T>(low, high);
-      }
+      uint32_t* const words = all_words + first / 4;
       exchange(words[0], words[1], 1);
       exchange(words[2], words[3], 1);
       exchange(words[0], words[2], 2);
@@ -65,10 +71,8 @@ SDPA_INLINE bool write_row(char* destination, int columns, const float (&output)
       if (column < columns) {
         write(destination + column * sizeof(T), uint4{words[0], words[1], words[2], words[3]});
       }
-#pragma unroll
-      for (const uint32_t& word : words) zeros = __hfma2(read<Pair>(&word), Pair{}, zeros);
     }
-    return __hbeq2(zeros, Pair{});
+    return finite;
   }
 }
 
@@ -90,8 +94,8 @@ SDPA_INLINE float largest_trusted_logit(const Call& call) {
   // Beyond this, a key bias may have saturated when it was multiplied by log2 e.
   if (Config::kKeyBias) return 2e38f;
   if (Config::kGeneral) {
-    constexpr float kApproximate = kLargestApproximateSoftcap<typename Config::Key>;
-    if (call.params.softcap > kApproximate) return kApproximate;
+    const float approximate = largest_approximate_softcap(call);
+    if (call.params.softcap > approximate) return approximate;
     if (call.schedule.unfolded) return FLT_MAX;
   }
   return kLargestFoldedExponent / 2;
@@ -175,14 +179,15 @@ SDPA_INLINE bool epilogue(const Call& call, const WorkTile& work, float (&output
     factors[1] = __shfl_sync(kAllLanes, factor, 1, 2);
   }
 
-  if (Config::kWidens && !call.schedule.v_scales_by_key && work.sequence.keys > 0) {
-    const float scale = read<float>(at(p.v_scale, work.sequence.kv_batch, work.kv_head));
+  if (Config::kWidens && !Config::kBlocks) {
+    const float scale = work.v_scale;
 #pragma unroll
     for (float& factor : factors) factor = factor == 0.0f ? 0.0f : factor * scale;
   }
 
   bool finite = true;
   const auto write_rows = [&](auto type) {
+    using T = decltype(type);
     // A weighted mean of finite values leaves their type's range only by rounding.
     constexpr bool kSaturate = Config::kCareful && !Config::kAnyOutputType;
 #pragma unroll
@@ -190,10 +195,9 @@ SDPA_INLINE bool epilogue(const Call& call, const WorkTile& work, float (&output
       const Row& row = rows[half];
       // The branch also keeps the first row's stores ahead of the second's arithmetic.
       if (!__any_sync(kAllLanes, row.exists)) continue;
-      finite &=
-          write_row<decltype(type), kSaturate>(row.in(p.out, work), row.exists ? p.value_dim : 0,
-                                               output, half, factors[half] * unit) |
-          !row.exists;
+      finite &= write_row<T, kSaturate>(row.in(p.out, work), row.exists ? p.value_dim : 0, output,
+                                        half, factors[half] * unit, TypeOf<T>(p.out)) |
+                !row.exists;
     }
   };
   if (is_split<Config>(work)) {
@@ -206,12 +210,8 @@ SDPA_INLINE bool epilogue(const Call& call, const WorkTile& work, float (&output
     }
   } else if (Config::kAnyOutputType && !Config::kWidens && p.out.dtype == kF32) {
     write_rows(f32());
-  } else if constexpr (!Config::kAnyOutputType) {
-    write_rows(typename Config::Value());
-  } else if (p.out.dtype == kBf16) {
-    write_rows(bf16());
   } else {
-    write_rows(f16());
+    write_rows(std::conditional_t<Config::kAnyOutputType, AnyHalf, typename Config::Value>());
   }
   if (Config::kCareful) return false;
 

@@ -70,6 +70,10 @@ SDPA_INLINE void load_thresholds(const Call& call, const WorkTile& work, TopKTil
   }
 }
 
+SDPA_INLINE float half_value(uint16_t bits, int32_t dtype) {
+  return dtype == kF16 ? __half2float(__ushort_as_half(bits)) : __uint_as_float(bits << 16);
+}
+
 // The loop of the warp that writes each KV tile's key bias, and a gathered tile's metadata.
 template <class Config>
 SDPA_INLINE void load_key_bias(const Call& call, Shared<Config>& shared, bool careful) {
@@ -96,7 +100,7 @@ SDPA_INLINE void load_key_bias(const Call& call, Shared<Config>& shared, bool ca
       const char* score = at(all, work.sequence.batch, work.kv_head, keys[i]);
       scores[i] = keys[i] < 0         ? -INFINITY
                   : all.dtype == kF32 ? read<float>(score)
-                                      : static_cast<float>(read<typename Config::Key>(score));
+                                      : half_value(read<uint16_t>(score), all.dtype);
     }
 
     float bias[4] = {scores[0], scores[1], scores[2], scores[3]};
@@ -106,8 +110,7 @@ SDPA_INLINE void load_key_bias(const Call& call, Shared<Config>& shared, bool ca
         const char* element = at(mask, work.sequence.q_batch) + max(keys[i], 0) * mask.column;
         const float added = mask.dtype == kBool  ? mask_value<bool>(element)
                             : mask.dtype == kF32 ? mask_value<f32>(element)
-                            : mask.dtype == kF16 ? mask_value<f16>(element)
-                                                 : mask_value<bf16>(element);
+                                                 : half_value(read<uint16_t>(element), mask.dtype);
         bias[i] = added == -INFINITY ? -INFINITY : bias[i] + added;
       }
     }

@@ -64,7 +64,6 @@ SDPA_INLINE void produce_dense(const Call& call, Shared<Config>& shared, int war
 
 template <class Config>
 SDPA_INLINE void produce(const Call& call, Shared<Config>& shared, int warp) {
-  static_assert(!Config::kGeneral || Config::kGroups == 2, "two warps are left to copy the mask");
   if constexpr (Config::kPaged) {
     in_each_pass(call, shared,
                  [&](bool careful) { PagedProducer<Config>(call, shared, warp).run(careful); });

@@ -17,6 +17,7 @@ class Mainloop {
         shared_(shared),
         ping_pong_(group),
         group_(group),
+        type_(call),
         modifier_(call, shared, group) {}
 
   SDPA_INLINE void run() {
@@ -39,13 +40,13 @@ class Mainloop {
       pv_.restart();
       do {
         await_keys();
-        issue_scores();
+        type_.visit([&](auto value) { issue_scores(value); });
         ping_pong_.take();
         await_scores<0>();
-        exponentiate<false>();
-        keep_probabilities();
+        exponentiate<false>(type_);
+        keep_probabilities(type_);
         ping_pong_.pass();
-        issue_values();
+        type_.visit([&](auto value) { issue_values(value); });
         await_values();
         pv_.promote(shared_, metadata_);
       } while (!metadata_.last());
@@ -60,51 +61,58 @@ class Mainloop {
     static_assert(!Config::kFp8Values, "a flush would add the promoted sums twice");
     TwoLevelSums<Config> long_rows;
     if (!begin_work()) return;
-    overlapped_step<true, false>();
+    overlapped_step<true, false>(type_);
     while (true) {
       pv_.restart();
       while (!metadata_.last()) {
-        do {
-          if (overlapped_step<false, true>()) pv_.rescale(rescale_, shared_);
-          pv_.promote(shared_, metadata_);
-        } while (!(metadata_.flags & (TileMetadata::kLast | TileMetadata::kFlush)));
+        // This loop alone has a copy for each type: a branch in every step would cost 3%.
+        type_.visit([&](auto value) {
+          do {
+            if (overlapped_step<false, true>(TypeOf<decltype(value)>()))
+              pv_.rescale(rescale_, shared_);
+            pv_.promote(shared_, metadata_);
+          } while (!(metadata_.flags & (TileMetadata::kLast | TileMetadata::kFlush)));
+        });
+        // Read afresh, or a predicate would outlive each step, and be spilled.
+        if (Config::kPaged) metadata_ = shared_.metadata_of(steps_ - 1);
         if (SDPA_RARELY(metadata_.flushes())) {
           long_rows.flush(metadata_, pv_.finish(shared_), softmax_, modifier_.unfolded());
         }
       }
       Softmax finished = softmax_;
-      const auto finish = [&] {
-        long_rows.finish(shared_.work(work_tiles_ - 1), pv_.finish(shared_), finished,
-                         modifier_.unfolded());
-        finish_work(finished);
-      };
       ++work_tiles_;
-      if (!begin_work()) {
+      const bool continues = begin_work();
+      if (continues) {
+        overlapped_step<true, true>(type_);
+      } else {
         fence_rows<true>();
-        issue_values();
+        type_.visit([&](auto value) { issue_values(value); });
         await_values();
-        return finish();
       }
-      overlapped_step<true, true>();
-      finish();
+      long_rows.finish(shared_.work(work_tiles_ - 1), pv_.finish(shared_), finished,
+                       modifier_.unfolded());
+      finish_work(finished);
+      if (!continues) return;
     }
   }
 
   // Returns whether the output needs rescale_. kFirst: the KV tile is its work tile's first.
   // kWithValues: a KV tile came before, whose P·V is due.
-  template <bool kFirst, bool kWithValues>
-  SDPA_INLINE bool overlapped_step() {
+  template <bool kFirst, bool kWithValues, class Value>
+  SDPA_INLINE bool overlapped_step(TypeOf<Value> type) {
     await_keys();
     fence_rows<kWithValues>();
-    ping_pong_.take();
-    issue_scores();
-    if (kWithValues) issue_values();
-    ping_pong_.pass();
+    type.visit([&](auto value) {
+      ping_pong_.take();
+      issue_scores(value);
+      if (kWithValues) issue_values(value);
+      ping_pong_.pass();
+    });
     modifier_.prefetch(steps_);
     await_scores<kWithValues ? 1 : 0>();
-    const bool moved = exponentiate<kFirst>();
+    const bool moved = exponentiate<kFirst>(type);
     if (kWithValues) await_values();
-    keep_probabilities();
+    keep_probabilities(type);
     return moved;
   }
 
@@ -120,8 +128,11 @@ class Mainloop {
     fence_async_proxy();
   }
 
-  SDPA_INLINE void issue_scores() {
-    qk_.issue(scores_, shared_, group_, shared_.k_pipeline.stage(steps_));
+  template <class Value>
+  SDPA_INLINE void issue_scores(Value) {
+    using Key = std::conditional_t<std::is_same_v<typename Config::Key, AnyHalf>, Value,
+                                   typename Config::Key>;
+    qk_.issue(Key(), scores_, shared_, group_, shared_.k_pipeline.stage(steps_));
   }
 
   template <int kLaterProducts>
@@ -133,19 +144,21 @@ class Mainloop {
 
   // In the in-order mainloop no product is running, so the output is rescaled at once. That leaves
   // the exponentials and their rounding in one block, for the compiler to interleave.
-  template <bool kFirst>
-  SDPA_INLINE bool exponentiate() {
-    const Scale scale = modifier_.apply(scores_, shared_.work(work_tiles_), metadata_, steps_);
+  template <bool kFirst, class Value>
+  SDPA_INLINE bool exponentiate(TypeOf<Value> type) {
+    const Scale scale =
+        modifier_.apply(type, scores_, shared_.work(work_tiles_), metadata_, steps_);
     if (Config::kReadsKeyStage) shared_.k_pipeline.release_by_lane(steps_);
     const bool moved = softmax_.template update<kFirst>(scores_, scale, rescale_);
     if (Config::kInOrder && moved) pv_.rescale(rescale_, shared_);
-    softmax_.exponentiate(scores_, scale);
+    softmax_.template exponentiate<Value>(scores_, scale);
     return moved;
   }
 
-  SDPA_INLINE void keep_probabilities() {
+  template <class Value>
+  SDPA_INLINE void keep_probabilities(TypeOf<Value> type) {
     softmax_.add(scores_);
-    pv_.set_probabilities(scores_);
+    type.visit([&](auto value) { pv_.set_probabilities(value, scores_); });
     ++steps_;
   }
 
@@ -174,9 +187,10 @@ class Mainloop {
     shared_.work_pipeline.release_by_lane(work_tiles_ - 1);
   }
 
-  SDPA_INLINE void issue_values() {
+  template <class Value>
+  SDPA_INLINE void issue_values(Value value) {
     shared_.v_pipeline.wait(steps_ - 1);
-    pv_.issue(shared_, shared_.v_pipeline.stage(steps_ - 1));
+    pv_.issue(value, shared_, shared_.v_pipeline.stage(steps_ - 1));
   }
 
   SDPA_INLINE void await_values() {
@@ -188,6 +202,7 @@ class Mainloop {
   Shared<Config>& shared_;
   const PingPongBarrier<Config::kGroups> ping_pong_;
   const int group_;
+  const TypeOf<typename Config::Value> type_;
 
   uint32_t work_tiles_ = 0;  // work tiles begun before the current one
   uint32_t steps_ = 0;       // KV tiles before the current one, over all work tiles

@@ -45,6 +45,11 @@ class NonEmptyTiles {
             __shfl_sync(kAllLanes, own_.flags, lane)};
   }
 
+  // Whether no more than `count` tiles are still to come.
+  SDPA_INLINE bool has_at_most(int count, const WorkTile& work) const {
+    return end_ >= work.tiles && __popc(pending_) <= count;
+  }
+
  private:
   static constexpr int kHalf = kKeys / 2;
 
@@ -65,10 +70,11 @@ class NonEmptyTiles {
       blocks = call.schedule.mask_blocks.data ? summary_of(call.schedule, work, first)
                                               : kBlockNotEmpty | kBlockNotFull;
     }
+    const uint32_t masked =
+        p.mask.dtype == kBool ? TileMetadata::kMaskBits : TileMetadata::kMaskTile;
     const Interval hull = {min(first, second), max(first, second) + kHalf};
     own_ = {first, second - first - kHalf,
-            TileMetadata::flags_of(work, hull, tile) |
-                (blocks & kBlockNotFull ? TileMetadata::kMasked : 0)};
+            TileMetadata::flags_of(work, hull, tile) | (blocks & kBlockNotFull ? masked : 0)};
     return blocks & kBlockNotEmpty;
   }
 
@@ -116,22 +122,31 @@ class NonEmptyTiles {
   KvTile<kKeys> own_ = {};
 };
 
+// What a work tile's loads need of it at every KV tile. Shared memory would be too slow for that.
+struct KvHead {
+  int batch;  // as Sequence::kv_batch
+  int index;
+  int keys;
+
+  SDPA_INLINE explicit KvHead(const WorkTile& work)
+      : batch(work.sequence.kv_batch), index(work.kv_head), keys(work.sequence.keys) {}
+};
+
 // A key's place in the cache. It is read from the page table at once and checked only in slot(), so
 // that other work can hide the load's latency.
 class PageLookup {
  public:
   PageLookup() = default;
 
-  SDPA_INLINE PageLookup(const Call& call, const Sequence& sequence, int key)
-      : low_(sequence.kv_batch), high_(0), row_(key) {
+  SDPA_INLINE PageLookup(const Call& call, const KvHead& head, int key)
+      : low_(head.batch), high_(0), row_(static_cast<unsigned>(key) < head.keys ? key : kNoKey) {
     const Params& p = call.params;
-    if (key < 0 || key >= sequence.keys) row_ = kNoKey;
     if (p.page_size == 0) return;
     // The rounded inverse leaves the quotient at most 1 short.
     unsigned column = __umulhi(key, call.page_inverse);
     column += key - column * p.page_size >= p.page_size;
     const bool exists = row_ != kNoKey;
-    const char* entry = at(p.page_table, sequence.kv_batch) + column * p.page_table.column;
+    const char* entry = at(p.page_table, head.batch) + column * p.page_table.column;
     if (exists) row_ -= static_cast<int>(column) * p.page_size;
     if (exists) low_ = read<uint32_t>(entry);
     if (exists && p.page_table.dtype == kInt64) high_ = read<uint32_t>(entry + 4);
@@ -154,11 +169,11 @@ class PageLookup {
 
 // Has a key's scale on its way to the widening warps while the key is being loaded.
 template <class Config>
-SDPA_INLINE void prefetch_scale(const Call& call, const WorkTile& work, Slot slot, bool is_v) {
+SDPA_INLINE void prefetch_scale(const Call& call, const KvHead& head, Slot slot, bool is_v) {
   const bool by_key = is_v ? call.schedule.v_scales_by_key : call.schedule.k_scales_by_key;
-  if (!Config::kWidens || !by_key || !slot.exists()) return;
+  if (!Config::kWidens || Config::kBlocks || !by_key || !slot.exists()) return;
   const View& scales = is_v ? call.params.v_scale : call.params.k_scale;
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(at(scales, slot.block, work.kv_head, slot.row)));
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(at(scales, slot.block, head.index, slot.row)));
 }
 
 }  // namespace sdpa::hopper

@@ -21,9 +21,12 @@ class NonfiniteValues {
   };
   using TileMasks = Masks[Config::kKeys][4];
 
+  SDPA_INLINE explicit NonfiniteValues(bool is_f16)
+      : exponents_(is_f16 ? 0x7c007c00 : 0x7f807f80) {}
+
   // Moves a tile's non-finite values into `masks`, and returns whether there were any. Called by
   // all consumer threads.
-  static SDPA_INLINE bool extract(typename Config::ValueTile& tile, TileMasks& masks) {
+  SDPA_INLINE bool extract(typename Config::ValueTile& tile, TileMasks& masks) const {
     uint32_t found = 0;
 #pragma unroll 1
     for (int line = threadIdx.x / 4; line < kSlabs * Config::kKeys;
@@ -103,18 +106,17 @@ class NonfiniteValues {
   }
 
  private:
-  static constexpr bool kHalves = std::is_same_v<typename Config::Value, f16>;
-  static constexpr uint32_t kExponents = kHalves ? 0x7c007c00 : 0x7f807f80;
   static constexpr uint32_t kSigns = 0x80008000;
 
   // These two test both 16-bit values of a word, and answer in their sign bits.
-  static SDPA_INLINE uint32_t nonfinite(uint32_t pair) {
-    return ((pair & kExponents) + (kSigns - kExponents)) & kSigns;
+  SDPA_INLINE uint32_t nonfinite(uint32_t pair) const {
+    return ((pair & exponents_) + (kSigns - exponents_)) & kSigns;
   }
-  static SDPA_INLINE uint32_t is_nan(uint32_t pair) {
-    return ((pair & ~kSigns) + (~kSigns - kExponents)) & kSigns;
+  SDPA_INLINE uint32_t is_nan(uint32_t pair) const {
+    return ((pair & ~kSigns) + (~kSigns - exponents_)) & kSigns;
   }
 
+  const uint32_t exponents_;
   Masks seen_[2] = {};
 };
 

@@ -1,5 +1,5 @@
-// The producer warps of the kernels that take pages, masks, key lists and splits. K, V and each
-// warpgroup's additive mask have a warp each, so that no pipeline waits for another. Where a tile
+// The producer warps of the kernels that take pages, masks, key lists and splits. K, V and an
+// additive mask have a warp each, so that no pipeline waits for another. Where a tile
 // takes many copies, K and V have two each. The last warp also runs the scheduler and loads Q.
 #pragma once
 
@@ -15,10 +15,14 @@ class PagedProducer {
       : call_(call), shared_(shared), warp_(warp) {}
 
   SDPA_INLINE void run(bool careful) {
-    await_earlier_kernels();
 #pragma unroll 1
     for (uint32_t count = 0;; ++count) {
-      if (warp_ == kScheduler) announce(count, careful);
+      if (warp_ == kScheduler) {
+        // A work tile that is drawn early may keep another block idle at the end.
+        if (count > 0 && !copies_tiles(kScheduler)) shared_.work_wanted.wait((count - 1) % 2);
+        announce(count, careful);
+      }
+      await_earlier_kernels();
       shared_.work_pipeline.wait(count);
       if (shared_.work(count).tiles == 0) return;
       if (warp_ == kScheduler) copy_queries(call_, shared_, shared_.work(count), count);
@@ -30,7 +34,13 @@ class PagedProducer {
 
  private:
   static constexpr int kKeys = Config::kKeys;
+  static constexpr int kMaskLoader = 2;
   static constexpr int kScheduler = 3;
+  static constexpr int kTilesToSchedule = 2;  // that pass while the scheduler finds a work tile
+
+  SDPA_INLINE bool copies_tiles(int warp) const {
+    return warp / 2 < loader_warps<Config>(call_.schedule);
+  }
 
   // The careful pass takes its work tiles from the block's queue. Under stream-K it takes all of
   // the block's again.
@@ -39,27 +49,29 @@ class PagedProducer {
     Barrier& announced = shared_.work_pipeline.reserve(count);
     WorkTile& work = shared_.work(count);
     SchedulerCursor cursor = count == 0 ? SchedulerCursor{} : shared_.cursor;
-    if (count == 0 && schedule.split.partitions > 0) StreamK::clear_records(schedule.split);
     bool found;
 #pragma unroll 1
     do {
       __syncwarp();
-      if (schedule.split.partitions > 0) {
+      if (schedule.split.partitions > 0 && !schedule.split.is_even) {
+        await_earlier_kernels();
+        if (!cursor.started) clear_records(schedule.split);
         found = cursor.stream_k.next<kKeys>(call_, work);
       } else {
         unsigned& index = cursor.index;
         if (careful) {
           index = cursor.started ? shared_.queue.after(schedule, index) : shared_.queue.first();
         } else {
-          index = cursor.started ? next_index(schedule) : blockIdx.x;
+          index = cursor.started ? next_index(schedule) : blockIdx.x % schedule.work_tiles;
         }
-        cursor.started = true;
         found = index < schedule.work_tiles;
         if (found) {
-          const WorkTile next = work_tile_at<kKeys, true>(call_, index);
+          WorkTile next = work_tile_at<kKeys, true>(call_, index);
+          if (schedule.split.is_even) take_even_part<kKeys>(schedule, next);
           if (lane_id() == 0) work = next;
         }
       }
+      cursor.started = true;
       __syncwarp();
     } while (found && work.tiles == 0);
     __syncwarp();
@@ -67,31 +79,79 @@ class PagedProducer {
       if (!found) work.tiles = 0;
       shared_.cursor = cursor;
       shared_.queue.begin(count, cursor.index);
-      announced.arrive();
     }
+    // Under stream-K any lane may have written the work tile.
+    announced.arrive();
     __syncwarp();
   }
 
   SDPA_INLINE void load(const WorkTile& work) {
     const bool is_v = warp_ % 2;
     const int half = warp_ / 2;
-    const bool copies_tiles = half < loader_warps<Config>(call_.schedule);
-    if (!copies_tiles && !(Config::kGeneral && call_.params.mask.data)) return;
+    const bool copies_mask =
+        Config::kGeneral && warp_ == kMaskLoader && call_.schedule.mask_rows != 0;
+    if (!copies_tiles(warp_) && !copies_mask) return;
+    bool asks_for_work = warp_ == 0 && !copies_tiles(kScheduler);
+    const KvHead head(work);
+    RowLoader<Config> rows;
     NonEmptyTiles<kKeys> tiles;
     KvTile<kKeys> tile;
 #pragma unroll 1
     do {
       tile = tiles.next(call_, work);
-      if (Config::kLoadsRows && call_.schedule.loads_rows) {
-        if constexpr (Config::kLoadsRows)
-          load_rows(call_, shared_, work, tile, is_v, half, step_++);
-      } else if (copies_tiles) {
-        copy_tile(work, tile, is_v, half);
-      } else if constexpr (Config::kGeneral) {
-        if (tile.flags & TileMetadata::kMasked) copy_mask(work, warp_ - 2, tile.first_key);
+      if (asks_for_work && tiles.has_at_most(kTilesToSchedule, work)) {
+        shared_.work_wanted.arrive(lane_id() == 0);
+        asks_for_work = false;
       }
+      if (copies_mask) {
+        if constexpr (Config::kGeneral) {
+          if (!(tile.flags & TileMetadata::kMaskTile)) continue;
+#pragma unroll 1
+          for (int group = 0; group < Config::kGroups; ++group)
+            copy_mask(work, group, tile.first_key);
+        }
+      } else if (Config::kBlocks || (Config::kLoadsRows && call_.schedule.loads_rows)) {
+        if constexpr (Config::kLoadsRows) rows.load(call_, shared_, head, tile, is_v, half, step_);
+      } else if constexpr (!Config::kBlocks) {
+        if (call_.schedule.piece_keys == 0) {
+          copy_whole(head, tile, is_v);
+        } else {
+          copy_pieces(head, tile, is_v, half);
+        }
+      }
+      ++step_;
       __syncwarp();
     } while (!tile.last());
+  }
+
+  // Copies a box into a stage of K or V, whose tiles differ only in their number of slabs.
+  SDPA_INLINE void copy_slabs(const CUtensorMap& map, bool is_v, int to_row, Corner from,
+                              Barrier& landed) {
+    auto* const slabs = is_v ? shared_.loaded_v(step_).slabs : shared_.loaded_k(step_).slabs;
+#pragma unroll
+    for (int slab = 0; slab < slab_count(false); ++slab) {
+      from.x = slab * kSlabBytes / Config::kStoredBytes;
+      if (slab < slab_count(is_v)) copy_box(slabs[slab][to_row], map, from, landed);
+    }
+  }
+
+  SDPA_INLINE int slab_count(bool is_v) const {
+    return (is_v ? sizeof(shared_.loaded_v(0)) : sizeof(shared_.loaded_k(0))) /
+           (kKeys * kSlabBytes);
+  }
+
+  // A producer warp's instructions hold up the consumers that share its scheduler, so a tile that
+  // is one copy has a path with few.
+  SDPA_INLINE void copy_whole(const KvHead& head, KvTile<kKeys> tile, bool is_v) {
+    Barrier& landed = shared_.load_pipeline(is_v).reserve(step_);
+    if (!elect_one()) return;
+    if (!is_v) {
+      shared_.metadata_of(step_) = {tile.first_key, tile.flags};
+      if (Config::kListed) shared_.layout_of(step_).gap = 0;
+    }
+    landed.arrive_expecting(slab_count(is_v) * kKeys * kSlabBytes);
+    copy_slabs(is_v ? call_.v : call_.k, is_v, 0, {0, tile.first_key, head.index, head.batch},
+               landed);
   }
 
   // A tile that spans pages or listed blocks, or may overhang the valid length, is copied in
@@ -99,73 +159,72 @@ class PagedProducer {
   //
   // Running products hold up shuffles and loads from shared memory for a hundred cycles each, so
   // none comes between a stage's release and its copies.
-  SDPA_INLINE void copy_tile(const WorkTile& work, KvTile<kKeys> tile, bool is_v, int half) {
+  SDPA_INLINE void copy_pieces(const KvHead& head, KvTile<kKeys> tile, bool is_v, int half) {
+    constexpr int kRows = Config::kListed ? kKeys / 2 : kKeys;  // see loader_warps()
     const int piece = call_.schedule.piece_keys;
-    const bool halved = loader_warps<Config>(call_.schedule) == 2;
-    const int rows = halved ? kKeys / 2 : kKeys;
-    const int row = half * (kKeys / 2) + 8 * lane_id();
-    const bool has_keys = 8 * lane_id() < rows;
-    const int kv_head = work.kv_head;
-    const int valid = work.sequence.keys - tile.key(row);
-    const uint32_t step = step_++;
-
-    Slot slot = {work.sequence.kv_batch, tile.first_key};
-    bool missing = false;
-    if (piece != 0) {
-      const PageLookup page(call_, work.sequence, has_keys ? tile.key(row) : -1);
-      slot = page.slot(call_.params);
-      missing = page.has_key() && !slot.exists();
-      prefetch_scale<Config>(call_, work, slot, is_v);
-    }
+    const int row = half * kRows + 8 * lane_id();
+    const bool has_keys = 8 * lane_id() < kRows;
+    const PageLookup page(call_, head, has_keys ? tile.key(row) : -1);
+    const Slot slot = page.slot(call_.params);
+    prefetch_scale<Config>(call_, head, slot, is_v);
     if (!is_v) {
-      const uint16_t any = __any_sync(kAllLanes, missing);
-      auto* bytes = reinterpret_cast<uint8_t*>(shared_.layout_of(step).missing);
-      if (has_keys) bytes[row / 8] = missing ? 0xff : 0;
-      if (lane_id() == 0 || (lane_id() == 1 && !halved))
-        shared_.metadata_of(step).misses[half + lane_id()] = any;
-      if (lane_id() == 0 && half == 0) shared_.describe(step, tile.first_key, tile.gap, tile.flags);
+      // The lane that arrives writes all that the consumers read.
+      const uint32_t missing = __ballot_sync(kAllLanes, page.has_key() && !slot.exists());
+      if (lane_id() == 0) {
+        set_missing<kRows>(half, missing);
+        if (half == 0) shared_.describe(step_, tile.first_key, tile.gap, tile.flags);
+      }
       __syncwarp();
     }
 
-    // K's tile and V's differ only in their number of slabs.
-    auto* const slabs = is_v ? shared_.loaded_v(step).slabs : shared_.loaded_k(step).slabs;
-    constexpr int kKeySlabs = sizeof(shared_.loaded_k(0)) / sizeof(*slabs);
-    const int slab_count = is_v ? sizeof(shared_.loaded_v(0)) / sizeof(*slabs) : kKeySlabs;
-    Barrier& landed = shared_.load_pipeline(is_v).reserve(step);
-    const auto copy_from = [&](const CUtensorMap& map, int to_row, int from_row) {
-#pragma unroll
-      for (int slab = 0; slab < kKeySlabs; ++slab) {
-        const int column = slab * kSlabBytes / Config::kStoredBytes;
-        if (slab < slab_count)
-          copy_box(slabs[slab][to_row], map, {column, from_row, kv_head, slot.block}, landed);
-      }
-    };
-    if (lane_id() == 0) landed.arrive_expecting(slab_count * rows * kSlabBytes);
-    // A zero probability does not cancel a NaN, so V's stale slots are replaced with zeros.
-    const bool overhangs = is_v && slot.exists() && valid < piece && piece != 0;
+    Barrier& landed = shared_.load_pipeline(is_v).reserve(step_);
+    if (lane_id() == 0) landed.arrive_expecting(slab_count(is_v) * kRows * kSlabBytes);
     if (!has_keys || (8 * lane_id() & (piece - 1)) != 0) return;
-    if (!SDPA_RARELY(overhangs)) return copy_from(is_v ? call_.v : call_.k, row, slot.row);
+    // A zero probability does not cancel a NaN, so V's stale slots are replaced with zeros.
+    const int valid = head.keys - tile.key(row);
+    if (!SDPA_RARELY(is_v && slot.exists() && valid < piece))
+      return copy_slabs(is_v ? call_.v : call_.k, is_v, row, {0, slot.row, head.index, slot.block},
+                        landed);
 #pragma unroll 1
-    for (int i = 0; i < piece; ++i) copy_from(call_.v_row, row + i, i < valid ? slot.row + i : -1);
+    for (int i = 0; i < piece; ++i)
+      copy_slabs(call_.v_row, true, row + i,
+                 {0, i < valid ? slot.row + i : -1, head.index, slot.block}, landed);
+  }
+
+  // Records which of a warp's keys are on no page. Each bit of `eights` stands for 8.
+  template <int kRows>
+  SDPA_INLINE void set_missing(int half, uint32_t eights) {
+    shared_.metadata_of(step_).set_misses(half, eights != 0);
+    if (kRows == kKeys) shared_.metadata_of(step_).set_misses(1, eights != 0);
+    if (!SDPA_RARELY(eights != 0)) return;
+#pragma unroll 1
+    for (int word = 0; word < kRows / 32; ++word, eights >>= 4) {
+      const uint32_t bytes = (eights % 16 * 0x204081 & 0x1010101) * 0xff;
+      shared_.layout_of(step_).missing[half * (kRows / 32) + word] = bytes;
+    }
   }
 
   // A tile of the mask has a row for each of a warpgroup's tokens, or one for all of them.
   SDPA_INLINE void copy_mask(const WorkTile& work, int group, int first_key) {
     const View& mask = call_.params.mask;
     const int size = static_cast<int>(mask.column);
+    __syncwarp();
     Corner at = {first_key * size, 0, 0, 0};
     if (mask.row != 0)
       at.y = work.sequence.first_row + work.first_query + Row::token(call_.schedule, 64 * group);
     if (mask.head != 0) at.z = work.first_head;
     if (mask.batch != 0) at.w = work.sequence.q_batch;
 
-    Barrier& landed = shared_.mask_pipelines[group].reserve(step_++);
+    auto& pipeline = shared_.mask_pipelines[group];
+    if (!shared_.has_two_masks(mask)) pipeline.reserve(step_ + 1);
+    Barrier& landed = pipeline.reserve(step_);
+    auto* const to = shared_.mask[group].slabs + shared_.mask_slab(mask, step_);
     if (!elect_one()) return;
     const int slabs = ceil_div(kKeys * size, kSlabBytes);
     landed.arrive_expecting(slabs * call_.schedule.mask_rows * kSlabBytes);
 #pragma unroll 1
     for (int slab = 0; slab < slabs; ++slab, at.x += kSlabBytes) {
-      copy_box(shared_.mask[group].slabs[slab], call_.mask, at, landed);
+      copy_box(to[slab], call_.mask, at, landed);
     }
   }
 

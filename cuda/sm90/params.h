@@ -20,10 +20,12 @@ struct SplitRecord {
   int32_t parts;  // 0: the slot is not in use
 };
 
-// Split-KV, as stream_k.cuh schedules it. Each thread block has two slots for its results.
+// Split-KV, as split_kv.cuh and stream_k.cuh schedule it. Each thread block has two slots for its
+// results.
 struct SplitKv {
   int32_t partitions;  // 0: work tiles are whole, and come from the tile counter
   int32_t partition_blocks;
+  int32_t is_even;    // see take_even_part(); else stream-K
   int32_t packs;      // of heads in a group
   int32_t most_keys;  // that a work tile visits
   char* records;      // a SplitRecord for each slot
@@ -53,6 +55,7 @@ struct Schedule {
   int32_t key_alignment;  // KV tiles start at multiples of this power of two
   float scale_over_cap;
   int32_t unfolded;    // the softmax is given finished logits; see Scale
+  int32_t half_dtype;  // what AnyHalf stands for
   int32_t mask_rows;   // in one TMA copy of the mask
   int32_t loads_rows;  // K and V are copied by cp.async, and have no tensor maps
   // An 8-bit cache's scales vary within a head of a sequence.

@@ -13,10 +13,10 @@ SDPA_INLINE constexpr int first_column_of(int piece) { return piece / 4 * 16 + p
 
 SDPA_INLINE float4& partial_piece(const SplitKv& split, unsigned slot, unsigned row,
                                   unsigned piece) {
-  const unsigned eight_rows = (slot * split.slot_rows + row) / 8;
-  const unsigned index =
-      eight_rows * 8 * split.row_pieces + piece / 4 * 32 + row % 8 * 4 + piece % 4;
-  return reinterpret_cast<float4*>(split.partials)[index];
+  const unsigned in_slot =
+      row / 8 * 8 * split.row_pieces + piece / 4 * 32 + row % 8 * 4 + piece % 4;
+  return reinterpret_cast<float4*>(
+      split.partials)[slot * (split.slot_rows * split.row_pieces) + in_slot];
 }
 
 SDPA_INLINE float& partial_element(const SplitKv& split, unsigned slot, unsigned row,

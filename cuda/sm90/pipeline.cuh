@@ -20,6 +20,11 @@ SDPA_INLINE void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// Must come between one init() and the next.
+SDPA_INLINE void invalidate(Barrier& barrier) {
+  asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
+
 // Hands `kStages` buffers from producers to consumers and back. Both sides count the items that
 // have passed, and item n lives in stage n mod kStages.
 template <int kStages>
@@ -37,12 +42,9 @@ struct Pipeline {
     }
   }
 
-  // Must come between one init() and the next.
   SDPA_INLINE void invalidate() {
     for (int i = 0; i < 2 * kStages; ++i) {
-      const Barrier& barrier = i < kStages ? full[i] : empty[i - kStages];
-      asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier))
-                   : "memory");
+      hopper::invalidate(i < kStages ? full[i] : empty[i - kStages]);
     }
   }
 
@@ -98,7 +100,7 @@ class PingPongBarrier {
 // Unlike __syncthreads(), this may be reached from different places by different warps.
 SDPA_INLINE void sync_block() {
   __syncwarp();
-  asm volatile("bar.sync 0;" ::: "memory");
+  asm volatile("barrier.sync 15, %0;" ::"r"(blockDim.x) : "memory");
 }
 
 // Named barriers 1 to 3 are the ping-pong barrier's.

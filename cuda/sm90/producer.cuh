@@ -86,9 +86,6 @@ class Producer {
   SDPA_INLINE void load_queries_and_keys(bool careful) {
     const Schedule& schedule = call_.schedule;
     uint32_t count = 0;
-    // Unless it depends on lengths in device memory, the first work tile is known before the kernel
-    // ahead of this one has finished.
-    if (is_ragged(call_.params)) await_earlier_kernels();
     unsigned index = careful ? shared_.queue.first() : blockIdx.x;
 #pragma unroll 1
     while (index < schedule.work_tiles) {

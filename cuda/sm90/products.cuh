@@ -24,26 +24,27 @@ class QueryTimesKeys {
     }
   }
 
-  SDPA_INLINE void issue(Scores& sums, const Shared<Config>& shared, int group,
+  template <class Key>
+  SDPA_INLINE void issue(Key, Scores& sums, const Shared<Config>& shared, int group,
                          uint32_t stage) const {
-    using Mma = Product<typename Config::Key, Config::kKeys>;
+    using Mma = Product<Key, Config::kKeys>;
     const Descriptor q = shared.q.descriptor() + group * 64 * kSlabBytes;
     const Descriptor k = shared.k[0].descriptor() + stage * sizeof(shared.k[0]);
     begin_products();
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
+    for (int step = 0; step < Config::KeyTile::kSteps; ++step) {
       const Descriptor keys = k + Config::KeyTile::step_offset(step);
       if constexpr (Config::kQueryInRegisters) {
-        Mma::issue(sums, queries_ + 4 * step, keys, step > 0);
+        Mma::issue(sums, queries_ + 4 * (step % kSteps), keys, step > 0);
       } else {
-        Mma::issue(sums, q + Config::QueryTile::step_offset(step), keys, step > 0);
+        Mma::issue(sums, q + Config::QueryTile::step_offset(step % kSteps), keys, step > 0);
       }
     }
     commit_products();
   }
 
  private:
-  static constexpr int kSteps = Config::KeyTile::kSteps;
+  static constexpr int kSteps = Config::QueryTile::kSteps;
 
   uint32_t queries_[Config::kQueryInRegisters ? 4 * kSteps : 1];
 };
@@ -57,14 +58,15 @@ class ProbabilitiesTimesValues {
 
   // A fragment of scores, rounded in order, is a fragment of A. For e4m3 that permutes each 16
   // keys, and the quantising pass has permuted V to match.
-  SDPA_INLINE void set_probabilities(const float (&p)[Config::kKeys / 2]) {
+  template <class Value>
+  SDPA_INLINE void set_probabilities(Value, const float (&p)[Config::kKeys / 2]) {
 #pragma unroll
     for (int i = 0; i < 4 * kSteps; ++i) {
       if constexpr (Config::kFp8Values) {
         const int first = i / 2 * 8 + i % 2 * 2;
         probabilities_[i] = pack_fp8(p[first], p[first + 1], p[first + 4], p[first + 5]);
       } else {
-        probabilities_[i] = pack<typename Config::Value>(p[2 * i], p[2 * i + 1]);
+        probabilities_[i] = pack<Value>(p[2 * i], p[2 * i + 1]);
       }
     }
     pin(probabilities_);
@@ -75,8 +77,9 @@ class ProbabilitiesTimesValues {
     promoted_ = false;
   }
 
-  SDPA_INLINE void issue(const Shared<Config>& shared, uint32_t stage) {
-    using Mma = Product<typename Config::Value, Config::kValueDim>;
+  template <class Value>
+  SDPA_INLINE void issue(Value, const Shared<Config>& shared, uint32_t stage) {
+    using Mma = Product<Value, Config::kValueDim>;
     const Descriptor v = shared.v[0].descriptor() + stage * sizeof(shared.v[0]);
     begin_products();
 #pragma unroll

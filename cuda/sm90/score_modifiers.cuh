@@ -5,16 +5,16 @@
 #include "common/fragment.cuh"
 #include "common/tanh.cuh"
 #include "f16_queries.cuh"
-#include "prepass/source.cuh"
-#include "shared_storage.cuh"
+#include "hidden_keys.cuh"
 #include "softmax.cuh"
 
 namespace sdpa::hopper {
 
 // The hardware's tanh is off by up to 1.1e-5 of its value. Up to this size of logit, that is lost
-// in the rounding of T's probabilities.
-template <class T>
-constexpr float kLargestApproximateSoftcap = std::is_same_v<T, f16> ? 64.0f : 512.0f;
+// in the rounding of the probabilities.
+SDPA_INLINE float largest_approximate_softcap(const Call& call) {
+  return call.schedule.half_dtype == kF16 ? 64.0f : 512.0f;
+}
 
 // scores = tanh(scores * scale)
 template <int N>
@@ -33,8 +33,9 @@ SDPA_INLINE void softcap_tanh(float (&scores)[N], float scale, bool precise) {
 // The power of two by which the careful pass multiplies Q. It takes the scale's sign and as much of
 // its size as it can, so that Q·K does not overflow unless the logit does.
 template <class Config>
-SDPA_INLINE float query_unit(const Params& p) {
-  if (!Config::kRescalesQueries) return 1.0f;
+SDPA_INLINE float query_unit(const Call& call) {
+  const Params& p = call.params;
+  if (!Config::kRescalesQueries || TypeOf<typename Config::Key>(call).is_f16()) return 1.0f;
   const float size = fminf(fmaxf(fabsf(p.scale), FLT_MIN), 1.0f);
   return copysignf(__uint_as_float(__float_as_uint(size) & 0x7f800000), p.scale);
 }
@@ -48,10 +49,7 @@ SDPA_INLINE float add_bias(float score, float scale, float bias) {
 // Two neighbouring elements of a mask, as what they add to their scores.
 template <class M>
 SDPA_INLINE float2 mask_pair(const char* address) {
-  if constexpr (std::is_same_v<M, bool>) {
-    const uint32_t bits = read<uint16_t>(address);
-    return {bits & 0xff ? 0.0f : -INFINITY, bits & 0xff00 ? 0.0f : -INFINITY};
-  } else if constexpr (std::is_same_v<M, bf16>) {
+  if constexpr (std::is_same_v<M, bf16>) {
     const uint32_t bits = read<uint32_t>(address);
     return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000)};
   } else if constexpr (std::is_same_v<M, f16>) {
@@ -83,21 +81,21 @@ SDPA_INLINE void add_mask_as(float (&scores)[N], float scale, const int (&lines)
   }
 }
 
-// scores = scores * scale + mask, for a mask of bool, f32 or T.
-template <class T, bool kCareful, int N, class MaskTile>
-SDPA_INLINE void add_mask(float (&scores)[N], float scale, const Call& call, const MaskTile& tile) {
+// scores = scores * scale + mask, for a mask of f32 or T.
+template <bool kCareful, class T, int N, class MaskTile>
+SDPA_INLINE void add_mask(TypeOf<T> type, float (&scores)[N], float scale, const Call& call,
+                          const MaskTile& tile, int slab) {
   const View& mask = call.params.mask;
   const auto line = [&](int row) {
-    return mask.row == 0 ? 0
-                         : Row::token(call.schedule, row) - Row::token(call.schedule, row & -64);
+    const int token = Row::token(call.schedule, row) - Row::token(call.schedule, row & -64);
+    return slab * MaskTile::kRows + (mask.row == 0 ? 0 : token);
   };
   const int lines[2] = {line(first_row()), line(first_row() + 8)};
-  if (mask.dtype == kBool) {
-    add_mask_as<bool, kCareful>(scores, scale, lines, tile);
-  } else if (mask.dtype == kF32) {
+  if (mask.dtype == kF32) {
     add_mask_as<f32, kCareful>(scores, scale, lines, tile);
   } else {
-    add_mask_as<T, kCareful>(scores, scale, lines, tile);
+    type.visit(
+        [&](auto half) { add_mask_as<decltype(half), kCareful>(scores, scale, lines, tile); });
   }
 }
 
@@ -131,34 +129,6 @@ class KeyBias {
   float4 early_[kEarly];
 };
 
-// Hides the gathered keys that a row does not keep, or does not see. Few registers are free, so
-// a loop leaves a bit for each score first.
-template <int N, class TopKTile>
-SDPA_INLINE void hide_dropped(float (&scores)[N], const TopKTile& top_k, const Schedule& schedule,
-                              int row) {
-  asm volatile("" : "+r"(row));  // or the tokens' addresses would be kept in registers
-  const typename TopKTile::Token tokens[2] = {top_k.tokens[Row::token(schedule, row)],
-                                              top_k.tokens[Row::token(schedule, row + 8)]};
-  uint32_t dropped[2] = {};
-#pragma unroll 1
-  for (int i = N / 2 - 4; i >= 0; i -= 4) {
-    const float4 of = top_k.scores[i + MmaLanes::quad()];
-    const int4 keys = top_k.keys[i + MmaLanes::quad()];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const auto drops = [&](float score, int key) -> uint32_t {
-        return tokens[half].threshold.drops(score, key) | !tokens[half].visible.contains(key);
-      };
-      dropped[half] = dropped[half] << 4 | drops(of.x, keys.x) | drops(of.y, keys.y) << 1 |
-                      drops(of.z, keys.z) << 2 | drops(of.w, keys.w) << 3;
-    }
-  }
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    if (dropped[half_of(i)] >> (i / 4 * 2 + i % 2) & 1) scores[i] = -INFINITY;
-  }
-}
-
 // Multiplies each score by its key's value in Shared::key_bias, where `own` is the lane's first
 // four.
 template <int N>
@@ -169,80 +139,6 @@ SDPA_INLINE void scale_by_key(float (&scores)[N], const float4* own) {
     const float scales[8] = {four.x, four.y, four.x, four.y, four.z, four.w, four.z, four.w};
 #pragma unroll
     for (int i = 0; i < 8; ++i) scores[first + i] *= scales[i];
-  }
-}
-
-// A row's bits of a bool mask, for the 32 keys from `first_key` on. Those of keys that do not exist
-// may be anything.
-SDPA_INLINE uint32_t mask_word(const Call& call, const WorkTile& work, Row row, int first_key) {
-  row.query = min(row.query, work.sequence.queries - 1);
-  const auto* words = reinterpret_cast<const uint32_t*>(row.in(call.schedule.mask_bits, work));
-  const auto word = [&](int index) { return words[clamp(index, 0, (call.params.keys - 1) >> 5)]; };
-  return __funnelshift_r(word(first_key >> 5), word((first_key >> 5) + 1), first_key);
-}
-
-// Hides the keys that are on no page, and if `masked` those that a bool mask hides. Each lane of a
-// quad looks up 32 keys, and has their bits in `missing`.
-template <class Scores, int N>
-SDPA_INLINE void hide_by_bits(float (&scores)[N], const Call& call, const WorkTile& work,
-                              int first_key, uint32_t missing, bool masked) {
-  int row = first_row();
-  asm volatile("" : "+r"(row));  // or the rows' addresses would be kept in registers
-  uint32_t hidden[2];
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    hidden[half] = missing;
-    if (masked) {
-      hidden[half] |= ~mask_word(call, work, {call.schedule, work, row + 8 * half},
-                                 first_key + 32 * MmaLanes::quad());
-    }
-  }
-#pragma unroll
-  for (int first = 0; first < N; first += 16) {
-    const auto own = [&](int half) {
-      return __shfl_sync(kAllLanes, hidden[half], first / 16, 4) >> 2 * MmaLanes::quad();
-    };
-    const uint32_t bits[2] = {own(0), own(1)};
-#pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      if (bits[half_of(i)] >> column_of(i) & 1) scores[first + i] = Scores::hidden();
-    }
-  }
-}
-
-// Looks up hide_by_bits()'s `missing` in the page table.
-SDPA_INLINE uint32_t find_missing(const Params& p, const Sequence& sequence, int first_key) {
-  uint32_t missing = 0;
-#pragma unroll 1
-  for (int quad = 0; quad < (p.page_size > 0 ? 4 : 0); ++quad) {
-    const int key = first_key + 32 * quad + lane_id();
-    const Slot slot = slot_of(p, sequence, key, key >= 0 && key < sequence.keys);
-    const uint32_t word = __ballot_sync(kAllLanes, !slot.exists());
-    if (quad == MmaLanes::quad()) missing = word;
-  }
-  return missing;
-}
-
-// Hides what causality, the window or the length hides. `gap` is that of KvTile.
-template <int N>
-SDPA_INLINE void hide_edges(float (&scores)[N], float hidden, const TileMetadata& metadata,
-                            const Schedule& schedule, const WorkTile& work, int row, int gap) {
-  const Interval visible[2] = {work.sequence.visible(Row(schedule, work, row).query),
-                               work.sequence.visible(Row(schedule, work, row + 8).query)};
-  const auto origin = [&](int i) {
-    return metadata.first_key + 2 * MmaLanes::quad() + (i >= N / 2 ? gap : 0);
-  };
-  if (metadata.flags & TileMetadata::kRightEdge) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      if (column_of(i) >= visible[half_of(i)].end - origin(i)) scores[i] = hidden;
-    }
-  }
-  if (metadata.flags & TileMetadata::kLeftEdge) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      if (column_of(i) < visible[half_of(i)].begin - origin(i)) scores[i] = hidden;
-    }
   }
 }
 
@@ -292,39 +188,48 @@ class ScoreModifier {
     if constexpr (Config::kKeyBias) key_bias_.begin(own_key_bias(step));
   }
 
-  SDPA_INLINE Scale apply(Scores& scores, const WorkTile& work, const TileMetadata& metadata,
-                          uint32_t step) {
-    const Scale scale = make_logits(scores, metadata, step);
-    if constexpr (Config::kOnCopies) {
-      // Rows that meet a missing page come to the careful pass.
-      const bool masked = metadata.flags & TileMetadata::kMasked;
-      if (SDPA_RARELY(masked || Config::kCareful)) {
-        const uint32_t missing =
-            Config::kCareful ? find_missing(call_.params, work.sequence, metadata.first_key) : 0;
-        hide_by_bits<ScoresOf<Config>>(scores, call_, work, metadata.first_key, missing, masked);
-      }
-    }
-    if constexpr (Config::kPaged) {
-      const bool masked = Config::kMaskBits && metadata.flags & TileMetadata::kMasked;
-      if (SDPA_RARELY(masked || metadata.misses_keys()))
-        hide_by_bits<FloatScores>(scores, call_, work, metadata.first_key,
-                                  shared_.layout_of(step).missing[MmaLanes::quad()], masked);
-    }
-    if (!Config::kGather && metadata.has_edge()) {
+  // `type` is that of the probabilities, and of a 16-bit mask.
+  template <class Value>
+  SDPA_INLINE Scale apply(TypeOf<Value> type, Scores& scores, const WorkTile& work,
+                          const TileMetadata& metadata, uint32_t step) {
+    Scale scale = make_logits(type, scores, metadata, step);
+    scale.rounds_to_f16 = type.is_f16();
+    const bool masked = Config::kMaskBits && metadata.flags & TileMetadata::kMaskBits;
+    // In the 8-bit modes, rows that meet a missing page come to the careful pass.
+    constexpr bool kFindsMissing = Config::kOnCopies && Config::kCareful;
+    const bool has_words = masked || kFindsMissing || (Config::kPaged && metadata.misses_keys());
+    if (!has_words && !metadata.has_edge()) return scale;
+
+    HiddenKeys<Config::kKeys> hidden;
+    if constexpr (Config::kGather) {
+      hidden.add_dropped(call_.schedule, shared_.top_k[shared_.k_pipeline.stage(step)]);
+    } else {
       int gap = 0;
-      if constexpr (Config::kMaskBits) gap = shared_.layout_of(step).gap;
-      hide_edges(scores, ScoresOf<Config>::hidden(), metadata, call_.schedule, work, first_row(),
-                 gap);
+      if constexpr (Config::kListed) gap = shared_.layout_of(step).gap;
+      hidden.template add_edges<Config::kListed>(call_.schedule, work, metadata.first_key, gap);
     }
+    if (SDPA_RARELY(has_words)) {
+      uint32_t missing = 0;
+      if constexpr (kFindsMissing) {
+        missing = find_missing(call_.params, work.sequence, metadata.first_key);
+      } else if constexpr (Config::kPaged) {
+        if (metadata.misses & (MmaLanes::quad() < Config::kKeys / 64 ? 1 : 1 << 16))
+          missing = shared_.layout_of(step).missing[MmaLanes::quad()];
+      }
+      hidden.add_words(call_, work, metadata.first_key, missing, masked);
+    }
+    hidden.hide(scores, ScoresOf<Config>::hidden());
     return scale;
   }
 
   SDPA_INLINE bool unfolded() const { return Config::kGeneral && call_.schedule.unfolded; }
 
  private:
-  SDPA_INLINE Scale make_logits(Scores& scores, const TileMetadata& metadata, uint32_t step) {
+  template <class Value>
+  SDPA_INLINE Scale make_logits(TypeOf<Value> type, Scores& scores, const TileMetadata& metadata,
+                                uint32_t step) {
     const Params& p = call_.params;
-    const float rest = Config::kRescalesQueries ? __frcp_rn(query_unit<Config>(p)) : 1.0f;
+    const float rest = Config::kRescalesQueries ? __frcp_rn(query_unit<Config>(call_)) : 1.0f;
     const float scale = p.scale * rest;
     if constexpr (Config::kQuantized) {
       const float2 rows = shared_.row_scales[threadIdx.x];
@@ -336,11 +241,6 @@ class ScoreModifier {
     } else if constexpr (Config::kKeyBias) {
       key_bias_.add_to<Config::kCareful>(scores, scale * key_bias_unit(Config::kCareful),
                                          own_key_bias(step));
-      if constexpr (Config::kGather) {
-        if (metadata.has_edge())
-          hide_dropped(scores, shared_.top_k[shared_.k_pipeline.stage(step)], call_.schedule,
-                       first_row());
-      }
       constexpr float kFactor = Config::kCareful ? 2.0f : 1.0f;
       return {{kFactor, kFactor}};
     } else if constexpr (!Config::kGeneral) {
@@ -348,17 +248,16 @@ class ScoreModifier {
       const float factor = Config::kAnyOutputType ? fmaxf(scale * kLog2e, FLT_MIN) : scale * kLog2e;
       return {{factor, factor}};
     } else {
-      float factor = scale;
+      // A plain selection would become an indexed load of the argument, which is slow.
+      float factor = p.softcap + (p.softcap == 0.0f ? scale : 0.0f);
       if (p.softcap != 0.0f) {
-        softcap_tanh(
-            scores, call_.schedule.scale_over_cap * rest,
-            Config::kCareful && p.softcap > kLargestApproximateSoftcap<typename Config::Key>);
-        factor = p.softcap;
+        softcap_tanh(scores, call_.schedule.scale_over_cap * rest,
+                     Config::kCareful && p.softcap > largest_approximate_softcap(call_));
       }
-      if (metadata.flags & TileMetadata::kMasked) {
+      if (metadata.flags & TileMetadata::kMaskTile) {
         shared_.mask_pipelines[group_].wait(masks_);
-        add_mask<typename Config::Key, Config::kCareful>(scores, factor, call_,
-                                                         shared_.mask[group_]);
+        add_mask<Config::kCareful>(type, scores, factor, call_, shared_.mask[group_],
+                                   shared_.mask_slab(p.mask, masks_));
         shared_.mask_pipelines[group_].release_after_loads(masks_++);
       } else if (unfolded()) {
         scale_rows(scores, {factor, factor});

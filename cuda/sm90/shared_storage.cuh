@@ -12,15 +12,18 @@ struct alignas(16) TileMetadata {
   static constexpr uint32_t kLast = 1;       // the work tile ends with this KV tile
   static constexpr uint32_t kLeftEdge = 2;   // some row's visible keys begin inside it
   static constexpr uint32_t kRightEdge = 4;  // some row's visible keys end inside it
-  static constexpr uint32_t kMasked = 8;     // the mask hides or changes some of its scores
+  static constexpr uint32_t kMaskBits = 8;   // a bool mask hides some of its scores
   static constexpr uint32_t kPromote = 16;   // the e4m3 accumulator is promoted to f32 after it
   static constexpr uint32_t kFlush = 32;     // a long row's accumulators are flushed before its P·V
   static constexpr uint32_t kFirstFlush = 64;
+  static constexpr uint32_t kMaskTile = 128;  // an additive mask changes some of its scores
 
   int first_key;
   uint32_t flags;
-  uint16_t misses[2];  // either is set if TileLayout::missing has a key
-  float scale;         // of K, in the 8-bit modes
+  // 16 bits for each half of the tile, set if TileLayout::missing has a key in it. They are read as
+  // one word: ptxas 13.0 can lose the upper of two halves that it keeps in uniform registers.
+  uint32_t misses;
+  float scale;  // of K, in the 8-bit modes
 
   template <int kKeys>
   static SDPA_INLINE TileMetadata of(const WorkTile& work, int tile, bool last) {
@@ -35,7 +38,10 @@ struct alignas(16) TileMetadata {
            (tile == kTilesPerFlush ? kFirstFlush : 0);
   }
 
-  SDPA_INLINE bool misses_keys() const { return read<uint32_t>(misses) != 0; }
+  SDPA_INLINE void set_misses(int half, bool any) {
+    reinterpret_cast<uint16_t*>(&misses)[half] = any;
+  }
+  SDPA_INLINE bool misses_keys() const { return misses != 0; }
   SDPA_INLINE bool last() const { return flags & kLast; }
   SDPA_INLINE bool flushes() const { return flags & kFlush; }
   SDPA_INLINE bool has_edge() const { return flags & (kLeftEdge | kRightEdge); }
@@ -51,7 +57,7 @@ struct TileLayout {
 struct SchedulerCursor {
   StreamK stream_k;
   unsigned index;
-  bool started;
+  int started;
 };
 
 // A member that only some kernels have.
@@ -114,28 +120,34 @@ struct Shared {
   CarefulQueue<kWorkStages> queue;
 
   Pipeline<kWorkStages> work_pipeline;
+  MemberIf<Config::kPaged, Barrier> work_wanted;  // see PagedProducer::run()
   Pipeline<1> q_pipeline;
   Pipeline<Config::kStages> k_pipeline;
   Pipeline<Config::kStages> v_pipeline;
   MemberIf<Config::kWidens, Pipeline<Config::kStagingStages>[2]> staging_pipelines;
-  Pipeline<1> mask_pipelines[Config::kGeneral ? Config::kGroups : 1];
+  Pipeline<2> mask_pipelines[Config::kGeneral ? Config::kGroups : 1];
 
   SDPA_INLINE void init_pipelines(const Schedule& schedule) {
     constexpr int kConsumerWarps = Config::kGroups * 4;
     // The producer's other warps read the work tiles too.
     constexpr int kFollowers = Config::kPaged
-                                   ? 4 + 4 * Config::kWidens
+                                   ? 4 + 4 * Config::kWideningGroups
                                    : 1 + Config::kQuantized + Config::kKeyBias + Config::kGather;
-    // Every lane that copies rows or writes key scores arrives for itself.
+    // Every lane arrives for the rows that it copies, and again if it has written anything itself.
     const bool by_lane = Config::kGather || (Config::kLoadsRows && schedule.loads_rows);
-    const int copiers = loader_warps<Config>(schedule) * (by_lane ? 32 : 1);
-    work_pipeline.init(32 * (kConsumerWarps + kFollowers));
+    const int arrivals = (by_lane ? 32 : 0) + (Config::kBlocks ? 32 : !Config::kGather);
+    const int copiers = loader_warps<Config>(schedule) * arrivals;
+    work_pipeline.init(32 * (kConsumerWarps + kFollowers), Config::kPaged ? 32 : 1);
+    if constexpr (Config::kPaged) work_wanted.init(1);
     q_pipeline.init(kConsumerWarps);
     const int writers = Config::kWidens ? 4 : copiers;
-    k_pipeline.init(32 * kConsumerWarps, writers + (Config::kKeyBias ? 32 : 0));
+    const bool scales_keys = Config::kWidens && schedule.k_scales_by_key;
+    k_pipeline.init(32 * kConsumerWarps,
+                    scales_keys ? kWarpgroup : writers + (Config::kKeyBias ? 32 : 0));
     v_pipeline.init(kConsumerWarps, writers);
     if constexpr (Config::kWidens) {
-      for (auto& pipeline : staging_pipelines) pipeline.init(4, copiers);
+      staging_pipelines[0].init(4 * Config::kWideningGroups, copiers);
+      staging_pipelines[1].init(4, copiers);
     }
     if constexpr (Config::kGeneral) {
       for (auto& pipeline : mask_pipelines) pipeline.init(4);
@@ -144,6 +156,7 @@ struct Shared {
 
   SDPA_INLINE void invalidate_pipelines() {
     work_pipeline.invalidate();
+    if constexpr (Config::kPaged) invalidate(work_wanted);
     q_pipeline.invalidate();
     k_pipeline.invalidate();
     v_pipeline.invalidate();
@@ -180,10 +193,19 @@ struct Shared {
       return v[v_pipeline.stage(step)];
   }
 
+  // Where the mask's `item`th tile starts in MaskTile. One of 16-bit elements leaves room for a
+  // second.
+  static SDPA_INLINE int mask_slab(const View& mask, uint32_t item) {
+    return has_two_masks(mask) ? item % 2 * (Config::MaskTile::kSlabs / 2) : 0;
+  }
+  static SDPA_INLINE bool has_two_masks(const View& mask) {
+    return mask.dtype != kF32 && Config::MaskTile::kSlabs % 2 == 0;
+  }
+
   SDPA_INLINE void describe(uint32_t step, int first_key, int gap, uint32_t flags) {
     metadata_of(step).first_key = first_key;
     metadata_of(step).flags = flags;
-    layout_of(step).gap = gap;
+    if (Config::kListed) layout_of(step).gap = gap;
   }
 
   SDPA_INLINE float& key_bias_of(uint32_t step, int key) {

@@ -18,6 +18,7 @@ namespace sdpa::hopper {
 struct Scale {
   float factor[2];
   bool unfolded = false;
+  bool rounds_to_f16 = false;  // the probabilities
 };
 
 // The largest of each row, with the bits compared as signed integers. One instruction does that for
@@ -93,14 +94,14 @@ struct SoftmaxTotals {
 // kExponents the factor is 1, so in bf16 a row max of 0 saves an instruction for each score.
 template <class Scores, class P, bool kExponents, bool kCareful = false>
 class LazySoftmax {
-  static constexpr bool kFp8 = sizeof(P) == 1;
-  static constexpr bool kF16 = std::is_same_v<P, f16>;
-  static constexpr bool kPrefersZero = kExponents && !kF16;
-
  public:
-  // A row's largest exponent starts kStart above max_, and may rise to kLimit above it.
-  static constexpr float kStart = kFp8 ? 6.0f : (kF16 ? 7.0f : 0.0f);
-  static constexpr float kLimit = kFp8 ? 8.8f : (kF16 ? 15.0f : (kExponents ? 14.0f : 8.0f));
+  // A row's largest exponent starts start() above max_, and may rise to limit() above it.
+  static SDPA_INLINE float start(const Scale& scale) {
+    return kFp8 ? 6.0f : (scale.rounds_to_f16 ? 7.0f : 0.0f);
+  }
+  static SDPA_INLINE float limit(const Scale& scale) {
+    return kFp8 ? 8.8f : (scale.rounds_to_f16 ? 15.0f : (kExponents ? 14.0f : 8.0f));
+  }
 
   // Keeps the row max near a tile's scores. If it returns true, which the whole warp does
   // together, the output so far must be multiplied by `rescale`.
@@ -111,10 +112,10 @@ class LazySoftmax {
     return moved;
   }
 
-  // Turns the scores that update() has seen into probabilities.
-  template <int N>
+  // Turns the scores that update() has seen into probabilities. `Rounded` is what P stands for.
+  template <class Rounded = P, int N>
   SDPA_INLINE void exponentiate(float (&scores)[N], const Scale& scale) const {
-    if constexpr (kPrefersZero && !kCareful) {
+    if constexpr (kExponents && !kCareful && !std::is_same_v<Rounded, f16>) {
       if (__any_sync(kAllLanes, max_[0] != 0.0f || max_[1] != 0.0f)) subtract(scores);
 #pragma unroll
       for (int i = 0; i < N; ++i) scores[i] = fast_exp2(scores[i]);
@@ -169,6 +170,7 @@ class LazySoftmax {
   }
 
  protected:
+  static constexpr bool kFp8 = sizeof(P) == 1;
   static constexpr float kLowestStart = -4.0f;  // for a row max of 0 to serve
 
   template <int N>
@@ -177,9 +179,9 @@ class LazySoftmax {
     for (int i = 0; i < N; ++i) scores[i] -= max_[half_of(i)];
   }
 
-  // kStart or kLimit, in the scores' own units. Only f16 lacks the range to read them as either.
+  // start() or limit(), in the scores' own units. Only f16 lacks the range to read them as either.
   static SDPA_INLINE float in_units(float bits, const Scale& scale) {
-    return kF16 && scale.unfolded ? bits * kLn2 : bits;
+    return scale.rounds_to_f16 && scale.unfolded ? bits * kLn2 : bits;
   }
 
   SDPA_INLINE float excess(float score, int half, const Scale& scale) const {
@@ -189,8 +191,8 @@ class LazySoftmax {
   // Whether the row max may have to rise. A NaN counts, since it may have displaced the bound of
   // the lane's other scores.
   SDPA_INLINE bool may_exceed(float2 bound, const Scale& scale) const {
-    const float limit = in_units(kLimit, scale);
-    const bool within[2] = {excess(bound.x, 0, scale) <= limit, excess(bound.y, 1, scale) <= limit};
+    const float most = in_units(limit(scale), scale);
+    const bool within[2] = {excess(bound.x, 0, scale) <= most, excess(bound.y, 1, scale) <= most};
     return !__all_sync(kAllLanes, within[0] && within[1]);
   }
 
@@ -201,10 +203,12 @@ class LazySoftmax {
     for (int half = 0; half < 2; ++half) {
       const float max = row_max(half == 0 ? lane_max.x : lane_max.y);
       const float previous = max_[half];
-      if (excess(max, half, scale) > in_units(kLimit, scale)) {
+      if (excess(max, half, scale) > in_units(limit(scale), scale)) {
         const float exponent = max * scale.factor[half];
-        const bool zero_serves = kPrefersZero && exponent >= kLowestStart && exponent <= kLimit;
-        max_[half] = zero_serves ? 0.0f : fmaf(max, scale.factor[half], -in_units(kStart, scale));
+        const bool zero_serves = kExponents && !scale.rounds_to_f16 && exponent >= kLowestStart &&
+                                 exponent <= limit(scale);
+        max_[half] =
+            zero_serves ? 0.0f : fmaf(max, scale.factor[half], -in_units(start(scale), scale));
         moved = true;
       }
       rescale[half] = fast_exp2((previous - max_[half]) * (scale.unfolded ? kLog2e : 1.0f));
@@ -227,9 +231,9 @@ constexpr float kLargestFoldedExponent = 0x1p22f;
 template <class P, bool kExponents>
 class CarefulSoftmax : public LazySoftmax<FloatScores, P, kExponents, true> {
  public:
-  // Comes before update().
+  // The output so far must then be multiplied by `rescale`.
   template <int N>
-  SDPA_INLINE void recenter(float (&scores)[N], const Scale& scale) {
+  SDPA_INLINE void update(float (&scores)[N], const Scale& scale, float (&rescale)[2]) {
     // Finished logits are only subtracted from one another, which is exact at any size.
     const float limit = kExponents || scale.unfolded ? FLT_MAX : kLargestFoldedExponent;
     const float2 lane_max = FloatScores::maximum(scores);
@@ -246,6 +250,7 @@ class CarefulSoftmax : public LazySoftmax<FloatScores, P, kExponents, true> {
     }
 #pragma unroll
     for (int i = 0; i < N; ++i) scores[i] -= center_[half_of(i)];
+    this->raise_max({lane_max.x - center_[0], lane_max.y - center_[1]}, scale, rescale);
   }
 
   SDPA_INLINE SoftmaxTotals take_totals() {

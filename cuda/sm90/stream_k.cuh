@@ -6,6 +6,7 @@
 // several thread blocks, for work tiles that read the same keys and so share them in L2.
 #pragma once
 
+#include "split_kv.cuh"
 #include "tile_scheduler.cuh"
 
 namespace sdpa::hopper {
@@ -72,12 +73,6 @@ struct StreamK {
     }
   }
 
-  // Tells the combine that this block has no splits, until it records some.
-  static SDPA_INLINE void clear_records(const SplitKv& split) {
-    if (lane_id() < 2) record(split, 2 * blockIdx.x + lane_id()).parts = 0;
-    __syncwarp();
-  }
-
  private:
   static constexpr int kMinPartitionTiles = 2;
   static constexpr int kCutTiles = 6;
@@ -102,10 +97,6 @@ struct StreamK {
             ceil_div(clamp(keys, 1, s.split.most_keys), kKeys)};
   }
 
-  static SDPA_INLINE SplitRecord& record(const SplitKv& split, unsigned slot) {
-    return reinterpret_cast<SplitRecord*>(split.records)[slot];
-  }
-
   // Writes this block's work tile in the round at `position`, and returns where its part ends.
   template <int kKeys>
   SDPA_INLINE int take(const Call& call, const Sequence& sequence, Extent extent,
@@ -124,22 +115,10 @@ struct StreamK {
                   static_cast<int>(kv_head), static_cast<int>(block * s.block_tokens)};
     if (index < extent.work_tiles) lay_tiles<kKeys, true>(call, work);
     if (work.tiles > 0 && (position > first || end < last)) {
-      const int skipped = position - first;
-      work.key_end -= skipped * kKeys;
-      work.tiles = min(work.tiles - skipped, end < last ? end - position : INT_MAX);
-      // A part that the estimate has left without keys still has its zeros written.
-      if (work.tiles <= 0) work.key_end = 0;
-      work.tiles = max(work.tiles, 1);
-      // A partition can end one work tile and begin another, so a block has two slots.
-      work.slot = static_cast<int>(2 * blockIdx.x + (skipped == 0));
       const unsigned first_partition = static_cast<unsigned>(first) / partition_tiles;
-      record(s.split, work.slot) = {
-          sequence.q_batch,
-          sequence.first_row + work.first_query,
-          work.first_head,
-          (work.last_query(s) + 1 - work.first_query) * s.pack,
-          static_cast<int>(partition - first_partition),
-          static_cast<int>(ceil_div(last, partition_tiles) - first_partition)};
+      take_part<kKeys>(s, work, position - first, end < last ? end - position : INT_MAX,
+                       static_cast<int>(partition - first_partition),
+                       static_cast<int>(ceil_div(last, partition_tiles) - first_partition));
     }
     destination = work;
     return end;

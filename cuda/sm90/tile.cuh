@@ -40,9 +40,20 @@ struct alignas(1024) Tile {
   }
 
   // The `index`th 16 bytes of a row.
-  SDPA_INLINE void* chunk(int row, int index) {
+  SDPA_INLINE void* chunk(unsigned row, unsigned index) {
     return &slabs[index / 8][row][(index ^ row) % 8 * 16];
   }
+};
+
+// The most values in a row of a block format.
+constexpr int kBlockRowValues = 128;
+
+// Such a row, staged as the aligned pieces of 16 bytes that it lies in.
+struct alignas(16) BlockRow {
+  static constexpr int kPieces = 10;
+
+  uint32_t words[4 * kPieces];
+  uint32_t skew;  // the bytes before the row
 };
 
 }  // namespace sdpa::hopper

@@ -46,9 +46,11 @@ SDPA_INLINE WorkTile work_tile_at(const Call& call, unsigned index) {
   auto [unit, block] = place_of(s, index);
   int batch = static_cast<int>(static_cast<unsigned>(unit) / s.sequence_units);
   const int first_head = (unit - batch * s.sequence_units) * s.pack;
-  if (p.q_offsets.data) batch = find_packed_sequence(p, s.block_tokens, block);
-
   const int kv_head = static_cast<int>(static_cast<unsigned>(first_head) / p.group);
+  // Unless it depends on lengths in device memory, a work tile is known before the kernel ahead of
+  // this one has finished.
+  if (is_ragged(p)) await_earlier_kernels();
+  if (p.q_offsets.data) batch = find_packed_sequence(p, s.block_tokens, block);
   WorkTile work{Sequence(p, max(batch, 0)), first_head, kv_head, block * s.block_tokens};
   if (batch >= 0 && work.first_query < work.sequence.queries) lay_tiles<kKeys, kLists>(call, work);
   return work;

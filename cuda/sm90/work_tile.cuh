@@ -22,6 +22,7 @@ struct WorkTile {
   int tiles;      // KV tiles; 0 tells the block that no work is left
   Interval open;  // keys that every row sees
   int slot = -1;  // for the results of a split; -1 if the work tile is whole
+  float v_scale;  // what the epilogue has to apply of an 8-bit V's scales
 
   template <int kKeys>
   SDPA_INLINE int first_key(int tile) const {

@@ -43,6 +43,7 @@ pub enum Sm90Family {
     Gather,
     Paged,
     Widening,
+    Blocks,
     General,
 }
 
@@ -141,8 +142,8 @@ pub enum Types {
     Float(Type),
     /// Exact, for an output of type `out`, with K and V left as `cache` until they are in registers.
     ByteCache { out: Type, cache: Type },
-    /// Exact, for a 16-bit output, with K and V of any 8-bit types. They are widened in shared
-    /// memory: K to f16, and V to this type.
+    /// Exact, for a 16-bit output, with K and V both of 8-bit types or both in block formats. They are
+    /// widened in shared memory: K to f16, and V to this type.
     Widened(Type),
     /// Exact, for an output of this type, with K and V in any two block formats.
     Blocks(Type),
@@ -187,9 +188,19 @@ pub const MAX_DECODE_WARPS: usize = 8;
 
 // The build asserts each of these sizes against the kernel's own.
 impl Tile {
-    /// The consumer warpgroups, their producer, and one that widens.
+    /// The consumer warpgroups, their producer, and those that widen.
     pub fn sm90_threads(&self, family: Sm90Family) -> usize {
-        (self.rows / WARPGROUP_ROWS + 1 + usize::from(family == Sm90Family::Widening)) * 128
+        let consumers = self.rows / WARPGROUP_ROWS;
+        let widening = match family {
+            Sm90Family::Widening | Sm90Family::Blocks
+                if consumers == 1 && self.value_dim <= 128 =>
+            {
+                2
+            }
+            Sm90Family::Widening | Sm90Family::Blocks => 1,
+            _ => 0,
+        };
+        (consumers + 1 + widening) * 128
     }
 
     /// The most warps in a block of the `Sm80BlockDecode` template: as many as have registers.

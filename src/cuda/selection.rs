@@ -3,7 +3,7 @@
 use super::convert::{self, CONVERTIBLE};
 use super::declaration::{Architecture, Family, Phase, Type, Types};
 use super::kernel::Variant;
-use super::params::{F16, F32, FP8, INT8, Params, View};
+use super::params::{FP8, INT8, Params, View};
 use super::prepass::Prepass;
 use super::runtime::device::Device;
 use super::sm90;
@@ -130,22 +130,19 @@ impl Demand<'_> {
     fn has_types(&self, types: Types) -> bool {
         let Params { k, v, out, .. } = self.params;
         let exact = self.precision == Precision::Exact;
+        let in_blocks = |view: &View| view.block_bytes().is_some();
+        let both = |test: fn(&View) -> bool| test(k) && test(v);
         match types {
             Types::Float(float) => exact && float.admits(out.dtype),
             Types::ByteCache { out: float, cache } => {
                 exact && float.admits(out.dtype) && [k.dtype, v.dtype] == [cache.code(); 2]
             }
-            Types::Widened(value) => {
+            Types::Widened(float) => {
                 let in_bytes = |view: &View| [INT8, FP8].contains(&view.dtype);
-                // Unless V has to be multiplied by its scales, f16 holds it exactly.
-                let scaled = sm90::scales_vary(self.params, &self.params.v_scale);
-                let needed = if scaled { out.dtype } else { F16 };
-                exact && out.dtype != F32 && in_bytes(k) && in_bytes(v) && value.code() == needed
+                let is_quantized = both(in_bytes) || both(in_blocks);
+                exact && float.admits(out.dtype) && is_quantized
             }
-            Types::Blocks(float) => {
-                let in_blocks = |view: &View| view.block_bytes().is_some();
-                exact && float.admits(out.dtype) && in_blocks(k) && in_blocks(v)
-            }
+            Types::Blocks(float) => exact && float.admits(out.dtype) && both(in_blocks),
             Types::Quantized { qk, pv } => match self.precision {
                 Precision::Exact => false,
                 Precision::Int8 => (qk, pv) == (Type::Int8, Type::Bf16),

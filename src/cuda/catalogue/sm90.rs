@@ -2,7 +2,7 @@
 
 use super::super::declaration::Template::*;
 use super::super::declaration::Type::*;
-use super::super::declaration::Types::{Quantized, Widened};
+use super::super::declaration::Types::{Float, Quantized, Widened};
 use super::super::declaration::{Family, Sm90Family, Tile};
 use super::{ANY_SCALE, COMMON, HALVES, ON_COPIES};
 use crate::feature::Feature::*;
@@ -71,14 +71,14 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "sm90_paged",
         template: Sm90Prefill(Sm90Family::Paged),
-        types: HALVES,
+        types: &[Float(Half)],
         supports: PAGED,
         requires: Features::NONE,
         pads_heads: true,
         tiles: &[
             sm90([64, 64], [64, 128], 4, 1500),
             sm90([64, 64], [128, 128], 4, 1890),
-            sm90([128, 128], [64, 128], 3, 1800),
+            sm90([128, 128], [64, 128], 3, 1850),
             sm90([128, 128], [128, 128], 3, 2400),
             sm90([192, 128], [128, 128], 2, 2700),
             sm90([256, 256], [128, 64], 2, 2070),
@@ -87,27 +87,38 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "sm90_widening",
         template: Sm90Prefill(Sm90Family::Widening),
-        types: &[Widened(F16), Widened(Bf16)],
+        types: &[Widened(Half)],
         supports: PAGED.with(&[QuantizedCache]),
         requires: Features::NONE.with(&[QuantizedCache]),
         pads_heads: true,
         tiles: &[
             sm90([64, 64], [128, 128], 4, 2100),
-            sm90([128, 128], [64, 128], 2, 1900),
+            sm90([128, 128], [64, 128], 2, 2050),
             sm90([128, 128], [128, 128], 2, 2700),
             // With 512 threads, a kernel starts with too few registers for an output this wide.
             sm90([256, 256], [64, 64], 2, 1700),
         ],
     },
     Family {
+        name: "sm90_blocks",
+        template: Sm90Prefill(Sm90Family::Blocks),
+        types: &[Widened(Half)],
+        // The rows of K and V need no alignment. Those of Q do.
+        supports: PAGED.with(&[BlockCache, UnalignedInputs]),
+        requires: Features::NONE.with(&[BlockCache]),
+        pads_heads: true,
+        tiles: &[sm90([128, 128], [64, 64], 2, 2400)],
+    },
+    Family {
         name: "sm90_general",
         template: Sm90Prefill(Sm90Family::General),
-        types: HALVES,
+        types: &[Float(Half)],
         supports: COMMON.union(ANY_SCALE).with(&[
             Pages,
             PagesNotBy16,
             Mask,
             PerRowMask,
+            UnalignedMask,
             Softcap,
             BatchInvariant,
         ]),

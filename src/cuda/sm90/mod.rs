@@ -5,7 +5,7 @@ mod tma;
 
 mod schedule;
 
-pub use schedule::{can_fold, scales_vary};
+pub use schedule::can_fold;
 pub use tma::{can_map_inputs, can_map_mask, input_layouts};
 
 use super::declaration::{Sm90Family, Types};
@@ -20,9 +20,12 @@ use super::runtime::device::Device;
 use super::runtime::launch::{Queue, Shape, arg};
 use super::runtime::scratch::{Needs, Scratch};
 use crate::error::Result;
-use schedule::{MAX_COUNT, can_load_rows};
+use schedule::{MAX_COUNT, can_load_rows, loads_mask};
 use tile_choice::{Choice, Limits};
 use tma::Layout;
+
+/// With more rows for a KV head, a cache in block formats is sooner decoded once, into a copy.
+const MAX_BLOCK_ROWS: usize = 256;
 
 pub struct Prefill {
     pub function: Function,
@@ -56,7 +59,11 @@ impl Prefill {
         }
         let on_copies = matches!(variant.types, Types::Quantized { .. });
         let reads_mask_bits = params.mask.is_present()
-            && (on_copies || matches!(family, Sm90Family::Paged | Sm90Family::Widening));
+            && !matches!(family, Sm90Family::KeyBias | Sm90Family::Gather)
+            && !loads_mask(params, family);
+        if loads_mask(params, family) && !can_map_mask(params) {
+            return None;
+        }
         let lists = &params.key_lists;
         if reads_mask_bits && (params.mask.dtype != BOOL || params.has_key_lists()) {
             return None;
@@ -72,7 +79,14 @@ impl Prefill {
         // The base family leaves a call that is better split to the paged one.
         let splits = !matches!(family, Sm90Family::KeyBias | Sm90Family::Gather) && !on_copies;
         let choice = Choice::new(variant, params, Limits { packable, splits, invariant }, device)?;
-        if family == Sm90Family::Base && choice.partition_blocks.is_some() {
+        if family == Sm90Family::Base && choice.split.is_some() {
+            return None;
+        }
+        if family == Sm90Family::Blocks
+            && params.most_rows()
+                > MAX_BLOCK_ROWS
+                    * if params.q_offsets.is_present() { params.batch as usize } else { 1 }
+        {
             return None;
         }
         let (function, tile) = (choice.kernel.function, choice.kernel.tile);
@@ -87,15 +101,15 @@ impl Prefill {
         if !(lists.keys as usize).is_multiple_of(if on_copies { tile.keys } else { tile.keys / 2 })
             || listed > MAX_COUNT as usize
             || (schedule.loads_rows != 0
-                && (tile.key_dim != tile.value_dim || !can_load_rows(params)))
+                && (tile.key_dim != tile.value_dim || !can_load_rows(params, family)))
         {
             return None;
         }
         let work_tiles = schedule.work_tiles as usize;
         let (mut blocks, mut combine) = (work_tiles.min(device.sm_count), None);
-        if let Some(partition_blocks) = choice.partition_blocks {
-            schedule.split = SplitKv::new(params, choice, partition_blocks, device, needs);
-            blocks = schedule.split.partitions as usize * partition_blocks;
+        if let Some(split) = choice.split {
+            schedule.split = SplitKv::new(params, choice, split, needs);
+            blocks = split.partitions * split.partition_blocks;
             combine = Shape::new(2 * blocks, COMBINE_THREADS as usize, 0).ok();
         }
         let shape =

@@ -1,9 +1,9 @@
 //! How a call is cut into work tiles, for the kernels' persistent tile scheduler.
 
-use super::tile_choice::{Choice, block_keys};
+use super::tile_choice::{Choice, Split, block_keys};
 use super::tma::ALIGNMENT;
 use crate::cuda::declaration::{Sm90Family, Types, WARPGROUP_ROWS};
-use crate::cuda::params::{Params, Schedule, SplitKv, SplitRecord, View};
+use crate::cuda::params::{BOOL, F16, Params, Schedule, SplitKv, SplitRecord, View};
 use crate::cuda::runtime::device::Device;
 use crate::cuda::runtime::scratch::{Needs, Scratch};
 
@@ -37,7 +37,8 @@ impl Schedule {
 
         // The 8-bit copies are dense, and padded to whole tiles.
         let on_copies = matches!(choice.kernel.types, Types::Quantized { .. });
-        let loads_rows = params.page_size % 8 != 0 && !on_copies;
+        let in_blocks = family == Sm90Family::Blocks;
+        let loads_rows = in_blocks || (params.page_size % 8 != 0 && !on_copies);
         // An aligned tile can overhang the valid length, which only a copy in pieces can check.
         let has_lists = params.has_key_lists();
         let has_lengths = params.kv_lens.is_present() || params.k_offsets.is_present();
@@ -56,6 +57,9 @@ impl Schedule {
             _ => (WARPGROUP_ROWS.div_ceil(choice.pack) + 1).min(WARPGROUP_ROWS),
         };
         let factor = if params.softcap == 0.0 { params.scale } else { params.softcap };
+        let v_scales_by_key = scales_vary(params, &params.v_scale);
+        // Unless an 8-bit V has to be multiplied by its scales, f16 holds it exactly.
+        let widens_to_f16 = family == Sm90Family::Widening && !v_scales_by_key;
         Some(Self {
             work_tiles: work_tiles as i32,
             blocks: blocks as i32,
@@ -67,14 +71,15 @@ impl Schedule {
             pack_inverse: 65536_u32.div_ceil(pack as u32) as i32,
             block_tokens: choice.block_tokens as i32,
             piece_keys,
-            // A bool mask has a byte for each key, so its tiles start where TMA can.
+            // A tile of the mask starts where TMA can.
             key_alignment: piece_keys.max(if masked { ALIGNMENT } else { 1 }),
             scale_over_cap: params.scale / params.softcap,
             unfolded: (masked || !can_fold(factor)).into(),
             mask_rows: if masked { mask_rows as i32 } else { 0 },
             loads_rows: loads_rows.into(),
-            k_scales_by_key: scales_vary(params, &params.k_scale).into(),
-            v_scales_by_key: scales_vary(params, &params.v_scale).into(),
+            k_scales_by_key: (in_blocks || scales_vary(params, &params.k_scale)).into(),
+            v_scales_by_key: v_scales_by_key.into(),
+            half_dtype: if widens_to_f16 { F16 } else { params.out.dtype },
             ..Self::default()
         })
     }
@@ -85,17 +90,16 @@ impl SplitKv {
     pub(super) fn new(
         params: &Params,
         choice: Choice,
-        partition_blocks: usize,
-        device: &Device,
+        Split { partitions, partition_blocks, is_even }: Split,
         needs: &mut Needs,
     ) -> Self {
-        let partitions = device.sm_count / partition_blocks;
         let slots = 2 * partitions * partition_blocks;
         let (slot_rows, row_pieces) =
             (choice.kernel.tile.rows, (params.value_dim as usize).next_multiple_of(16) / 4);
         Self {
             partitions: partitions as i32,
             partition_blocks: partition_blocks as i32,
+            is_even: is_even.into(),
             packs: params.group / choice.pack as i32,
             most_keys: block_keys(params, params.most_keys(), choice.block_tokens).max(1) as i32,
             records: needs.reserve(slots * size_of::<SplitRecord>()),
@@ -113,8 +117,13 @@ impl SplitKv {
     }
 }
 
-/// Whether the row loader's 32-bit offsets, in pieces of 16 bytes, reach all of K and V.
-pub fn can_load_rows(params: &Params) -> bool {
+/// Whether the row loader can copy K and V in pieces of 16 bytes, to which it has 32-bit offsets
+/// unless they are in block formats.
+pub fn can_load_rows(params: &Params, family: Sm90Family) -> bool {
+    if family == Sm90Family::Blocks {
+        let is_aligned = |view: &View| view.data.is_multiple_of(ALIGNMENT as u64);
+        return params.q.vectorizable != 0 && is_aligned(&params.k) && is_aligned(&params.v);
+    }
     let slots = if params.page_size == 0 { params.keys } else { params.page_size };
     [&params.k, &params.v].into_iter().all(|view| {
         let extents =
@@ -125,13 +134,13 @@ pub fn can_load_rows(params: &Params) -> bool {
 }
 
 /// Whether the scales of an 8-bit K or V can differ between the keys of a sequence's head.
-pub fn scales_vary(params: &Params, scales: &View) -> bool {
+fn scales_vary(params: &Params, scales: &View) -> bool {
     scales.row != 0 || (params.page_size != 0 && scales.batch != 0)
 }
 
-/// Whether TMA loads tiles of a mask. The other families read it as bits, or as a key bias.
-fn loads_mask(params: &Params, family: Sm90Family) -> bool {
-    params.mask.is_present() && family == Sm90Family::General
+/// Whether TMA loads tiles of a mask. Otherwise it is read as bits, or as a key bias.
+pub fn loads_mask(params: &Params, family: Sm90Family) -> bool {
+    params.mask.is_present() && params.mask.dtype != BOOL && family == Sm90Family::General
 }
 
 /// Whether the softmax can take scores before they are multiplied by `factor`.

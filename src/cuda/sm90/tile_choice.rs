@@ -7,9 +7,11 @@ use crate::cuda::runtime::device::Device;
 
 /// What a work tile's prologue and epilogue add to its mainloop.
 const WORK_TILE_CYCLES: usize = 1000;
-/// What stream-K's scheduler and the combine add to a call.
-const SPLIT_CYCLES: usize = 6000;
-/// What they add for each row of a tile, which goes through scratch.
+/// What stream-K's scheduler adds to a call.
+const STREAM_K_CYCLES: usize = 2500;
+/// What the combine adds.
+const COMBINE_CYCLES: usize = 3500;
+/// What it adds for each row of a tile, which goes through scratch.
 const SPLIT_ROW_CYCLES: usize = 150;
 /// More heads in a block would gain nothing, unless there are too few queries to fill it.
 const MAX_PACK: usize = 16;
@@ -24,8 +26,16 @@ pub struct Choice {
     /// The packs of heads in the whole batch. Each has a work tile for each block of queries.
     pub units: usize,
     pub block_tokens: usize,
-    /// Under stream-K, the thread blocks of a partition.
-    pub partition_blocks: Option<usize>,
+    pub split: Option<Split>,
+}
+
+/// How the keys are split among thread blocks.
+#[derive(Clone, Copy)]
+pub struct Split {
+    pub partitions: usize,
+    pub partition_blocks: usize,
+    /// A partition has a block for each work tile. Otherwise the schedule is stream-K.
+    pub is_even: bool,
 }
 
 /// What the kernels and the caller allow.
@@ -58,25 +68,22 @@ impl Choice {
                 let fits =
                     |tokens: &usize| (params.key_lists.rows as usize).is_multiple_of(*tokens);
                 let block_tokens = (1..tile.rows / pack + 1).rfind(fits)?;
-                let mut choice = Self {
-                    kernel,
-                    pack,
-                    units: heads / pack,
-                    block_tokens,
-                    partition_blocks: None,
-                };
+                let mut choice =
+                    Self { kernel, pack, units: heads / pack, block_tokens, split: None };
                 let mut cycles = if limits.invariant {
                     let rows = if has_lists { block_tokens * pack } else { tile.rows };
                     (tile.cycles << 20) / (rows * tile.keys)
                 } else {
                     workload.whole_cycles(&choice)
                 };
-                if limits.splits
-                    && !limits.invariant
-                    && let Some((split, blocks)) = workload.split_cycles(&choice)
-                    && split < cycles
-                {
-                    (cycles, choice.partition_blocks) = (split, Some(blocks));
+                if limits.splits && !limits.invariant {
+                    let splits = [workload.even_split(&choice), workload.stream_k(&choice)];
+                    for (split_cycles, split) in splits.into_iter().flatten() {
+                        let combine = COMBINE_CYCLES + tile.rows * SPLIT_ROW_CYCLES;
+                        if split_cycles + combine < cycles {
+                            (cycles, choice.split) = (split_cycles + combine, Some(split));
+                        }
+                    }
                 }
                 // Of equals, the larger pack reads K and V fewer times.
                 let beats = |(least, other): (usize, Self)| (cycles, other.pack) < (least, pack);
@@ -130,8 +137,21 @@ impl<'a> Workload<'a> {
         even.saturating_add(if uneven { cycles(longest) / 4 } else { 0 })
     }
 
-    /// Under stream-K, with the blocks of a partition. `None` if its line is too long to count.
-    fn split_cycles(&self, choice: &Choice) -> Option<(usize, usize)> {
+    /// `None` if the sequences may be unequal, or there are too many work tiles to split each.
+    fn even_split(&self, choice: &Choice) -> Option<(usize, Split)> {
+        let (params, tile, tokens) = (self.params, choice.kernel.tile, choice.block_tokens);
+        let work_tiles = choice.units.checked_mul(params.tiles(1, tokens))?;
+        let tiles = |keys| block_keys(params, keys, tokens).div_ceil(tile.keys).max(1);
+        let partitions = self.sm_count.checked_div(work_tiles)?.min(tiles(params.most_keys()));
+        (partitions > 1 && (params.batch == 1 || !params.is_ragged())).then(|| {
+            let step = tile.cycles + tile.cycles / 16;
+            let cycles = tiles(self.keys).div_ceil(partitions) * step + WORK_TILE_CYCLES;
+            (cycles, Split { partitions, partition_blocks: work_tiles, is_even: true })
+        })
+    }
+
+    /// `None` if its line is too long to count.
+    fn stream_k(&self, choice: &Choice) -> Option<(usize, Split)> {
         let (params, tile, tokens) = (self.params, choice.kernel.tile, choice.block_tokens);
         let packs = params.group as usize / choice.pack;
         // Of a packed batch only the total is known. Each block then takes sequences of its own.
@@ -152,13 +172,9 @@ impl<'a> Workload<'a> {
         let step = tile.cycles + tile.cycles / if packed { 4 } else { 16 };
         (longest_line <= i32::MAX as usize / 2).then(|| {
             let mainloop = (rounds * tiles).div_ceil(partitions) * step;
-            (
-                mainloop
-                    + rounds.div_ceil(partitions) * WORK_TILE_CYCLES
-                    + SPLIT_CYCLES
-                    + tile.rows * SPLIT_ROW_CYCLES,
-                blocks,
-            )
+            let cycles =
+                mainloop + rounds.div_ceil(partitions) * WORK_TILE_CYCLES + STREAM_K_CYCLES;
+            (cycles, Split { partitions, partition_blocks: blocks, is_even: false })
         })
     }
 }

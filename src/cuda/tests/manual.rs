@@ -12,7 +12,7 @@ const END: &str = "<!-- End of the catalogue -->\n";
 fn row(family: &Family, common: Features) -> String {
     let types = family.types.iter().map(|types| match types {
         Types::Float(float) => format!("{float:?}"),
-        Types::Widened(float) => format!("8 bits as {float:?}"),
+        Types::Widened(float) => format!("widened to {float:?}"),
         Types::Blocks(float) => format!("{float:?} on blocks"),
         Types::ByteCache { out, cache } => format!("{out:?} on {cache:?}"),
         Types::Quantized { qk, pv } => format!("{qk:?} and {pv:?} products"),

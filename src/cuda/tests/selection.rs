@@ -102,6 +102,7 @@ fn common_calls_get_the_cheapest_family() {
     expect(H100, 1, &[BlockCache, Pages, Mask, MaskOfOtherType], "sm80_block_decode");
     expect(A100, 570, &[KeyLists], "sm80_decode");
     expect(H100, 570, &[BlockCache], "sm90_base");
+    expect(H100, 16, &[BlockCache, Pages], "sm90_blocks");
 }
 
 #[test]
