@@ -1,5 +1,7 @@
 //! The launches of one attention call: its pre-passes, then prefill, decode or both.
 
+use std::ops::RangeInclusive;
+
 use super::convert::{CacheCopy, OperandCopies};
 use super::declaration::{Phase, Template};
 use super::params::{Call, Dropout, F32, Params};
@@ -20,6 +22,8 @@ use crate::request::Precision;
 const FEW_ROWS: i32 = 16;
 /// On up to this many keys in all, their quicker start makes up for a second tile.
 const FEW_KEYS: usize = 1 << 14;
+/// A prefill kernel has finished fewer keys before a split could pay, and splits more over more blocks.
+const SHORT_CACHE: RangeInclusive<usize> = 512..=4096;
 
 /// The launches of a call, once they are planned.
 pub trait Launches {
@@ -90,13 +94,14 @@ impl Planner {
         let keep = problem.dynamic_mask.as_ref().map(|mask| mask.keep);
         let drops = problem.dropout.is_some();
         let options = Some((problem.precision, problem.batch_invariant, keep, drops));
-        // Of these addresses, a plan depends only on the alignment that their views record, and on
+        // Of these addresses, a plan depends only on their alignment, and on
         // whether V lies in K.
         let last = &mut self.params;
-        let was_in_key = last.value_is_in_key();
+        let placement = |p: &Params| (p.value_is_in_key(), p.k.data % 16, p.v.data % 16);
+        let last_placement = placement(last);
         (last.q.data, last.k.data) = (params.q.data, params.k.data);
         (last.v.data, last.out.data) = (params.v.data, params.out.data);
-        if self.options != options || last != params || was_in_key != params.value_is_in_key() {
+        if self.options != options || last != params || last_placement != placement(params) {
             (self.options, self.params) = (None, *params);
             self.plan.choose(problem, *params, device)?;
             self.options = options;
@@ -163,7 +168,10 @@ impl Plan {
             && is_even
             && (all_keys <= FEW_KEYS || is_plain)
             && !params.has_key_lists();
-        if splits && device.has_sm90_kernels && params.queries > few_queries && !suits_decode {
+        let decode = Demand { phase: Phase::Decode, ..demand };
+        let is_small = splits && is_even && !packed && suits_base_decode(&decode, keys)?;
+        let suits_hopper = params.queries > few_queries && !suits_decode && !is_small;
+        if splits && device.has_sm90_kernels && suits_hopper {
             params.with_more_than(self.decode_queries);
             self.choose_hopper(problem, params, device)?;
         }
@@ -173,7 +181,7 @@ impl Plan {
         } else if problem.dropout.is_some() {
             // Only prefill has dropout.
             0
-        } else if params.has_few_rows_per_list() {
+        } else if is_small || params.has_few_rows_per_list() {
             i32::MAX
         } else if packed || invariant || !exact {
             (MAX_DECODE_ROWS as i32 / params.group).max(1)
@@ -402,6 +410,21 @@ impl Launches for Plan {
             operands.copy_out(out, queue, scratch)
         }
     }
+}
+
+/// Whether the base decode kernel takes a few tiles of rows on a short cache. It
+/// does so only while its quicker start makes up for each tile reading the keys again.
+fn suits_base_decode(demand: &Demand, keys: usize) -> Result<bool> {
+    let Demand { params, device, .. } = *demand;
+    let rows = FEW_ROWS as usize + 1..=MAX_DECODE_ROWS;
+    if !rows.contains(&params.most_rows()) || !SHORT_CACHE.contains(&keys) {
+        return Ok(false);
+    }
+    demand.try_cheapest(|variant| {
+        let is_base = matches!(variant.family.template, Template::Sm80BaseDecode { .. });
+        let needs = &mut Needs::default();
+        Ok(is_base && Decode::plan(variant, params, keys, false, device, needs)?.is_some())
+    })
 }
 
 /// Split-KV decode fills the chip whatever the shape, but a prefill kernel does more in a cycle.
