@@ -71,7 +71,8 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "sm90_paged",
         template: Sm90Prefill(Sm90Family::Paged),
-        types: &[Float(Half)],
+        // One kernel for both types would be 3 to 5% slower.
+        types: HALVES,
         supports: PAGED,
         requires: Features::NONE,
         pads_heads: true,
@@ -87,7 +88,7 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "sm90_widening",
         template: Sm90Prefill(Sm90Family::Widening),
-        types: &[Widened(Half)],
+        types: &[Widened(F16), Widened(Bf16)],
         supports: PAGED.with(&[QuantizedCache]),
         requires: Features::NONE.with(&[QuantizedCache]),
         pads_heads: true,
