@@ -169,7 +169,6 @@ class ScoreModifier {
       float scale = p.scale * kLog2e;
       if (!call_.schedule.k_scales_by_key && work.sequence.keys > 0)
         scale *= read<float>(at(p.k_scale, work.sequence.kv_batch, work.kv_head));
-      __syncwarp();  // the quad has read the last work tile's factors
 #pragma unroll 1
       for (int row = first_row(); row <= first_row() + 8; row += 8) {
         const float unit = rewrite_as_f16(shared_.q, row, p.q.dtype == kBf16, scale);

@@ -88,7 +88,8 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "sm90_widening",
         template: Sm90Prefill(Sm90Family::Widening),
-        types: &[Widened(F16), Widened(Bf16)],
+        // V's type is chosen at the launch, and need not be the output's.
+        types: &[Widened(Half)],
         supports: PAGED.with(&[QuantizedCache]),
         requires: Features::NONE.with(&[QuantizedCache]),
         pads_heads: true,
