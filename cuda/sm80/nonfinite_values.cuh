@@ -148,7 +148,7 @@ class NonfiniteValues {
   }
   static SDPA_INLINE int quad() { return lane() / Lanes::kQuadStride % 4; }
 
-  // As one statement, this compiles several times faster than an `if`.
+  // As one statement, this gives the compiler less to optimise than an `if`.
   static SDPA_INLINE void add_if(uint32_t condition, float& sum, float term) {
     asm("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p add.f32 %0, %0, %2; }"
         : "+f"(sum)
