@@ -103,6 +103,20 @@ fn the_largest_values_have_a_finite_mean() {
     }
 }
 
+/// The smaller planes of such numbers lie below f32's normal range.
+#[test]
+fn tiny_operands_keep_their_digits() {
+    for [q, k, v] in [[1e-33, 1e33, 1.0], [1e35, 1e-35, 1.0], [1.0, 1.0, 1e-33]] {
+        let case =
+            Case { tokens: 70, keys: 300, head_size: 64, value_size: 64, causal: false, ..PLAIN };
+        let mut inputs = Inputs::random(case, 0);
+        inputs.q.edit(|_, _, old| old * q);
+        inputs.k.edit(|_, _, old| old * k);
+        inputs.v.edit(|_, _, old| old * v);
+        check(&inputs, &inputs.reference());
+    }
+}
+
 /// The logits are finite, but their products before the scale of 1/8 are not.
 #[test]
 fn logits_near_the_end_of_f32() {

@@ -42,7 +42,7 @@ use block::Block;
 use mainloop::Run;
 use prefetch::PrefetchQueue;
 use products::Products;
-use rows::Rows;
+use rows::{RowSet, Rows};
 
 /// Keys for one softmax step. A panel's scores, 32 KiB at most, then stay in L1 for P·V.
 pub const BLOCK: usize = 128;
@@ -291,25 +291,49 @@ impl<'a, V: Vector> Prefill<'a, V> {
         output: &mut TaskOutput<V>,
         arena: &mut Arena,
     ) {
-        let kernel = &self.for_size(task.sequence.rows(), task.sequence.keys().len());
-        catalogue::record_use(kernel.qk.kernel.name);
-        if kernel.folds {
+        let mut kernel = self.for_size(task.sequence.rows(), task.sequence.keys().len());
+        let mut only = None;
+        loop {
+            only = kernel.run_rows((task, only), next, &keys, summary, output, &mut arena.rest());
+            if only.is_none() {
+                return;
+            }
+            kernel = kernel.unsplit();
+        }
+    }
+
+    /// Writes all of the task's rows, or `only` some. Returns those that FMA has to compute again.
+    fn run_rows(
+        &self,
+        (task, only): (&Task, Option<RowSet>),
+        next: Option<&Task>,
+        keys: &Keys,
+        summary: HeadSummary<V>,
+        output: &mut TaskOutput<V>,
+        arena: &mut Arena,
+    ) -> Option<RowSet> {
+        catalogue::record_use(self.qk.kernel.name);
+        if self.folds {
             catalogue::record_use(FOLDED_SCALE.name);
         }
-        let session = &Session::begin([kernel.qk.instruction, kernel.pv.instruction]);
-        let mut buffers = kernel.buffers(task.rows.len(), arena);
-        buffers.rows.load(kernel, task, summary, &mut buffers.staging);
-        buffers.products.begin_task(kernel, session, &buffers.rows);
+        let session = &Session::begin([self.qk.instruction, self.pv.instruction]);
+        let mut buffers = self.buffers(task.rows.len(), arena);
+        buffers.rows.load(self, task, summary, &mut buffers.staging);
+        if let Some(rows) = &only {
+            buffers.rows.write_only(rows);
+        }
+        buffers.products.begin_task(self, session, &buffers.rows);
         let mut pass = Pass::Fast;
         loop {
             buffers.rows.clear();
             let hid_values =
-                kernel.mainloop(Run { task, summary, session, pass }, next, &keys, &mut buffers);
-            if !buffers.rows.write(kernel, task, pass, output, &mut buffers.staging) {
+                self.mainloop(Run { task, summary, session, pass }, next, keys, &mut buffers);
+            if !buffers.rows.write(self, task, pass, output, &mut buffers.staging) {
                 break;
             }
             pass = pass.next(hid_values);
         }
+        self.qk.splits().then(|| buffers.rows.near_underflow(self.problem))?
     }
 
     fn buffers<'s>(&self, rows: usize, arena: &mut Arena<'s>) -> Buffers<'s, V> {

@@ -17,6 +17,7 @@ use crate::cpu::smoothing::{self, DIRECTIONS};
 use crate::cpu::softmax::{SoftmaxState, carry, end_carry};
 use crate::cpu::topk::Selection;
 use crate::dtype::DType;
+use crate::problem::AttentionProblem;
 use crate::simd::{Vector, floats, floats_mut, math, non_finite_lanes, transpose, vectorized};
 
 /// What a micropanel knows of its rows, a lane each.
@@ -43,6 +44,9 @@ pub struct State<V> {
 
 // SAFETY: fields of one `Pod` type, so there is no padding.
 unsafe impl<V: Pod> Pod for State<V> {}
+
+/// For each micropanel of a task on AMX, a bit for each row.
+pub type RowSet = [u32; 64];
 
 pub struct Rows<'a, V> {
     pub states: &'a mut [State<V>],
@@ -167,6 +171,37 @@ impl<'a, V: Vector> Rows<'a, V> {
                 }
             }
         })
+    }
+
+    /// The rows, if any, for which AMX may have flushed planes that matter: those of a tiny query, of
+    /// the tiny keys that a huge query brings to size, or of the values behind a tiny output.
+    pub(super) fn near_underflow(&self, problem: &AttentionProblem) -> Option<RowSet> {
+        const LIMIT: f32 = 1e28;
+        // About the larger of |x| and 1/|x|, or 0 where x has no digits to lose.
+        let extremity = |bits: u32| match bits & 0x7fff_ffff {
+            size @ 1..0x7f80_0000 => size.max(0x7f00_0000u32.saturating_sub(size)),
+            _ => 0,
+        };
+        vectorized!(V, {
+            let (mut rows, zero, limit) = ([0; _], V::zero(), V::splat(LIMIT));
+            for (nth, state) in self.states.iter().enumerate() {
+                let (mut of_query, mut of_output) = (zero, zero);
+                for query in &self.queries[nth * self.query_stride..][..problem.head_size] {
+                    of_query = of_query.max(query.map_bits(extremity));
+                }
+                for output in &self.outputs[nth * self.output_stride..][..problem.value_size] {
+                    of_output = of_output.max(output.map_bits(|bits| bits & 0x7fff_ffff));
+                }
+                // A row that has seen no key has arbitrary outputs, and a sum of 0.
+                let tiny = zero.lanes_below(of_output) & (of_output * limit).lanes_below(state.sum);
+                rows[nth] = tiny | limit.lanes_below(of_query);
+            }
+            rows.iter().any(|&bits| bits != 0).then_some(rows)
+        })
+    }
+
+    pub(super) fn write_only(&mut self, rows: &RowSet) {
+        self.unwritten.copy_from_slice(&rows[..self.states.len()]);
     }
 
     /// Starts the rows' softmax afresh.
