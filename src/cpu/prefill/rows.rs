@@ -177,24 +177,22 @@ impl<'a, V: Vector> Rows<'a, V> {
     /// the tiny keys that a huge query brings to size, or of the values behind a tiny output.
     pub(super) fn near_underflow(&self, problem: &AttentionProblem) -> Option<RowSet> {
         const LIMIT: f32 = 1e28;
-        // About the larger of |x| and 1/|x|, or 0 where x has no digits to lose.
-        let extremity = |bits: u32| match bits & 0x7fff_ffff {
-            size @ 1..0x7f80_0000 => size.max(0x7f00_0000u32.saturating_sub(size)),
-            _ => 0,
-        };
         vectorized!(V, {
-            let (mut rows, zero, limit) = ([0; _], V::zero(), V::splat(LIMIT));
+            let (mut rows, zero) = ([0; _], V::zero());
+            let (small, large) = (V::splat(1.0 / LIMIT), V::splat(LIMIT));
             for (nth, state) in self.states.iter().enumerate() {
-                let (mut of_query, mut of_output) = (zero, zero);
-                for query in &self.queries[nth * self.query_stride..][..problem.head_size] {
-                    of_query = of_query.max(query.map_bits(extremity));
+                let (mut extreme, mut largest) = (0, zero);
+                for &query in &self.queries[nth * self.query_stride..][..problem.head_size] {
+                    let size = query.max(zero - query);
+                    extreme |= zero.lanes_below(size) & size.lanes_below(small);
+                    extreme |= large.lanes_below(size);
                 }
-                for output in &self.outputs[nth * self.output_stride..][..problem.value_size] {
-                    of_output = of_output.max(output.map_bits(|bits| bits & 0x7fff_ffff));
+                for &output in &self.outputs[nth * self.output_stride..][..problem.value_size] {
+                    largest = largest.max(output.max(zero - output));
                 }
                 // A row that has seen no key has arbitrary outputs, and a sum of 0.
-                let tiny = zero.lanes_below(of_output) & (of_output * limit).lanes_below(state.sum);
-                rows[nth] = tiny | limit.lanes_below(of_query);
+                let tiny = zero.lanes_below(largest) & (largest * large).lanes_below(state.sum);
+                rows[nth] = extreme | tiny;
             }
             rows.iter().any(|&bits| bits != 0).then_some(rows)
         })
