@@ -27,6 +27,7 @@ mod softmax;
 #[cfg(target_arch = "x86_64")]
 mod split;
 mod tile;
+mod underflow;
 mod vectors;
 
 pub use driver::Driver;
@@ -77,7 +78,7 @@ struct Backward<'a> {
     problem: &'a BackwardProblem<'a>,
     target: Target,
     kernel: &'static Kernel,
-    /// The kernel on FMA, for sequences too short to pay for splitting their operands.
+    /// The kernel on FMA, for heads too short to pay for splitting their operands, or too near 0.
     unsplit: &'static Kernel,
     vectors: &'static dyn Vectors,
     lend_logits: Lend,
@@ -158,9 +159,11 @@ impl<'a> Backward<'a> {
         })
     }
 
-    /// The kernel as a sequence gets it.
-    fn for_sequence(&self, sequence: &Sequence) -> Self {
-        let splits = is_worth_splitting(sequence.rows(), sequence.keys().len());
+    /// The kernel as a KV head gets it.
+    fn for_head(&self, sequence: &Sequence, head: usize) -> Self {
+        let splits = self.kernel.microkernel == Microkernel::AmxF32
+            && is_worth_splitting(sequence.rows(), sequence.keys().len())
+            && !underflow::has_tiny_operand(self.problem, sequence, head);
         Self { kernel: if splits { self.kernel } else { self.unsplit }, ..*self }
     }
 

@@ -219,6 +219,29 @@ fn values_with_a_common_offset() {
     check_inputs([inputs]);
 }
 
+/// The smaller planes of such operands lie below f32's normal range.
+#[test]
+fn tiny_operands_keep_their_digits() {
+    let case = for_amx(Case { causal: false, ..PLAIN });
+    for [q, k] in [[1e-34, 1e34], [1e34, 1e-34]] {
+        let mut inputs = Inputs::random(case, 0);
+        inputs.q.edit(|_, _, old| old * q);
+        inputs.k.edit(|_, _, old| old * k);
+        inputs.grad_out.edit(|_, _, old| old * 100.0);
+        let expected = inputs.reference();
+        for context in &mut contexts(1, "generic") {
+            let (path, results) = (context.isa().unwrap(), inputs.run(context));
+            for nth in 1..4 {
+                let pairs = || results[nth].iter().zip(&expected[nth]);
+                let error: f64 = pairs().map(|(got, expected)| (got - expected).powi(2)).sum();
+                let norm: f64 = pairs().map(|(_, expected)| expected * expected).sum();
+                let (name, relative) = (NAMES[nth], (error / norm).sqrt());
+                assert!(relative <= 2e-5, "{path}: {name} has error {relative:e} at {q:e}");
+            }
+        }
+    }
+}
+
 /// The output is then its value times dropout's factor, rounded, and dO·O does not cancel dP.
 #[test]
 fn a_rows_only_key_beside_dropout() {

@@ -1,0 +1,31 @@
+//! Finds the heads whose products would lose digits on AMX, which flushes planes below 1e-38.
+
+use crate::cpu::sequence::Sequence;
+use crate::problem::BackwardProblem;
+use crate::view::View;
+
+/// dQ and dK are products of dO, two of the inputs and a weight. Operands of these sizes leave the
+/// last planes a factor of 1e9 for that weight.
+const LEAST_INPUT: f32 = 1e-6;
+const LEAST_GRADIENT: f32 = 1e-12;
+
+/// Whether all of one of a KV head's operands is tiny. Usual data answers at its first element.
+#[inline(never)]
+pub fn has_tiny_operand(problem: &BackwardProblem, sequence: &Sequence, head: usize) -> bool {
+    let forward = &*problem.forward;
+    let rows = || sequence.rows_at(head, 0..sequence.rows()).map(|(_, at)| at);
+    let keys = || {
+        let places = sequence.keys().map(|key| forward.batch.locate(sequence.index, key));
+        places.map(|(batch, slot)| [batch, head, slot])
+    };
+    is_below(&forward.q.values, &mut rows(), LEAST_INPUT / forward.scale.abs())
+        || is_below(&problem.grad_out, &mut rows(), LEAST_GRADIENT)
+        || is_below(&forward.k.values, &mut keys(), LEAST_INPUT)
+        || is_below(&forward.v.values, &mut keys(), LEAST_INPUT)
+}
+
+#[inline(never)]
+fn is_below(view: &View, rows: &mut dyn Iterator<Item = [usize; 3]>, limit: f32) -> bool {
+    let mut elements = rows.flat_map(|[b, h, s]| (0..view.shape[3]).map(move |d| [b, h, s, d]));
+    !elements.any(|at| view.float(at).abs() >= limit)
+}
