@@ -14,6 +14,8 @@ pub struct Tuning {
     /// are a multiple of a way apart share a set.
     pub l1_bytes: usize,
     pub l1_way_bytes: usize,
+    /// The largest step of all the heads that decode prefetches into L1 in address order.
+    pub l1_lookahead_bytes: usize,
     /// The share of L2 that a task counts on: for prefill's queries and outputs, which every block
     /// of keys revisits, or for the step that decode reads and the one that it prefetches.
     pub task_bytes: usize,
@@ -28,6 +30,8 @@ impl Tuning {
     const GENERIC: Self = Self {
         l1_bytes: 32 << 10,
         l1_way_bytes: 4 << 10,
+        // Half of L1, and room for the scales of a block format.
+        l1_lookahead_bytes: 17 << 10,
         task_bytes: 256 << 10,
         interleave_streams: false,
         decode_prefetch: Level::L1,
@@ -36,10 +40,17 @@ impl Tuning {
     const INTEL: Self = Self { task_bytes: 512 << 10, interleave_streams: true, ..Self::GENERIC };
     /// Zen 4 reads main memory up to half as fast again when it prefetches into L2.
     const ZEN_4: Self = Self { task_bytes: 512 << 10, decode_prefetch: Level::L2, ..Self::GENERIC };
+    /// Zen 5 reads main memory a tenth faster in address order, even if some lines leave L1 early.
+    const ZEN_5: Self =
+        Self { task_bytes: 512 << 10, l1_lookahead_bytes: 32 << 10, ..Self::GENERIC };
 
     /// The overrides, by which one machine tests the paths of all.
-    pub const PRESETS: [(&str, Self); 3] =
-        [("generic", Self::GENERIC), ("intel", Self::INTEL), ("zen4", Self::ZEN_4)];
+    pub const PRESETS: [(&str, Self); 4] = [
+        ("generic", Self::GENERIC),
+        ("intel", Self::INTEL),
+        ("zen4", Self::ZEN_4),
+        ("zen5", Self::ZEN_5),
+    ];
 
     /// The preset that `name`, or else `CUSTOM_SDPA_TUNING`, gives. By default, this processor's.
     pub fn select(name: Option<&str>, isa: Isa) -> Result<Self> {
@@ -69,6 +80,7 @@ impl Tuning {
             (b"Genu", _) => Self::INTEL,
             // Zen 3 is of the same family, but has no AVX-512.
             (b"Auth", 0x19) if isa.path() >= Path::Avx512 => Self::ZEN_4,
+            (b"Auth", 0x1a) => Self::ZEN_5,
             _ => Self::GENERIC,
         };
         Self { task_bytes: (l2_bytes / 2).clamp(256 << 10, 512 << 10), ..preset }

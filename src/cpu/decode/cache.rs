@@ -130,8 +130,7 @@ impl<'a, V: Vector> CacheReader<'a, V> {
         };
         let lookahead_bytes = match prefetch {
             Level::L2 => target.tuning.task_bytes / 2,
-            // Half of L1, and room for the scales of a block format.
-            Level::L1 => target.tuning.l1_bytes / 32 * 17,
+            Level::L1 => target.tuning.l1_lookahead_bytes,
         };
         let (offsets, staging) = (Offsets::new(arena), arena.take(STEP * vectors));
         Self {
