@@ -28,6 +28,9 @@ pub struct Limits {
 /// step of a decode loop warms up all the others. Beyond it, scratch follows the keys in use.
 const ROOMY_SCRATCH_BYTES: usize = 8 << 20;
 
+/// Packing K and V for a prefill task costs about what this many rows do.
+const ROWS_PER_PACKING: usize = 32;
+
 /// Upper bounds on what a schedule needs.
 #[derive(Clone, Copy, Default)]
 pub struct Capacity {
@@ -174,14 +177,10 @@ impl<'a> Planner<'a> {
                 // A task's rows decide which keys are gathered together, and with that the bits.
                 Method { prefill: true, top_k: true } => (1, self.limits.prefill_rows),
                 Method { prefill: false, top_k: true } => (1, self.rows_that_select_alike()),
-                Method { prefill: true, .. } => (
-                    1,
-                    self.prefill_rows_per_task(
-                        rows,
-                        plan.splits,
-                        if workers > 1 { 4 * fair_tasks } else { 1 },
-                    ),
-                ),
+                Method { prefill: true, .. } => {
+                    let tasks = if workers > 1 { 4 * fair_tasks } else { 1 };
+                    (1, self.prefill_rows_per_task(rows, plan.splits, tasks, fair_tasks))
+                }
                 Method { prefill: false, .. } => (
                     self.decode_heads_per_task(rows.max(1), keys, plan.splits, fair_tasks),
                     rows.max(1),
@@ -263,13 +262,24 @@ impl<'a> Planner<'a> {
         if splits > 1 { (self.problem.kv_heads * rows).saturating_mul(splits) } else { 0 }
     }
 
-    /// More rows spread the cost of packing K and V; more tasks even out a causal triangle.
-    fn prefill_rows_per_task(&self, rows: usize, splits: usize, tasks: usize) -> usize {
+    /// More rows spread the cost of packing K and V; at least `tasks` even out a causal triangle.
+    /// Where tasks are alike, a few more may spare some of the `workers` a last turn of idling.
+    fn prefill_rows_per_task(
+        &self,
+        rows: usize,
+        splits: usize,
+        tasks: usize,
+        workers: usize,
+    ) -> usize {
         let Limits { panel_rows, prefill_rows, .. } = self.limits;
-
-        let chunks =
-            tasks.div_ceil(self.problem.kv_heads * splits).max(rows.div_ceil(prefill_rows));
-        rows.div_ceil(chunks).next_multiple_of(panel_rows)
+        let per_chunk = self.problem.kv_heads * splits;
+        let fewest = tasks.div_ceil(per_chunk).max(rows.div_ceil(prefill_rows));
+        let time = |&size: &usize| {
+            (per_chunk * rows.div_ceil(size)).div_ceil(workers.max(1)) * (size + ROWS_PER_PACKING)
+        };
+        let sizes =
+            (fewest..fewest + 3).map(|chunks| rows.div_ceil(chunks).next_multiple_of(panel_rows));
+        sizes.min_by_key(time).expect("there are three")
     }
 
     fn mask_varies_by_head(&self) -> bool {
