@@ -37,17 +37,23 @@ pub fn coverage(sequence: &Sequence, head: usize, tokens: Range<usize>, keys: &K
     if keys.len() > 16 * count {
         return Coverage::Partial;
     }
-    let (mut tile, mut last_bytes) = (None, None);
-    for token in distinct(mask, 2, tokens) {
-        for q_head in distinct(mask, 1, sequence.q_heads(head)) {
-            let at @ [batch, _, token] = sequence.at(q_head, token);
-            // Most rows repeat the one before, which is quicker to see than what they hold.
-            let bytes = (mask.strides[3] == 1 && !keys.is_empty())
-                .then(|| mask.run([batch, q_head, token, keys.start], keys.len()));
+    let (tokens, size) = (distinct(mask, 2, tokens), mask.dtype.size());
+    if tokens.is_empty() || keys.is_empty() {
+        return Coverage::Empty;
+    }
+    let mut tile = None;
+    for q_head in distinct(mask, 1, sequence.q_heads(head)) {
+        let first @ [batch, _, token] = sequence.at(q_head, tokens.start);
+        // Most rows repeat the one before, which is quicker to see than what they hold.
+        let mut rows = (mask.strides[3] == 1).then(|| mask.rows(first, tokens.len()));
+        let mut last_bytes = None;
+        for token in token..token + tokens.len() {
+            let row = rows.as_mut().and_then(Iterator::next);
+            let bytes = row.map(|row| &row[keys.start * size..keys.end * size]);
             if bytes.is_some() && std::mem::replace(&mut last_bytes, bytes) == bytes {
                 continue;
             }
-            let row = row_coverage(mask, at, keys.clone());
+            let row = row_coverage(mask, [batch, q_head, token], keys.clone());
             if row == Coverage::Partial || *tile.get_or_insert(row) != row {
                 return Coverage::Partial;
             }
@@ -68,6 +74,37 @@ pub fn coverage_in<V: Vector>(
         Some(_) => vectorized!(V, { coverage(sequence, head, tokens, keys) }),
         None => Coverage::Full,
     }
+}
+
+/// A tile's `part` of a block, less the ends that the mask keeps from all its rows, and whether the
+/// mask adds anything to what is left. So a causal mask costs about what causality does.
+///
+/// It cuts multiples of `key_multiple`. `outweighed` says whether every row's maximum is above
+/// [`ABOVE_NEGLIGIBLE`].
+#[inline(never)]
+pub fn shown_part(
+    mut part: Range<usize>,
+    key_multiple: usize,
+    coverage_of: &dyn Fn(Range<usize>) -> Coverage,
+    outweighed: &dyn Fn() -> bool,
+) -> Option<(Range<usize>, bool)> {
+    let hides =
+        |coverage| coverage == Coverage::Empty || coverage == Coverage::Negligible && outweighed();
+    let (mut coverage, len) = (coverage_of(part.clone()), part.len());
+    if coverage == Coverage::Partial {
+        for step in [64, 32, 16].into_iter().filter(|step| step % key_multiple == 0) {
+            if part.len() > step && hides(coverage_of(part.end - step..part.end)) {
+                part.end -= step;
+            }
+            if part.len() > step && hides(coverage_of(part.start..part.start + step)) {
+                part.start += step;
+            }
+        }
+    }
+    if part.len() < len {
+        coverage = coverage_of(part.clone());
+    }
+    (!hides(coverage)).then_some((part, coverage != Coverage::Full))
 }
 
 /// A sequence's keys, less those at either end that the mask keeps from every row. A ring cache
@@ -150,9 +187,6 @@ fn distinct(mask: &View, dim: usize, indices: Range<usize>) -> Range<usize> {
 
 #[inline(always)]
 fn row_coverage(mask: &View, at: [usize; 3], keys: Range<usize>) -> Coverage {
-    if keys.is_empty() {
-        return Coverage::Empty;
-    }
     let value = addends::one(mask, at, keys.start);
     let coverage = match value {
         0.0 => Coverage::Full,

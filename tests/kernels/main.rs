@@ -177,6 +177,26 @@ fn negligible_keys_count_only_for_rows_that_see_nothing_else() {
     }
 }
 
+/// A tile is cut to the band at both ends, and the last block ends in padding.
+#[test]
+fn a_mask_that_is_a_band() {
+    let mut contexts = contexts(1, "generic");
+    let bands = [(300, f32::NEG_INFINITY), (5, f32::NEG_INFINITY), (70, f32::MIN), (1, f32::MIN)];
+    for (seed, (width, hidden)) in bands.into_iter().enumerate() {
+        let (tokens, keys, types) = (150, 150 + 31 * seed, TYPES[seed]);
+        let case = Case { types, tokens, keys, group: 1 + seed, causal: false, ..PLAIN };
+        let case = Case { head_size: 32, value_size: 32, ..case };
+        let mut inputs = Inputs::random(case, seed as u64);
+        let addend = |i: usize| {
+            let distance = (i / case.slots() + keys - tokens).checked_sub(i % case.slots());
+            if distance.is_some_and(|distance| distance < width) { 0.0 } else { hidden }
+        };
+        inputs.mask = Some((0..tokens * case.slots()).map(addend).collect());
+        let expected = inputs.reference();
+        contexts.iter_mut().for_each(|context| _ = inputs.check(context, &expected));
+    }
+}
+
 /// Every way to select: by evictions, by thresholds, row by row, and not at all in a narrow window.
 #[test]
 fn top_k_beside_masks_and_windows() {

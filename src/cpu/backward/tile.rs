@@ -9,7 +9,7 @@ use super::softmax::{cancel_sole_keys, refine_deltas};
 use super::vectors::Update;
 use super::{Backward, Buffers, STRIP_ROWS, Worker};
 use crate::cpu::keys::Keys;
-use crate::cpu::mask::{ABOVE_NEGLIGIBLE, Coverage};
+use crate::cpu::mask::{self, ABOVE_NEGLIGIBLE};
 use crate::cpu::microkernels::matmul::Shape;
 use crate::cpu::prefill;
 use crate::cpu::sequence::Task;
@@ -48,20 +48,18 @@ impl Worker<'_, '_> {
         keys: &Keys<'k>,
         panel: usize,
     ) -> Option<Tile<'k>> {
-        let (Backward { lanes, panel_rows, .. }, task) = (self.backward, chunk.task);
+        let (Backward { kernel, lanes, panel_rows, .. }, task) = (self.backward, chunk.task);
         let rows = panel * panel_rows..task.rows.len().min((panel + 1) * panel_rows);
         let tokens =
             task.sequence.tokens_of(&(task.rows.start + rows.start..task.rows.start + rows.end));
         let (part, bounded) = self.logits.seen_by(tokens.clone())?;
-        let keys = keys.part(part.clone());
-        let coverage = self.logits.coverage(task, tokens, &keys);
+        let coverage = |part| self.logits.coverage(task, tokens.clone(), &keys.part(part));
         let outweighed =
             || chunk.terms[rows.clone()].iter().all(|row| row.shift >= ABOVE_NEGLIGIBLE);
-        if coverage == Coverage::Empty || coverage == Coverage::Negligible && outweighed() {
-            return None;
-        }
+        let (part, masked) = mask::shown_part(part, kernel.tile.keys, &coverage, &outweighed)?;
+        let keys = keys.part(part.clone());
         let micropanels = rows.start / lanes..rows.end.div_ceil(*lanes);
-        Some(Tile { rows, micropanels, part, keys, bounded, masked: coverage != Coverage::Full })
+        Some(Tile { rows, micropanels, part, keys, bounded, masked })
     }
 
     /// Takes the tile into its rows' online softmax.

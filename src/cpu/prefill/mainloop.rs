@@ -6,7 +6,7 @@ use super::block::Values;
 use super::{BLOCK, Buffers, HeadSummary, Prefill, SCORE_STRIDE, non_finite, scores, softmax};
 use crate::cpu::dropout;
 use crate::cpu::keys::Keys;
-use crate::cpu::mask::{self, ABOVE_NEGLIGIBLE, Coverage};
+use crate::cpu::mask::{self, ABOVE_NEGLIGIBLE};
 use crate::cpu::microkernels::matmul::{Micropanels, Session};
 use crate::cpu::pass::Pass;
 use crate::cpu::sequence::Task;
@@ -104,28 +104,23 @@ impl<V: Vector> Prefill<'_, V> {
             let Some((part, bounded)) = buffers.block.seen_by(self, tokens.clone()) else {
                 continue;
             };
-            let part_keys = &keys.part(part.clone());
-            let coverage = mask::coverage_in::<V>(sequence, head, tokens, part_keys);
+            let coverage =
+                |part| mask::coverage_in::<V>(sequence, head, tokens.clone(), &keys.part(part));
             let outweighed = || {
                 buffers.rows.states[micropanels.clone()].iter().all(|state| {
                     floats(&[state.row_max]).iter().all(|&row_max| row_max >= ABOVE_NEGLIGIBLE)
                 })
             };
-            if coverage == Coverage::Empty || coverage == Coverage::Negligible && outweighed() {
-                continue;
-            }
+            let shown = mask::shown_part(part, self.key_multiple, &coverage, &outweighed);
+            let Some((part, masked)) = shown else { continue };
+            let part_keys = &keys.part(part.clone());
             if !std::mem::replace(&mut packed, true) {
                 buffers.block.pack(self, task, keys, summary.directions, &mut buffers.staging);
                 buffers.products.begin_block();
             }
 
-            let tile = Tile {
-                task,
-                micropanels,
-                part,
-                bounded,
-                masked: (coverage != Coverage::Full).then_some(part_keys),
-            };
+            let tile =
+                Tile { task, micropanels, part, bounded, masked: masked.then_some(part_keys) };
             let tiles = buffers.rows.tiles[panel] as usize;
             if tiles > 0 && tiles & (self.carry_interval - 1) == 0 {
                 buffers.rows.carry(self, tile.micropanels.clone(), tiles == self.carry_interval);

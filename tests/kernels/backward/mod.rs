@@ -173,6 +173,22 @@ fn what_a_row_cannot_see_leaves_its_gradients_alone() {
     }));
 }
 
+/// A tile is cut to the band at both ends, so the panels of a strip differ in their keys.
+#[test]
+fn a_mask_that_is_a_band() {
+    let case = Case { tokens: 150, keys: 150, causal: false, mask: FULL_MASK, ..PLAIN };
+    let split = Case { head_size: 32, value_size: 32, ..case };
+    let bands = [(case, 150, f32::NEG_INFINITY), (case, 5, f32::MIN), (split, 40, f32::MIN)];
+    check_inputs(bands.map(|(case, width, hidden)| {
+        let mut inputs = Inputs::random(case, 0);
+        for (i, addend) in inputs.mask.iter_mut().enumerate() {
+            let distance = (i / case.keys).checked_sub(i % case.keys);
+            *addend = if distance.is_some_and(|distance| distance < width) { 0.0 } else { hidden };
+        }
+        inputs
+    }));
+}
+
 #[test]
 fn a_visible_nan_reaches_only_its_rows_and_their_keys() {
     for (tokens, size) in [(40, 8), (130, 32)] {
