@@ -9,8 +9,8 @@ namespace {
 enum Source { kQuery, kKey, kValue, kMask, kSinks, kSources };
 
 constexpr int64_t kMaxHeadSize = 4096;
-// Up to this many rows for each KV head, every processor reads the cache in place.
-constexpr int64_t kDecodeRows = 11;
+// Up to this many rows for each KV head, precision int8 reads a block format in place.
+constexpr int64_t kDecodeRows = 59;
 
 struct Parameters {
   float scale;

@@ -18,9 +18,9 @@ use std::ffi::CStr;
 
 use super::Target;
 use super::catalogue::{self, FOLDED_SCALE, Family, Kernel, Operands};
-use super::encode;
 use super::epilogue::TaskOutput;
 use super::keys::Keys;
+use super::{decode, encode};
 
 use super::microkernels::matmul::Session;
 use super::microkernels::{Format, Instruction, Microkernel};
@@ -54,6 +54,8 @@ const TILES_PER_CARRY: usize = 16;
 /// than the products save.
 const MIN_SPLIT_KEYS: usize = 128;
 const MIN_SPLIT_ROWS: usize = 64;
+/// Smoothing and quantising a key costs about what decode takes for this many rows.
+const ROWS_PER_QUANTIZING: usize = 32;
 
 /// What a task takes from the pre-pass over its KV head.
 #[derive(Clone, Copy)]
@@ -262,14 +264,15 @@ impl<'a, V: Vector> Prefill<'a, V> {
     }
 
     pub fn limits(&self) -> Limits {
-        Limits {
-            prefill_from: match self.problem.dropout {
-                Some(_) => 1,
-                None => self.qk.kernel.min_rows.midpoint(self.pv.kernel.min_rows),
-            },
-            panel_rows: Self::PANEL_ROWS,
-            prefill_rows: self.task_rows,
-        }
+        let packing_pays = self.qk.kernel.min_rows.midpoint(self.pv.kernel.min_rows);
+        let prefill_from = match self.problem.dropout {
+            Some(_) => 1,
+            None if !self.quantizes_keys() => packing_pays,
+            // Decode multiplies such keys in integers as they are.
+            None if self.problem.k.values.dtype.is_block_format() => decode::MAX_ROWS,
+            None => (packing_pays + ROWS_PER_QUANTIZING).min(decode::MAX_ROWS),
+        };
+        Limits { prefill_from, panel_rows: Self::PANEL_ROWS, prefill_rows: self.task_rows }
     }
 
     /// A worker's scratch, for a sequence of this many rows.
