@@ -23,6 +23,8 @@ pub struct Tuning {
     pub interleave_streams: bool,
     /// Where decode prefetches the cache to.
     pub decode_prefetch: Level,
+    /// Up to this many rows, decode's tiles each widen a 16-bit cache again rather than share a copy.
+    pub rows_that_widen: usize,
 }
 
 impl Tuning {
@@ -35,14 +37,20 @@ impl Tuning {
         task_bytes: 256 << 10,
         interleave_streams: false,
         decode_prefetch: Level::L1,
+        rows_that_widen: 0,
     };
     /// Intel's cores read main memory faster from several pages at once.
     const INTEL: Self = Self { task_bytes: 512 << 10, interleave_streams: true, ..Self::GENERIC };
     /// Zen 4 reads main memory up to half as fast again when it prefetches into L2.
     const ZEN_4: Self = Self { task_bytes: 512 << 10, decode_prefetch: Level::L2, ..Self::GENERIC };
     /// Zen 5 reads main memory a tenth faster in address order, even if some lines leave L1 early.
-    const ZEN_5: Self =
-        Self { task_bytes: 512 << 10, l1_lookahead_bytes: 32 << 10, ..Self::GENERIC };
+    /// It widens on pipes that the multiply-adds leave idle.
+    const ZEN_5: Self = Self {
+        task_bytes: 512 << 10,
+        l1_lookahead_bytes: 32 << 10,
+        rows_that_widen: 16,
+        ..Self::GENERIC
+    };
 
     /// The overrides, by which one machine tests the paths of all.
     pub const PRESETS: [(&str, Self); 4] = [

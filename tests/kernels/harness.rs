@@ -72,7 +72,11 @@ impl Case {
     }
 }
 
-pub const TUNINGS: [&str; 3] = ["generic", "intel", "zen4"];
+#[cfg(target_arch = "x86_64")]
+pub const TUNINGS: [&str; 4] = ["generic", "intel", "zen4", "zen5"];
+/// Zen's presets choose other code on AVX-512 alone.
+#[cfg(not(target_arch = "x86_64"))]
+pub const TUNINGS: [&str; 2] = ["generic", "intel"];
 
 pub fn context(path: &str, tuning: &str, threads: usize, pool: Option<ParallelFor>) -> Context {
     let mut options = CpuOptions::default();

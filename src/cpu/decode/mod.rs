@@ -24,7 +24,7 @@ use super::keys::Keys;
 
 use super::microkernels::gemv::SCORE_STRIDE;
 use super::microkernels::many_rows::{self, pack_rows};
-use super::microkernels::{Format, Instruction, Microkernel};
+use super::microkernels::{Format, Instruction, Microkernel, long_rows};
 
 use super::sequence::{Task, split_of};
 
@@ -127,7 +127,23 @@ impl<'a, V: Vector> Decode<'a, V> {
 
     /// The name of the kernel for Q·K, with this many rows of each head.
     pub fn name(&self, rows: usize) -> &'static CStr {
-        self.qk.cheapest_for(rows, self.query_vectors).name
+        self.kernels_for(rows)[0].name
+    }
+
+    /// The kernels for Q·K and P·V, with this many rows of each head.
+    fn kernels_for(&self, rows: usize) -> [&'static Kernel; 2] {
+        let choose = |kernels: Kernels, cache: &Input, vectors| {
+            let in_registers = rows <= self.target.tuning.rows_that_widen
+                && matches!(cache.values.dtype, DType::F16 | DType::Bf16)
+                && !long_rows::fits(vectors);
+            let kernels =
+                if in_registers { kernels.without(Microkernel::ManyRows) } else { kernels };
+            kernels.cheapest_for(rows, vectors)
+        };
+        [
+            choose(self.qk, &self.problem.k, self.query_vectors),
+            choose(self.pv, &self.problem.v, self.value_vectors),
+        ]
     }
 
     /// A worker's scratch, for a sequence of this many rows.
@@ -169,8 +185,7 @@ impl<'a, V: Vector> Decode<'a, V> {
         'a: 's,
     {
         let (problem, target) = (self.problem, &self.target);
-        let qk = self.qk.cheapest_for(rows, self.query_vectors);
-        let pv = self.pv.cheapest_for(rows, self.value_vectors);
+        let [qk, pv] = self.kernels_for(rows);
         let query_rows = match qk.microkernel {
             Microkernel::ManyRows => rows.next_multiple_of(pack_rows::<V>()),
             _ => rows + usize::from(self.format.is_integer()),
