@@ -87,8 +87,8 @@ def scaled_dot_product_attention(
 
     Returns:
         [...,Hq,Sq,Dv], of the query's kind and device; with `return_lse`, that and the log-sum-exp.
-        A row that sees no key is zeros. A tensor is laid out as the query is, and on the CPU it
-        is differentiable in the operands, an additive mask, the sinks and the key scores.
+        A row that sees no key is zeros. A tensor is laid out as the query is, and is
+        differentiable in the operands, an additive mask, the sinks and the key scores.
     """
     arguments = (
         query, key, value, attn_mask, is_causal, scale, enable_gqa, start_pos, kv_lens, window,

@@ -77,10 +77,15 @@ def test_pytorchs_own_samples(device, dtype):
         options = sample.kwargs | {"dropout_p": 0.0}
         mask = options.pop("attn_mask", None)
         inputs = [sample.input, *sample.args, *([] if mask is None else [mask])]
-        # The samples reach 9, which leaves most rows a single key and a gradient near 0.
-        # Some of those that the CPU draws are beyond f32, for PyTorch too.
-        inputs = [tensor / 4 for tensor in inputs] if device == "cpu" else inputs
-        assert_same_gradients(partial(sdpa, **options), partial(pytorch_sdpa, **options), inputs)
+        ours, reference = partial(sdpa, **options), partial(pytorch_sdpa, **options)
+        # The samples reach 9, which can leave every row a single key, and dQ and dK near 1e-11.
+        # That is beyond f32, for PyTorch too, so a sample's gradients are measured as one vector.
+        got = gradients(ours, inputs)
+        want = gradients(reference, [tensor.double() for tensor in inputs])
+        got, want = (torch.cat([x.flatten() for x in each]).double().cpu() for each in (got, want))
+        assert_close(got, want, BOUNDS[dtype])
+        # Each is also measured alone. The CPU draws such a sample, so its inputs are made smaller.
+        assert_same_gradients(ours, reference, [x / 4 if device == "cpu" else x for x in inputs])
 
 
 def test_a_given_out_and_broadcast_operands(device):
