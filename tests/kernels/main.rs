@@ -12,7 +12,7 @@ mod harness;
 mod reference;
 mod threads;
 
-use custom_sdpa::{Attention, Precision, Tensor, TensorMut};
+use custom_sdpa::{Attention, DType, Precision, Tensor, TensorMut};
 use fastrand::Rng;
 use harness::{Case, Inputs, PLAIN, TYPES, check_all, contexts};
 
@@ -122,6 +122,18 @@ fn many_rows_on_long_heads() {
     };
     check_all(typed(shapes.into_iter().enumerate().map(case)));
     check_all([Case { types: TYPES[4], group: 12, keys: 520, ..case((0, shapes[0])) }]);
+}
+
+/// Each count of packs and each last tile of rows. An odd key ends some steps, before NaN.
+#[test]
+fn pairs_of_bf16_in_decode() {
+    let sizes = [(32, 96), (64, 64), (96, 32), (576, 512), (64, 40), (40, 64)];
+    check_all([5, 6, 7, 8, 11, 13, 18, 22, 27].into_iter().enumerate().map(|(nth, rows)| {
+        let ((head_size, value_size), keys) = (sizes[nth % sizes.len()], [37, 128, 271][nth % 3]);
+        let (kv_heads, group) = if nth == 0 { (12, rows) } else { (2, 1) };
+        let case = Case { kv_heads, group, tokens: rows / group, keys, spare_slots: 1, ..PLAIN };
+        Case { types: [DType::Bf16; 4], head_size, value_size, masked: nth % 4 == 3, ..case }
+    }));
 }
 
 #[test]

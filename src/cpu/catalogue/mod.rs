@@ -30,6 +30,9 @@ pub enum Operands {
     /// f32 or f16, or a mix of types.
     Floats,
     Bf16,
+    /// In decode: bf16 by bf16, or by weights that a bf16 output lets be rounded, where a row of the
+    /// cache is whole vectors of words.
+    Bf16Pairs,
     /// An 8-bit cache, by floats.
     Bytes,
     /// int8 by int8, as stored or as `precision` asks.
@@ -177,6 +180,7 @@ const DECODE: Kernel = Kernel {
     operands: &[
         Operands::Floats,
         Operands::Bf16,
+        Operands::Bf16Pairs,
         Operands::Bytes,
         Operands::Blocks,
         Operands::Int8Blocks,
@@ -196,7 +200,7 @@ const BACKWARD_FEATURES: Features = LAYOUT
 const AMX_TILE: Tile = Tile { rows: Some(32), keys: 32, depth: 16 };
 const MMLA_TILE: Tile = Tile { depth: 4, ..PREFILL.tile };
 
-static KERNELS: [Kernel; 18] = [
+static KERNELS: [Kernel; 19] = [
     PREFILL,
     // Decode's tiles for many rows stay ahead for longer.
     Kernel { name: c"cpu-prefill-f32-avx512", paths: AVX512, min_rows: 60, ..PREFILL },
@@ -281,7 +285,7 @@ static KERNELS: [Kernel; 18] = [
         name: c"cpu-decode-short-rows",
         microkernel: Microkernel::ShortRows,
         paths: AVX512,
-        operands: &[Operands::Floats, Operands::Bf16],
+        operands: &[Operands::Floats, Operands::Bf16, Operands::Bf16Pairs],
         cost: 24,
         ..DECODE
     },
@@ -292,6 +296,16 @@ static KERNELS: [Kernel; 18] = [
         tile: Tile { rows: Some(24), keys: 4, depth: 1 },
         cost: 20,
         min_rows: many_rows::MIN_ROWS,
+        ..DECODE
+    },
+    Kernel {
+        name: c"cpu-decode-bf16",
+        microkernel: Microkernel::Bf16,
+        paths: Paths::of(&[Path::Avx512Bf16]),
+        operands: &[Operands::Bf16Pairs],
+        tile: Tile { rows: Some(24), keys: 4, depth: 1 },
+        cost: 16,
+        min_rows: 5,
         ..DECODE
     },
     Kernel {

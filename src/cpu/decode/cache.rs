@@ -11,11 +11,12 @@ use crate::cpu::microkernels::cache_rows::{CacheRows, STEP};
 use crate::cpu::microkernels::gemv::{self, Dots, Tiles, WeightedSums};
 use crate::cpu::microkernels::many_rows::{self, Widener, pack_rows};
 use crate::cpu::microkernels::{
-    Instruction, Microkernel, block_rows, block_rows_int8, long_rows, short_rows, word_pairs,
+    Instruction, Microkernel, bf16_rows, block_rows, block_rows_int8, long_rows, short_rows,
+    word_pairs,
 };
 use crate::dtype::DType;
 use crate::simd::blocks::{self, with_block_format};
-use crate::simd::dot::{DotI16, Extension};
+use crate::simd::dot::{Dot, DotI16, Extension, Fma};
 use crate::simd::prefetch::{Level, RowGroup};
 use crate::simd::stored::{I8Pairs, Stored, with_stored};
 use crate::simd::{Vector, floats, floats_mut, rows, vectorized};
@@ -26,6 +27,7 @@ use crate::view::View;
 enum Multiplier<V: Vector> {
     Floats(Tiles<V>),
     ManyRows,
+    Bf16(V::Bf16Dot),
     Int16,
     Int8(V::Int8Dot),
     Int8Blocks(V::Int8Dot),
@@ -39,6 +41,7 @@ impl<V: Vector> Multiplier<V> {
             return Self::MaddubsBlocks(V::Maddubs::detect(target.isa).expect("a path has it"));
         }
         match Instruction::<V>::new(kernel.microkernel, target.isa) {
+            Instruction::Bf16(dot) => Self::Bf16(dot),
             Instruction::Int16 => Self::Int16,
             Instruction::Int8(dot) if dtype.is_block_format() => Self::Int8Blocks(dot),
             Instruction::Int8(dot) => Self::Int8(dot),
@@ -107,8 +110,11 @@ impl<'a, V: Vector> CacheReader<'a, V> {
             _ => dtype.size(),
         };
         let blocks = dtype.is_block_format();
-        let padded_bytes = if blocks { view.shape[3] } else { vectors * V::LANES * lane_bytes };
-        let whole = dtype == view.dtype && padded_bytes == view.shape[3] * dtype.size();
+        let (row_bytes, in_pairs) =
+            (view.shape[3] * dtype.size(), matches!(multiplier, Multiplier::Bf16(_)));
+        let padded_bytes =
+            if blocks || in_pairs { row_bytes } else { vectors * V::LANES * lane_bytes };
+        let whole = dtype == view.dtype && padded_bytes == row_bytes;
         let copy = arena.take(BLOCK * padded_bytes / size_of::<V>());
         if !whole {
             copy.fill(V::zero());
@@ -120,12 +126,13 @@ impl<'a, V: Vector> CacheReader<'a, V> {
         let aliased = side_by_side
             && heads > 1
             && (heads * padded_bytes).is_multiple_of(target.tuning.l1_way_bytes);
-        // Two steps of long rows, one read and one prefetched, fill L1. Many queries would rather
-        // have their sums stored half as often.
-        let crowded = 2 * STEP * padded_bytes >= target.tuning.l1_bytes && rows <= 16;
+        // Two steps of long rows, one read and one prefetched, fill L1. Many queries, and pairs
+        // of keys, would rather have their sums stored half as often.
+        let crowded = 2 * STEP * padded_bytes >= target.tuning.l1_bytes && rows <= 16 && !in_pairs;
         let step = if (aliased || crowded) && !blocks { STEP / 2 } else { STEP };
         let prefetch = match multiplier {
             Multiplier::Floats(tiles) => tiles.prefetch.min(target.tuning.decode_prefetch),
+            Multiplier::Bf16(_) => target.tuning.decode_prefetch,
             _ => Level::L1,
         };
         let lookahead_bytes = match prefetch {
@@ -196,13 +203,22 @@ impl<'a, V: Vector> CacheReader<'a, V> {
         }
     }
 
+    /// Finishes a row's weights for [`Self::weighted_sums`], if that takes them in another form.
+    #[inline(always)]
+    pub fn finish_weights(&self, weights: &mut [V]) {
+        if let Multiplier::Bf16(_) = self.multiplier {
+            bf16_rows::pair_weights(weights);
+        }
+    }
+
     /// `scores[head][row][key] = queries[head][row] · key`.
     pub fn dots(&mut self, block: &KvBlock, queries: &[V], scores: &mut [V]) {
         let (heads, rows, multiplier) = (block.heads.len(), self.rows, self.multiplier);
         let (query_len, scores) = (rows * self.vectors, floats_mut(scores));
         assert!(queries.len() >= heads * query_len && scores.len() >= heads * rows * BLOCK);
-        let widener = matches!(multiplier, Multiplier::ManyRows).then(|| self.widener(false));
-        assert!(widener.is_none() || rows.is_multiple_of(pack_rows::<V>()));
+        let in_packs = matches!(multiplier, Multiplier::ManyRows | Multiplier::Bf16(_));
+        let widener = in_packs.then(|| self.widener(false));
+        assert!(!in_packs || rows.is_multiple_of(pack_rows::<V>()) && rows > pack_rows::<V>());
         let dtype = self.view.dtype;
         self.for_each_part(Side::Keys, block, &mut |head, keys, later| {
             let (queries, scores) = (
@@ -219,9 +235,14 @@ impl<'a, V: Vector> CacheReader<'a, V> {
                     (Multiplier::Int8(dot), _) => gemv::dots::<V, f32, _>(dot, &job),
                     (Multiplier::Int8Blocks(dot), _) => block_rows_int8::dots(dot, dtype, &job),
                     (Multiplier::MaddubsBlocks(dot), _) => block_rows_int8::dots(dot, dtype, &job),
+                    (Multiplier::Bf16(dot), Some(widener)) if const { is_avx512::<V>() } => dot
+                        .run(
+                            #[inline(always)]
+                            move || many_rows::dots(dot, job, Widener { widen: None, ..widener }),
+                        ),
                     (_, Some(widener)) if const { is_avx512::<V>() } => match later {
                         Some(later) => vectorized!(V, { long_rows::dots(&job, &widener, later) }),
-                        None => vectorized!(V, { many_rows::dots(job, widener) }),
+                        None => vectorized!(V, { many_rows::dots(Fma, job, widener) }),
                     },
                     _ => unreachable!("many rows have a widener, and AVX-512"),
                 }
@@ -265,6 +286,7 @@ impl<'a, V: Vector> CacheReader<'a, V> {
                         vectorized!(V, { gemv::weighted_sums::<V, i8, true>(job) })
                     }
                     (Multiplier::Floats(tiles), _) => (tiles.weighted_sums)(&job),
+                    (Multiplier::Bf16(dot), _) => bf16_rows::weighted_sums(dot, &job),
                     (Multiplier::Int8Blocks(dot), _) => {
                         block_rows_int8::weighted_sums(dot, dtype, &job)
                     }

@@ -181,6 +181,7 @@ impl<V: Vector> Decode<'_, V> {
                     buffers.logits[index * n..][..used].copy_from_slice(scores);
                 }
                 buffers.recent.step(index, scores, buffers.per_key.value_scales());
+                buffers.values.finish_weights(scores);
             }
         })
     }

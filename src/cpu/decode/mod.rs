@@ -71,6 +71,9 @@ struct Buffers<'a, V: Vector> {
     /// The kernel for Q·K, and the rows of `queries` and `scores` that it takes for each head.
     qk: &'static Kernel,
     query_rows: usize,
+    /// As in [`Decode`], unless this kernel takes the queries in bf16.
+    format: Format,
+    query_vectors: usize,
     /// Integer queries have one more row for each head, of ones, whose scores are the keys' sums.
     /// Many rows of floats are filled up to whole packs.
     queries: &'a mut [V],
@@ -93,11 +96,21 @@ struct Buffers<'a, V: Vector> {
     values: CacheReader<'a, V>,
 }
 
+/// Whether a kernel's queries are interleaved: see [`many_rows`].
+fn takes_packs(kernel: &Kernel) -> bool {
+    matches!(kernel.microkernel, Microkernel::ManyRows | Microkernel::Bf16)
+}
+
 impl<'a, V: Vector> Decode<'a, V> {
     const BLOCK_VECTORS: usize = BLOCK / V::LANES;
 
     pub fn new(problem: &'a AttentionProblem, features: Features, target: &Target) -> Result<Self> {
-        let widened = |cache: &Input| match cache.values.dtype {
+        let by = |other: DType, cache: &Input| match cache.values.dtype {
+            DType::Bf16
+                if other == DType::Bf16 && cache.values.shape[3].is_multiple_of(2 * V::LANES) =>
+            {
+                Operands::Bf16Pairs
+            }
             DType::Bf16 => Operands::Bf16,
             DType::F32 | DType::F16 => Operands::Floats,
             DType::Q8_0 if problem.precision == Precision::Int8 => Operands::Int8Blocks,
@@ -106,17 +119,18 @@ impl<'a, V: Vector> Decode<'a, V> {
             _ => Operands::Bytes,
         };
         let integer = encode::multiplies_as_stored(problem);
-        let keys = if integer { Operands::Int8 } else { widened(&problem.k) };
+        let keys = if integer { Operands::Int8 } else { by(problem.q.values.dtype, &problem.k) };
         let qk = target.kernels.candidates(Family::Decode, keys, features)?;
         let format = match integer {
             true => Instruction::<V>::new(qk.cheapest().microkernel, target.isa).format(),
             false => Format::F32,
         };
+        let values = by(problem.out.dtype, &problem.v);
         Ok(Self {
             problem,
             target: *target,
             qk,
-            pv: target.kernels.candidates(Family::Decode, widened(&problem.v), features)?,
+            pv: target.kernels.candidates(Family::Decode, values, features)?,
             format,
             query_vectors: format.words(problem.head_size).div_ceil(V::LANES),
             value_vectors: problem.value_size.div_ceil(V::LANES),
@@ -149,8 +163,9 @@ impl<'a, V: Vector> Decode<'a, V> {
     /// A worker's scratch, for a sequence of this many rows.
     pub fn scratch_bytes(&self, rows: usize) -> usize {
         let most = self.problem.kv_heads.saturating_mul(rows).min(MAX_ROWS);
-        // One row for each head takes the most room, and filling up packs adds under a quarter.
-        if rows == 0 { 0 } else { Arena::measure(|arena| self.buffers(most + most / 4, 1, arena)) }
+        // One row for each head takes the most room, and filling up packs makes 8 rows of 5 at worst.
+        let padded = (8 * most).div_ceil(5);
+        if rows == 0 { 0 } else { Arena::measure(|arena| self.buffers(padded, 1, arena)) }
     }
 
     /// `resumes` says that the arena's last use was for the split before, of the same rows.
@@ -186,15 +201,21 @@ impl<'a, V: Vector> Decode<'a, V> {
     {
         let (problem, target) = (self.problem, &self.target);
         let [qk, pv] = self.kernels_for(rows);
-        let query_rows = match qk.microkernel {
-            Microkernel::ManyRows => rows.next_multiple_of(pack_rows::<V>()),
-            _ => rows + usize::from(self.format.is_integer()),
+        let (format, query_vectors) = match qk.microkernel {
+            Microkernel::Bf16 => (Format::Bf16, self.query_vectors / 2),
+            _ => (self.format, self.query_vectors),
+        };
+        let query_rows = match takes_packs(qk) {
+            true => rows.next_multiple_of(pack_rows::<V>()),
+            false => rows + usize::from(format.is_integer()),
         };
         let queries = heads * query_rows;
         Buffers {
             qk,
             query_rows,
-            queries: arena.take(queries * self.query_vectors),
+            format,
+            query_vectors,
+            queries: arena.take(queries * query_vectors),
             scores: arena.take(queries * Self::BLOCK_VECTORS),
             affines: arena.take(heads * rows),
             logits: arena.take(heads * rows * Self::BLOCK_VECTORS),
@@ -207,16 +228,9 @@ impl<'a, V: Vector> Decode<'a, V> {
                 0
             }),
             per_key: PerKey::new(arena),
-            pack: arena.take(pack_rows::<V>() * self.query_vectors),
+            pack: arena.take(pack_rows::<V>() * query_vectors),
 
-            keys: CacheReader::new(
-                &problem.k.values,
-                qk,
-                target,
-                query_rows,
-                self.query_vectors,
-                arena,
-            ),
+            keys: CacheReader::new(&problem.k.values, qk, target, query_rows, query_vectors, arena),
             values: CacheReader::new(
                 &problem.v.values,
                 pv,
@@ -230,7 +244,8 @@ impl<'a, V: Vector> Decode<'a, V> {
 
     fn load_queries(&self, task: &Task, buffers: &mut Buffers<V>) {
         vectorized!(V, {
-            let (problem, rows, vectors) = (self.problem, task.rows.len(), self.query_vectors);
+            let (problem, rows, vectors) = (self.problem, task.rows.len(), buffers.query_vectors);
+            let format = buffers.format;
             let queries = buffers.queries.chunks_mut(buffers.query_rows * vectors);
             let affines = buffers.affines.chunks_mut(rows);
             for ((head, queries), affines) in task.heads.clone().zip(queries).zip(affines) {
@@ -238,20 +253,20 @@ impl<'a, V: Vector> Decode<'a, V> {
                 for (((_, at), query), affine) in
                     places.zip(queries.chunks_mut(vectors)).zip(affines)
                 {
-                    if self.format == Format::F32 {
+                    if format == Format::F32 {
                         encode::real_values(&problem.q, at, problem.scale, query);
                         let shifted = problem.k.zero_points.is_some();
                         let sum = if shifted { floats(query).iter().sum() } else { 0.0 };
                         *affine = Affine { scale: 1.0, zero: 0.0, sum };
                     } else {
-                        *affine = encode::query(self.format, &problem.q, at, problem.scale, query);
+                        *affine = encode::query(format, &problem.q, at, problem.scale, query);
                     }
                 }
                 let spare = &mut queries[rows * vectors..];
-                match self.format {
+                match format {
                     Format::I16 => cast_slice_mut(spare).fill(1i16),
                     Format::I8 { .. } => cast_slice_mut(spare).fill(1u8),
-                    _ if buffers.qk.microkernel == Microkernel::ManyRows => {
+                    _ if takes_packs(buffers.qk) => {
                         spare.fill(V::zero());
                         for pack in queries.chunks_exact_mut(buffers.pack.len()) {
                             buffers.pack.copy_from_slice(pack);

@@ -82,6 +82,9 @@ impl<V: Vector> ScoreLayout<V> for KeysInLanes<'_, '_, V> {
     fn scale(&self, scores: &mut [V]) {
         let (k, query) = (&self.sequence.problem.k, self.query);
         if k.scales.is_none() {
+            if query.scale != 1.0 {
+                scores.iter_mut().for_each(|score| *score = *score * V::splat(query.scale));
+            }
             return;
         }
         for (score, &sum) in scores.iter_mut().zip(self.key_sums) {

@@ -6,7 +6,7 @@
 use std::mem::MaybeUninit;
 
 use super::block_rows_tile::{KEYS, Scales, Step, Tile, WORDS, steps};
-use super::gemv::{Dots, SCORE_STRIDE, Tiles, WeightedSums};
+use super::gemv::{Dots, SCORE_STRIDE, Tiles, WeightedSums, for_row_tiles};
 use crate::dtype::BLOCK_VALUES;
 use crate::simd::blocks::{BlockFormat, vectors_per_block};
 use crate::simd::prefetch::Level;
@@ -37,23 +37,6 @@ pub fn scale_queries<V: Vector>(queries: &mut [V]) {
     for query in queries {
         *query = *query * V::splat(1.0 / (TOP_BYTE * HEADROOM));
     }
-}
-
-/// Runs `$tile` over `$rows` rows, up to four at a time, with `$first` and the constant `$height`.
-macro_rules! for_row_tiles {
-    ($rows:expr, |$first:ident, $height:ident| $tile:expr) => {
-        for $first in (0..$rows).step_by(4) {
-            for_row_tiles!(@match $rows - $first, $height, $tile, 1 => 1, 2 => 2, 3 => 3, _ => 4)
-        }
-    };
-    (@match $left:expr, $height:ident, $tile:expr, $($pattern:pat => $value:literal),+) => {
-        match $left {
-            $($pattern => {
-                const $height: usize = $value;
-                $tile
-            })+
-        }
-    };
 }
 
 /// The vectors of sums that each of `ROWS` rows keeps in registers.

@@ -62,6 +62,24 @@ impl<V> WeightedSums<V> {
     }
 }
 
+/// Runs `$tile` over `$rows` rows, up to four at a time, with `$first` and the constant `$height`.
+macro_rules! for_row_tiles {
+    ($rows:expr, |$first:ident, $height:ident| $tile:expr) => {
+        for $first in (0..$rows).step_by(4) {
+            for_row_tiles!(@match $rows - $first, $height, $tile, 1 => 1, 2 => 2, 3 => 3, _ => 4)
+        }
+    };
+    (@match $left:expr, $height:ident, $tile:expr, $($pattern:pat => $value:literal),+) => {
+        match $left {
+            $($pattern => {
+                const $height: usize = $value;
+                $tile
+            })+
+        }
+    };
+}
+pub(super) use for_row_tiles;
+
 /// The two products on one type of cache, for float queries.
 #[derive(Clone, Copy)]
 pub struct Tiles<V> {

@@ -13,6 +13,7 @@ use super::gemv::{Dots, SCORE_STRIDE, WeightedSums, weighted_tile_with};
 use super::many_rows::{self, TALLEST, Widener, height, pack_rows};
 use crate::dtype::DType;
 use crate::simd::Vector;
+use crate::simd::dot::Fma;
 use crate::simd::prefetch::{RowGroup, RowPrefetcher};
 use crate::simd::stored::Stored;
 
@@ -182,6 +183,7 @@ impl<V: Vector> DotTiles<V> {
                 let kept = self.kept.add(tile * MAX_PACKS).cast::<[[V; 4]; PACKS]>();
                 let mut sums = if self.first { [[V::zero(); 4]; PACKS] } else { *kept };
                 many_rows::add_products(
+                    Fma,
                     &mut sums,
                     (&self.keys, 4 * tile),
                     (self.queries, self.quads),

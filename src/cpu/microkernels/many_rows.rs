@@ -16,6 +16,7 @@ use super::gemv::{Dots, SCORE_STRIDE, WeightedSums, weighted_tile};
 use crate::dtype::DType;
 use crate::simd::Vector;
 use crate::simd::blocks::{self, BlockFormat, vectors_per_block};
+use crate::simd::dot::Dot;
 use crate::simd::prefetch::Prefetcher;
 use crate::simd::stored::Stored;
 
@@ -47,7 +48,7 @@ pub struct Widener<V> {
     pub dtype: DType,
     /// The bytes of a stored row.
     pub row_bytes: usize,
-    /// An instance of [`widen`] or [`decode`]. Without one, the cache is f32 and is read in place.
+    /// An instance of [`widen`] or [`decode`]. Without one, the cache's words are read in place.
     pub widen: Option<unsafe fn(&CacheRows, *const f32, *mut V)>,
     /// Room for [`STEP`] rows.
     pub staging: *mut V,
@@ -138,10 +139,10 @@ pub(super) fn height(left: usize) -> usize {
 /// The job's queries are whole packs, and have been through [`interleave`].
 ///
 /// # Safety
-/// All that the job and the widener describe is in bounds, there are at least
-/// [`MIN_ROWS`] rows, and a vector has 16 lanes.
+/// All that the job and the widener describe is in bounds, there are at least two packs, and a
+/// vector has 16 lanes.
 #[inline(always)]
-pub unsafe fn dots<V: Vector>(job: Dots, widener: Widener<V>) {
+pub unsafe fn dots<V: Vector, S: Dot<V>>(dot: S, job: Dots, widener: Widener<V>) {
     let (packs, quads) = (job.rows / pack_rows::<V>(), job.keys.vectors * pack_rows::<V>());
     // SAFETY: the caller's promise.
     unsafe {
@@ -157,10 +158,11 @@ pub unsafe fn dots<V: Vector>(job: Dots, widener: Widener<V>) {
                     let row = head * job.rows + pack * pack_rows::<V>();
                     let scores = job.scores.add(row * SCORE_STRIDE + first_key);
                     pack += match height(packs - pack) {
-                        3 => dot_tiles::<V, 3>(keys, queries, scores, prefetcher),
-                        4 => dot_tiles::<V, 4>(keys, queries, scores, prefetcher),
-                        5 => dot_tiles::<V, 5>(keys, queries, scores, prefetcher),
-                        _ => dot_tiles::<V, TALLEST>(keys, queries, scores, prefetcher),
+                        2 => dot_tiles::<V, S, 2>(dot, keys, queries, scores, prefetcher),
+                        3 => dot_tiles::<V, S, 3>(dot, keys, queries, scores, prefetcher),
+                        4 => dot_tiles::<V, S, 4>(dot, keys, queries, scores, prefetcher),
+                        5 => dot_tiles::<V, S, 5>(dot, keys, queries, scores, prefetcher),
+                        _ => dot_tiles::<V, S, TALLEST>(dot, keys, queries, scores, prefetcher),
                     };
                 }
             },
@@ -170,7 +172,8 @@ pub unsafe fn dots<V: Vector>(job: Dots, widener: Widener<V>) {
 
 /// Tiles of 4 keys. Returns `PACKS`.
 #[inline(always)]
-unsafe fn dot_tiles<V: Vector, const PACKS: usize>(
+unsafe fn dot_tiles<V: Vector, S: Dot<V>, const PACKS: usize>(
+    dot: S,
     keys: CacheRows,
     queries: *const V,
     scores: *mut f32,
@@ -182,6 +185,7 @@ unsafe fn dot_tiles<V: Vector, const PACKS: usize>(
         // SAFETY: the promise of `dots`.
         unsafe {
             add_products(
+                dot,
                 &mut sums,
                 (&keys, 4 * tile),
                 (queries, keys.vectors * pack_rows::<V>()),
@@ -196,7 +200,8 @@ unsafe fn dot_tiles<V: Vector, const PACKS: usize>(
 /// Multiplies 4 keys from `first_key` on by packs that are `quads` apart. Calls `before` with each
 /// column.
 #[inline(always)]
-pub(super) unsafe fn add_products<V: Vector, const PACKS: usize>(
+pub(super) unsafe fn add_products<V: Vector, S: Dot<V>, const PACKS: usize>(
+    dot: S,
     sums: &mut [[V; 4]; PACKS],
     (keys, first_key): (&CacheRows, usize),
     (queries, quads): (*const V, usize),
@@ -217,7 +222,7 @@ pub(super) unsafe fn add_products<V: Vector, const PACKS: usize>(
                 for key in 0..4 {
                     let splat = V::splat_quad(rows[key].add(quad).read_unaligned());
                     for pack in 0..PACKS {
-                        sums[pack][key] = splat.mul_add(loaded[pack], sums[pack][key]);
+                        sums[pack][key] = dot.accumulate(sums[pack][key], splat, loaded[pack]);
                     }
                 }
             }
@@ -241,7 +246,7 @@ pub(super) unsafe fn store_scores<V: Vector, const PACKS: usize>(
 }
 
 /// # Safety
-/// As for [`dots`].
+/// As for [`dots`], with at least [`MIN_ROWS`] rows.
 #[inline(always)]
 pub unsafe fn weighted_sums<V: Vector>(job: WeightedSums<V>, widener: Widener<V>) {
     // SAFETY: the caller's promise.

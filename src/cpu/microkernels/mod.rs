@@ -2,13 +2,14 @@
 //! int8.
 //!
 //! Prefill multiplies packed blocks (`matmul`). Decode reads the cache in place (`gemv`, and its
-//! variants `short_rows`, `many_rows`, `long_rows` and `block_rows`). Each is written once, for any
-//! [`Instruction`].
+//! variants `short_rows`, `many_rows`, `long_rows`, `bf16_rows` and `block_rows`). Each is written
+//! once, for any [`Instruction`].
 
 #[cfg(target_arch = "x86_64")]
 mod amx;
 #[cfg(target_arch = "x86_64")]
 pub mod amx_split;
+pub mod bf16_rows;
 pub mod block_rows;
 pub mod block_rows_int8;
 mod block_rows_tile;
