@@ -110,30 +110,39 @@ pub fn shown_part(
 /// A sequence's keys, less those at either end that the mask keeps from every row. A ring cache
 /// that is mostly hidden is then split among threads by what it shows.
 pub fn visible_keys<V: Vector>(sequence: &Sequence) -> Range<usize> {
+    visible_keys_by(sequence, &|token, keys| {
+        coverage_in::<V>(sequence, 0, token..token + 1, &Keys::Span(keys))
+    })
+}
+
+/// The [`coverage`] of some keys for one token.
+type RowCoverage<'a> = &'a dyn Fn(usize, Range<usize>) -> Coverage;
+
+fn visible_keys_by(sequence: &Sequence, coverage_of: RowCoverage) -> Range<usize> {
     // This runs on one thread, which a mask for each head would give too much to read.
     let Some(mask) = sequence.problem.mask.as_ref().filter(|mask| mask.shape[1] == 1) else {
         return sequence.keys();
     };
     let (significant, met_negligible) =
-        trim::<V>(sequence, sequence.keys(), distinct(mask, 2, 0..sequence.tokens), true);
+        trim(coverage_of, sequence.keys(), distinct(mask, 2, 0..sequence.tokens), true);
     // Negligible keys count for a row that sees nothing else, and take places in a dynamic mask.
     let sees_significant = |token: usize| {
         let keys = intersect(&significant, &sequence.visible.seen_by_any(token..token + 1));
-        !trim::<V>(sequence, keys, token..token + 1, true).0.is_empty()
+        !trim(coverage_of, keys, token..token + 1, true).0.is_empty()
     };
     if !met_negligible
         || sequence.problem.dynamic_mask.is_none() && (0..sequence.tokens).all(sees_significant)
     {
         return significant;
     }
-    trim::<V>(sequence, sequence.keys(), distinct(mask, 2, 0..sequence.tokens), false).0
+    trim(coverage_of, sequence.keys(), distinct(mask, 2, 0..sequence.tokens), false).0
 }
 
 /// Cuts from both ends of `keys` what is hidden, or `negligible_too`, for all of `tokens`. Also
 /// says whether it cut anything negligible.
 #[inline(never)]
-fn trim<V: Vector>(
-    sequence: &Sequence,
+fn trim(
+    coverage_of: RowCoverage,
     keys: Range<usize>,
     tokens: Range<usize>,
     negligible_too: bool,
@@ -152,7 +161,7 @@ fn trim<V: Vector>(
                     } else {
                         keys.end - next..keys.end - cut
                     };
-                    match coverage_in::<V>(sequence, 0, token..token + 1, &Keys::Span(part)) {
+                    match coverage_of(token, part) {
                         Coverage::Empty => {}
                         Coverage::Negligible if negligible_too => met_negligible = true,
                         _ => break,

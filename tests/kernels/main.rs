@@ -124,6 +124,19 @@ fn many_rows_on_long_heads() {
     check_all([Case { types: TYPES[4], group: 12, keys: 520, ..case((0, shapes[0])) }]);
 }
 
+/// A row's last vector overlaps the one before, after an even and an odd number of whole ones.
+#[test]
+fn decode_at_head_sizes_between_whole_vectors() {
+    let shapes = [17, 36, 52, 100]
+        .into_iter()
+        .flat_map(|size| (0..TYPES.len()).map(move |types| (size, types)));
+    check_all(shapes.enumerate().map(|(nth, (head_size, types))| {
+        let (group, value_size) = (1 + nth % 6, 140 - head_size);
+        let case = Case { kv_heads: 2, group, tokens: 1, keys: 45, masked: nth % 4 == 3, ..PLAIN };
+        Case { types: TYPES[types], head_size, value_size, ..case }
+    }));
+}
+
 /// Each count of packs and each last tile of rows. An odd key ends some steps, before NaN.
 #[test]
 fn pairs_of_bf16_in_decode() {

@@ -73,6 +73,8 @@ pub struct CacheReader<'a, V: Vector> {
     rows: usize,
     /// The vectors that a row of the cache fills, and the bytes that make them.
     vectors: usize,
+    /// See [`CacheRows::overlap`].
+    overlap: usize,
     padded_bytes: usize,
     /// The cache's rows are that long. Otherwise they are read from `copy`.
     whole: bool,
@@ -112,10 +114,17 @@ impl<'a, V: Vector> CacheReader<'a, V> {
         let blocks = dtype.is_block_format();
         let (row_bytes, in_pairs) =
             (view.shape[3] * dtype.size(), matches!(multiplier, Multiplier::Bf16(_)));
-        let padded_bytes =
-            if blocks || in_pairs { row_bytes } else { vectors * V::LANES * lane_bytes };
+        let general = kernel.microkernel == Microkernel::Fma && !widens && !blocks;
+        let overlaps = general && view.shape[3] > V::LANES;
+        let overlap = if overlaps { vectors * V::LANES - view.shape[3] } else { 0 };
+        let padded_bytes = if blocks || in_pairs {
+            row_bytes
+        } else {
+            (vectors * V::LANES - overlap) * lane_bytes
+        };
         let whole = dtype == view.dtype && padded_bytes == row_bytes;
-        let copy = arena.take(BLOCK * padded_bytes / size_of::<V>());
+        // The scratch is measured with one kernel, so the copy has room for any other's padding.
+        let copy = arena.take(BLOCK * (padded_bytes + overlap * lane_bytes) / size_of::<V>());
         if !whole {
             copy.fill(V::zero());
         }
@@ -145,6 +154,7 @@ impl<'a, V: Vector> CacheReader<'a, V> {
             multiplier,
             rows,
             vectors,
+            overlap,
             padded_bytes,
             whole,
             dtype,
@@ -196,7 +206,9 @@ impl<'a, V: Vector> CacheReader<'a, V> {
                 if self.dtype == DType::Bf16 && word_pairs::applies::<V, half::bf16>() =>
             {
                 for query in queries.chunks_mut(self.vectors) {
-                    word_pairs::separate(query);
+                    word_pairs::separate(
+                        &mut query[..self.vectors - usize::from(self.overlap > 0)],
+                    );
                 }
             }
             _ => {}
@@ -335,7 +347,7 @@ impl<'a, V: Vector> CacheReader<'a, V> {
         let alone = block.long && !sequence.problem.heads_are_interleaved();
         let span_rows = matches!(self.multiplier, Multiplier::Floats(tiles) if tiles.span_rows);
         let step = if alone && span_rows { BLOCK } else { self.step };
-        let (vectors, head_stride) = (self.vectors, view.byte_stride(1));
+        let (vectors, overlap, head_stride) = (self.vectors, self.overlap, view.byte_stride(1));
         let (lookahead_bytes, prefetch) = (self.lookahead_bytes, self.prefetch);
         let part = |base, heads, offsets| CacheRows {
             base,
@@ -344,6 +356,7 @@ impl<'a, V: Vector> CacheReader<'a, V> {
             offsets,
             count,
             vectors,
+            overlap,
             step,
             lookahead_bytes,
             prefetch,

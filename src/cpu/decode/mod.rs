@@ -152,6 +152,9 @@ impl<'a, V: Vector> Decode<'a, V> {
                 && !long_rows::fits(vectors);
             let kernels =
                 if in_registers { kernels.without(Microkernel::ManyRows) } else { kernels };
+            // Those tiles would read a padded copy, where the general ones read in place.
+            let padded = !cache.values.head_size().is_multiple_of(V::LANES);
+            let kernels = if padded { kernels.without(Microkernel::ShortRows) } else { kernels };
             kernels.cheapest_for(rows, vectors)
         };
         [

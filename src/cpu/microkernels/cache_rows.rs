@@ -10,7 +10,7 @@ pub const STEP: usize = 16;
 /// The tiles prefetch a step ahead, and those of the block formats take two steps at once.
 pub const AHEAD: usize = 2 * STEP;
 
-/// The same rows of some heads of a cache, each a whole number of vectors long.
+/// The same rows of some heads of a cache.
 #[derive(Clone, Copy)]
 pub struct CacheRows {
     pub base: *const u8,
@@ -22,6 +22,9 @@ pub struct CacheRows {
     pub offsets: *const usize,
     pub count: usize,
     pub vectors: usize,
+    /// The elements that a row lacks of whole vectors. Its last vector is then read that much earlier,
+    /// and those lanes are dropped. Only the general tiles take any.
+    pub overlap: usize,
     /// [`STEP`] keys, or half as many. Tiles that span whole rows may take all of a lone head's.
     pub step: usize,
     /// A step of all the heads that is larger than this would crowd the cache that it is prefetched
@@ -104,6 +107,17 @@ impl Lookahead {
 }
 
 impl CacheRows {
+    #[inline(always)]
+    pub(super) fn row_bytes<V: Vector, T: Stored>(self) -> usize {
+        (self.vectors * V::LANES - self.overlap) * T::BYTES
+    }
+
+    /// The vectors of a row that do not overlap the one before.
+    #[inline(always)]
+    pub(super) fn whole_vectors(self) -> usize {
+        self.vectors - usize::from(self.overlap > 0)
+    }
+
     /// Calls `visit(head, first key, rows, next)` for each step of each head, in address order.
     /// `WHOLE_ROWS` says that its tiles read, and so prefetch, row by row.
     ///

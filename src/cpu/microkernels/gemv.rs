@@ -123,7 +123,7 @@ unsafe fn dot_steps<V: Vector, T: Stored, S: Dot<V>>(dot: S, job: Dots) {
     // SAFETY: the promise of `dots`.
     unsafe {
         job.keys.steps::<false>(
-            job.keys.vectors * V::LANES * T::BYTES,
+            job.keys.row_bytes::<V, T>(),
             #[inline(always)]
             |head, first_key, keys, next| {
                 let (job, mut row) = (job.of_step::<V>(head, first_key, keys), 0);
@@ -158,8 +158,8 @@ unsafe fn dot_tiles<V: Vector, T: Stored, S: Dot<V>, const ROWS: usize, const KE
     next: Lookahead,
     first_row: usize,
 ) -> usize {
-    let CacheRows { base, offsets, count, vectors, prefetch, .. } = job.keys;
-    let vector_bytes = V::LANES * T::BYTES;
+    let CacheRows { base, offsets, count, vectors, overlap, prefetch, .. } = job.keys;
+    let (vector_bytes, whole) = (V::LANES * T::BYTES, job.keys.whole_vectors());
     // SAFETY: the promise of `dots`.
     unsafe {
         let queries =
@@ -185,21 +185,38 @@ unsafe fn dot_tiles<V: Vector, T: Stored, S: Dot<V>, const ROWS: usize, const KE
                 ),
             };
             let of_pair = |pair: usize| later.map(|later| later.wrapping_add(pair * advance));
-            for pair in 0..vectors / 2 {
+            for pair in 0..whole / 2 {
                 next.fetch::<V, T, KEYS>(prefetch, of_pair(pair), pair_bytes);
-                add_column::<V, T, S, ROWS, KEYS>(dot, &mut sums, keys, queries, 2 * pair, (0, 2));
-                add_column::<V, T, S, ROWS, KEYS>(dot, &mut sums, keys, queries, 2 * pair, (1, 2));
+                for nth in 0..2 {
+                    let loaded = load_column(
+                        keys,
+                        #[inline(always)]
+                        |key| word_pairs::load::<V, T>(key.add(pair * pair_bytes), nth, 2),
+                    );
+                    add_column(dot, &mut sums, loaded, queries, (2 * pair + nth) * V::LANES);
+                }
             }
-            if vectors % 2 == 1 {
-                next.fetch::<V, T, KEYS>(prefetch, of_pair(vectors / 2), vector_bytes);
-                add_column::<V, T, S, ROWS, KEYS>(
-                    dot,
-                    &mut sums,
+            if whole % 2 == 1 {
+                next.fetch::<V, T, KEYS>(prefetch, of_pair(whole / 2), vector_bytes);
+                let first = (whole - 1) * V::LANES;
+                let loaded = load_column(
                     keys,
-                    queries,
-                    vectors - 1,
-                    (0, 1),
+                    #[inline(always)]
+                    |key| T::load(key.add(first * T::BYTES)),
                 );
+                add_column(dot, &mut sums, loaded, queries, first);
+            }
+            if !S::INTEGER && V::SPECIALIZES && overlap > 0 {
+                let starts =
+                    of_pair(whole / 2).map(|start| start.wrapping_add(whole % 2 * vector_bytes));
+                next.fetch::<V, T, KEYS>(prefetch, starts, vector_bytes);
+                let first = whole * V::LANES - overlap;
+                let loaded = load_column(
+                    keys,
+                    #[inline(always)]
+                    |key| drop_lanes(T::load(key.add(first * T::BYTES)), overlap),
+                );
+                add_column(dot, &mut sums, loaded, queries, first);
             }
             if S::INTEGER {
                 for sum in sums.as_flattened_mut() {
@@ -235,28 +252,39 @@ pub(super) unsafe fn store_scores<V: Vector, const ROWS: usize, const KEYS: usiz
     }
 }
 
-/// Multiplies the `nth` of the `columns` from `first` on.
+/// Zeroes a vector's first lanes.
 #[inline(always)]
-unsafe fn add_column<V: Vector, T: Stored, S: Dot<V>, const ROWS: usize, const KEYS: usize>(
+fn drop_lanes<V: Vector>(vector: V, count: usize) -> V {
+    V::lane_numbers().if_below(V::splat(count as f32), V::zero(), vector)
+}
+
+/// `map`, but sure to be inlined.
+#[inline(always)]
+fn load_column<V: Vector, const KEYS: usize>(
+    keys: [*const u8; KEYS],
+    load: impl Fn(*const u8) -> V,
+) -> [V; KEYS] {
+    let mut loaded = [V::zero(); KEYS];
+    for key in 0..KEYS {
+        loaded[key] = load(keys[key]);
+    }
+    loaded
+}
+
+/// Multiplies a vector of each key by the queries' words from `first` on.
+#[inline(always)]
+unsafe fn add_column<V: Vector, S: Dot<V>, const ROWS: usize, const KEYS: usize>(
     dot: S,
     sums: &mut [[V; KEYS]; ROWS],
-    keys: [*const u8; KEYS],
+    keys: [V; KEYS],
     queries: [*const V; ROWS],
     first: usize,
-    (nth, columns): (usize, usize),
 ) {
-    let mut loaded = [V::zero(); KEYS];
-    // SAFETY: the promise of `dots`.
-    unsafe {
+    for row in 0..ROWS {
+        // SAFETY: the promise of `dots`.
+        let query = unsafe { queries[row].byte_add(4 * first).read_unaligned() };
         for key in 0..KEYS {
-            loaded[key] =
-                word_pairs::load::<V, T>(keys[key].add(first * V::LANES * T::BYTES), nth, columns);
-        }
-        for row in 0..ROWS {
-            for key in 0..KEYS {
-                sums[row][key] =
-                    dot.accumulate(sums[row][key], loaded[key], *queries[row].add(first + nth));
-            }
+            sums[row][key] = dot.accumulate(sums[row][key], keys[key], query);
         }
     }
 }
@@ -268,7 +296,7 @@ pub unsafe fn weighted_sums<V: Vector, T: Stored, const SHIFTED: bool>(job: Weig
     // SAFETY: the caller's promise.
     unsafe {
         job.values.steps::<false>(
-            job.values.vectors * V::LANES * T::BYTES,
+            job.values.row_bytes::<V, T>(),
             #[inline(always)]
             |head, first_key, values, next| {
                 let (job, mut row) = (job.of_step(head, first_key, values), 0);
@@ -303,7 +331,7 @@ unsafe fn weighted_rows<V: Vector, T: Stored, const SHIFTED: bool, const ROWS: u
     while column < job.values.vectors {
         // SAFETY: the promise of `weighted_sums`.
         column += unsafe {
-            match job.values.vectors - column {
+            match job.values.whole_vectors() - column {
                 3 | 5.. if in_threes => {
                     weighted_tile::<V, T, SHIFTED, ROWS, 3>(job, next, first_row, column)
                 }
@@ -365,11 +393,11 @@ pub(super) unsafe fn weighted_tile_with<
     mut before: impl FnMut(usize),
 ) {
     let CacheRows { base, offsets, count, vectors, .. } = job.values;
-    let vector_bytes = V::LANES * T::BYTES;
+    let overlap = if WIDTH == 1 && first_column + 1 == vectors { job.values.overlap } else { 0 };
     let mut sums = [[V::zero(); WIDTH]; ROWS];
     // SAFETY: the promise of `weighted_sums`.
     unsafe {
-        let base = base.add(first_column * vector_bytes);
+        let base = base.add((first_column * V::LANES - overlap) * T::BYTES);
         for key in 0..count {
             before(key);
             let mut loaded = [V::zero(); WIDTH];
@@ -391,7 +419,9 @@ pub(super) unsafe fn weighted_tile_with<
             word_pairs::restore::<V, T>(&mut sums[row]);
             for i in 0..WIDTH {
                 let total = job.outputs.add((first_row + row) * vectors + first_column + i);
-                *total = *total + sums[row][i];
+                let total = total.byte_sub(4 * overlap);
+                let sum = if WIDTH == 1 { drop_lanes(sums[row][i], overlap) } else { sums[row][i] };
+                total.write_unaligned(total.read_unaligned() + sum);
             }
         }
     }
