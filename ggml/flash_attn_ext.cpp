@@ -87,11 +87,9 @@ Attention to_attention(const ggml_tensor& node) {
   const Parameters parameters(node);
   call.scale = parameters.scale;
   call.softcap = parameters.softcap;
-  // Decode on a quantised K multiplies in integers, as ggml's own does. That also rounds the
-  // weights of a quantised V, which ggml does not, and by more than q8_0 rounds the values.
+  // Decode on a quantised K multiplies in integers, as ggml's own does.
   const bool decodes = call.q.shape[2] * call.q.shape[1] <= kDecodeRows * call.k.shape[1];
-  if (decodes && ggml_is_quantized(node.src[kKey]->type) &&
-      node.src[kValue]->type != GGML_TYPE_Q8_0)
+  if (decodes && ggml_is_quantized(node.src[kKey]->type))
     call.precision = CUSTOM_SDPA_PRECISION_INT8;
   if (node.src[kMask] != nullptr) {
     // ggml may pad the mask.

@@ -40,6 +40,12 @@ const fn code_terms<V: Vector, F: BlockFormat, S: Dot<V>>() -> (u8, f32) {
     if S::UNSIGNED_B { (F::BIAS, 1.0) } else { (0, F::UNIT) }
 }
 
+/// Whether P·V gives the instruction's unsigned side to the weights. They so gain a bit, which brings
+/// their error below that of 8-bit codes. Keys with a negative scale then take a second pass.
+const fn has_unsigned_weights<V: Vector, F: BlockFormat, S: Dot<V>>() -> bool {
+    S::UNSIGNED_B && !F::NIBBLES
+}
+
 /// The bits that a sum starts from, so that it ends without what the codes' bias adds.
 #[inline(always)]
 fn start_of_sum<V: Vector, S: Dot<V>>(added: u32) -> u32 {
@@ -141,7 +147,7 @@ unsafe fn add_to_scores<V: Vector, F: BlockFormat, S: Dot<V>>(
         }
         for row in 0..job.rows {
             let query = &*job.queries.cast::<QueryBlock>().add(row * step.blocks + block);
-            let sums = columns.times(dot, query.start, |word| query.words[word]);
+            let sums = columns.times(dot, false, query.start, |word| query.words[word]);
             for i in 0..Columns::<V>::WIDTH {
                 let score = scores::<V>(job, row, first + i);
                 *score = sums[i].mul_add(scales[i] * V::splat(query.scale), *score);
@@ -164,24 +170,40 @@ unsafe fn weighted_steps<V: Vector, F: BlockFormat, S: Dot<V>>(dot: S, job: Weig
                 let job = job.of_step(head, first_key, step.rows);
                 for first in (0..step.blocks).step_by(BLOCKS_AT_ONCE) {
                     let blocks = BLOCKS_AT_ONCE.min(step.blocks - first);
-                    for nth in 0..blocks {
-                        step.load_values::<V, F>(first + nth, S::UNSIGNED_B, &mut tiles[nth]);
+                    let unsigned = has_unsigned_weights::<V, F, S>();
+                    for (nth, tile) in tiles[..blocks].iter_mut().enumerate() {
+                        step.load_values::<V, F>(first + nth, S::UNSIGNED_B && !unsigned, tile);
                     }
-                    for first_row in (0..job.rows).step_by(4) {
+                    let mut negatives = 0;
+                    for tile in tiles[..blocks].iter().filter(|_| unsigned) {
+                        negatives |= tile.scales.negative_lanes::<V>();
+                    }
+                    let row_tiles = job.rows.div_ceil(4);
+                    for pass in 0..if negatives == 0 { row_tiles } else { 2 * row_tiles } {
+                        let negative = pass >= row_tiles;
+                        let first_row = 4 * if negative { pass - row_tiles } else { pass };
                         let weights = StepWeights::load(job, first_row);
                         for nth in 0..blocks {
-                            if first_row == 0 {
+                            if pass == 0 {
                                 step.prefetch::<F>(first + nth, 2);
                             }
-                            quantized[nth] = weights.quantize::<F, S>(dot, &tiles[nth].scales);
+                            quantized[nth] =
+                                weights.quantize::<F, S>(dot, &tiles[nth].scales, negative);
                             keep_the_loop();
                         }
                         for nth in 0..blocks {
-                            if first_row == 0 {
+                            if pass == 0 {
                                 step.prefetch::<F>(first + nth, 3);
                             }
                             let (tile, weights) = (&tiles[nth], &quantized[nth]);
-                            add_to_outputs(dot, job, tile, weights, first + nth, first_row);
+                            add_to_outputs::<V, F, S>(
+                                dot,
+                                job,
+                                tile,
+                                weights,
+                                first + nth,
+                                first_row,
+                            );
                             keep_the_loop();
                         }
                     }
@@ -193,7 +215,7 @@ unsafe fn weighted_steps<V: Vector, F: BlockFormat, S: Dot<V>>(dot: S, job: Weig
 
 /// Adds to one block of the outputs of up to four rows.
 #[inline(always)]
-unsafe fn add_to_outputs<V: Vector, S: Dot<V>>(
+unsafe fn add_to_outputs<V: Vector, F: BlockFormat, S: Dot<V>>(
     dot: S,
     job: WeightedSums<V>,
     tile: &Tile,
@@ -208,7 +230,12 @@ unsafe fn add_to_outputs<V: Vector, S: Dot<V>>(
         for first in Columns::<V>::firsts(BLOCK_VALUES) {
             let columns = Columns::<V>::from_fn(|i| *tile.column(first + i));
             for row in 0..4.min(job.rows - first_row) {
-                let sums = columns.times(dot, weights.starts[row], |word| weights.words[word][row]);
+                let sums = columns.times(
+                    dot,
+                    has_unsigned_weights::<V, F, S>(),
+                    weights.starts[row],
+                    |word| weights.words[word][row],
+                );
                 for i in 0..Columns::<V>::WIDTH {
                     let output = outputs.add(row * vectors + first + i);
                     *output = sums[i].mul_add(V::splat(weights.scales[row]), *output);
@@ -238,13 +265,21 @@ impl<V: Vector> Columns<V> {
         Self([first, if Self::WIDTH > 1 { column(1) } else { first }])
     }
 
-    /// Each lane's dot product with a row's words, as a float.
+    /// Each lane's dot product with a row's words, as a float. Those may be the `unsigned` side.
     #[inline(always)]
-    fn times<S: Dot<V>>(&self, dot: S, start: f32, words: impl Fn(usize) -> f32) -> [V; 2] {
+    fn times<S: Dot<V>>(
+        &self,
+        dot: S,
+        unsigned: bool,
+        start: f32,
+        words: impl Fn(usize) -> f32,
+    ) -> [V; 2] {
         let mut sums = [V::splat(start); 2];
         for word in 0..WORDS {
             for i in 0..Self::WIDTH {
-                sums[i] = dot.accumulate(sums[i], V::splat(words(word)), self.0[i][word]);
+                let (own, codes) = (V::splat(words(word)), self.0[i][word]);
+                let (a, b) = if unsigned { (codes, own) } else { (own, codes) };
+                sums[i] = dot.accumulate(sums[i], a, b);
             }
         }
         for i in 0..Self::WIDTH {
@@ -275,18 +310,33 @@ impl<V: Vector> StepWeights<V> {
         Self(all)
     }
 
-    /// The weights times the scales of one block of each key.
+    /// The weights times the scales of one block of each key. Unsigned weights take only the scales
+    /// that are `negative`, or only the others.
     #[inline(always)]
-    unsafe fn quantize<F: BlockFormat, S: Dot<V>>(&self, dot: S, scales: &Scales) -> Weights {
+    unsafe fn quantize<F: BlockFormat, S: Dot<V>>(
+        &self,
+        dot: S,
+        scales: &Scales,
+        negative: bool,
+    ) -> Weights {
         /// Adding this rounds to an integer, and leaves it in the low bits.
         const ROUNDER: f32 = 12_582_912.0;
+        let (unsigned, sign) =
+            (has_unsigned_weights::<V, F, S>(), if negative { -1.0 } else { 1.0 });
+        let (top, (bias, unit)) =
+            if unsigned { (255.0, (0, sign * F::UNIT)) } else { (127.0, code_terms::<V, F, S>()) };
         // As integers, magnitudes keep their order and a NaN is above them all. The floor keeps
         // the inverse finite.
         let larger = |a: V, b: V| a.zip_bits(b, |a, b| a.max(b));
         let (mut products, mut largest) = (self.0, V::splat(256.0 * f32::MIN_POSITIVE));
         for nth in 0..Self::VECTORS {
             // SAFETY: the promise of `weighted_sums`.
-            let scales = V::transpose_quads([unsafe { scales.vector(nth) }; 4]);
+            let mut scales: V = unsafe { scales.vector(nth) };
+            if unsigned {
+                scales = scales * V::splat(sign);
+                scales = scales.if_below(V::zero(), V::zero(), scales);
+            }
+            let scales = V::transpose_quads([scales; 4]);
             for j in 0..4 {
                 products[nth][j] = products[nth][j] * scales[j];
                 largest = larger(largest, products[nth][j].map_bits(|bits| bits & 0x7fff_ffff));
@@ -294,7 +344,7 @@ impl<V: Vector> StepWeights<V> {
         }
         let largest = across_quads(largest, larger);
 
-        let (inverse, (bias, unit)) = (V::splat(127.0) / largest, code_terms::<V, F, S>());
+        let inverse = V::splat(top) / largest;
         let (mut words, mut added) = ([V::zero(); WORDS], V::zero());
         for nth in 0..Self::VECTORS {
             for j in 0..4 {
@@ -309,7 +359,7 @@ impl<V: Vector> StepWeights<V> {
         let added = across_quads(dot.widen_sum(added), |a, b| a.zip_bits(b, u32::wrapping_add));
         Weights {
             words: bytemuck::cast::<[f32; KEYS], _>(first_floats(&words)),
-            scales: first_floats(&[largest * V::splat(unit / 127.0)]),
+            scales: first_floats(&[largest * V::splat(unit / top)]),
             starts: first_floats(&[added.map_bits(start_of_sum::<V, S>)]),
         }
     }

@@ -192,6 +192,20 @@ impl Scales {
         unsafe { V::load_f16(self.0.as_ptr().add(nth * V::LANES).cast()) }
     }
 
+    /// Not 0 if a scale is negative, as no encoder of 8-bit codes makes it.
+    ///
+    /// # Safety
+    /// All the scales have been set.
+    #[inline(always)]
+    pub unsafe fn negative_lanes<V: Vector>(&self) -> u32 {
+        let mut lanes = 0;
+        for nth in 0..KEYS / V::LANES {
+            // SAFETY: the caller's promise.
+            lanes |= unsafe { self.vector::<V>(nth) }.lanes_below(V::zero());
+        }
+        lanes
+    }
+
     /// [`Self::vector`] for Q·K. An infinite scale becomes NaN, or its key could score -inf and go
     /// unnoticed.
     ///
