@@ -9,6 +9,7 @@ mod params;
 mod runtime;
 
 mod convert;
+mod crossover;
 mod dropout;
 mod kernel;
 mod ops;

@@ -1,10 +1,8 @@
 //! The launches of one attention call: its pre-passes, then prefill, decode or both.
 
-use std::ops::RangeInclusive;
-
 use super::convert::{CacheCopy, OperandCopies};
 use super::declaration::{Phase, Template};
-use super::params::{Call, Dropout, F32, Params};
+use super::params::{Call, Dropout, Params};
 use super::prepass::Prepass;
 use super::runtime::compiled::Function;
 use super::runtime::device::Device;
@@ -12,18 +10,11 @@ use super::runtime::launch::Queue;
 use super::runtime::scratch::{Needs, Scratch};
 use super::selection::{Demand, needed_features};
 use super::sm80::{Decode, MAX_DECODE_ROWS};
-use super::{latent, sm80, sm90};
+use super::{crossover, latent, sm80, sm90};
 use crate::error::{Result, error};
 use crate::feature::{Feature, Features};
 use crate::problem::AttentionProblem;
 use crate::request::Precision;
-
-/// Up to this many rows for a KV head fit one tile of the decode kernels.
-const FEW_ROWS: i32 = 16;
-/// On up to this many keys in all, their quicker start makes up for a second tile.
-const FEW_KEYS: usize = 1 << 14;
-/// A prefill kernel has finished fewer keys before a split could pay, and splits more over more blocks.
-const SHORT_CACHE: RangeInclusive<usize> = 512..=4096;
 
 /// The launches of a call, once they are planned.
 pub trait Launches {
@@ -155,23 +146,12 @@ impl Plan {
             self.decode_queries = -1;
             return Ok(());
         }
-        // The Hopper kernels split keys themselves, so they leave decode only its fewest rows.
-        let few_queries = FEW_ROWS / params.group;
+        let few_queries = crossover::few_queries(params);
         self.decode_queries = if packed { few_queries } else { 0 };
         let splits = exact && !invariant && problem.dynamic_mask.is_none();
-        let all_keys = keys.saturating_mul(params.batch as usize * params.kv_heads as usize);
-        let is_even = params.batch == 1 || !params.is_ragged();
-        // An even batch on a 16-bit cache is bound by memory on either kernel, and theirs combines sooner.
-        let is_plain =
-            params.batch > 1 && params.k.element_size() == 2 && !params.mask.is_present();
-        let suits_decode = params.most_rows() <= 2 * FEW_ROWS as usize
-            && is_even
-            && (all_keys <= FEW_KEYS || is_plain)
-            && !params.has_key_lists();
         let decode = Demand { phase: Phase::Decode, ..demand };
-        let is_small = splits && is_even && !packed && suits_base_decode(&decode, keys)?;
-        let suits_hopper = params.queries > few_queries && !suits_decode && !is_small;
-        if splits && device.has_sm90_kernels && suits_hopper {
+        let is_small = splits && !packed && crossover::suits_base_decode(&decode, keys)?;
+        if splits && device.has_sm90_kernels && !is_small && crossover::suits_hopper(params, keys) {
             params.with_more_than(self.decode_queries);
             self.choose_hopper(problem, params, device)?;
         }
@@ -185,7 +165,7 @@ impl Plan {
             i32::MAX
         } else if packed || invariant || !exact {
             (MAX_DECODE_ROWS as i32 / params.group).max(1)
-        } else if split_kv_pays(params, keys, device) {
+        } else if crossover::split_kv_pays(params, keys, device) {
             i32::MAX
         } else {
             0
@@ -410,35 +390,4 @@ impl Launches for Plan {
             operands.copy_out(out, queue, scratch)
         }
     }
-}
-
-/// Whether the base decode kernel takes a few tiles of rows on a short cache. It
-/// does so only while its quicker start makes up for each tile reading the keys again.
-fn suits_base_decode(demand: &Demand, keys: usize) -> Result<bool> {
-    let Demand { params, device, .. } = *demand;
-    let rows = FEW_ROWS as usize + 1..=MAX_DECODE_ROWS;
-    if !rows.contains(&params.most_rows()) || !SHORT_CACHE.contains(&keys) {
-        return Ok(false);
-    }
-    demand.try_cheapest(|variant| {
-        let is_base = matches!(variant.family.template, Template::Sm80BaseDecode { .. });
-        let needs = &mut Needs::default();
-        Ok(is_base && Decode::plan(variant, params, keys, false, device, needs)?.is_some())
-    })
-}
-
-/// Split-KV decode fills the chip whatever the shape, but a prefill kernel does more in a cycle.
-/// Times are in the units that a multiprocessor takes for 16 rows and one key in decode.
-fn split_kv_pays(params: &Params, keys: usize, device: &Device) -> bool {
-    // A prefill tile's time for each key, and what a split call takes longer to start and combine.
-    let (tile_time, combine_time) = match params.out.dtype {
-        F32 if params.k.dtype == F32 => (3.0, 600.0),
-        F32 => (6.0, 600.0),
-        dtype if device.has_sm90_kernels && params.k.dtype == dtype => (1.2, 1000.0),
-        _ => (3.0, 1000.0),
-    };
-    let (rows, heads) = (params.most_rows(), params.batch as usize * params.kv_heads as usize);
-    let decode = (heads * rows.div_ceil(16)) as f32 / device.sm_count as f32;
-    let prefill = (heads * rows.div_ceil(128)).div_ceil(device.sm_count) as f32 * tile_time;
-    rows <= 16 || decode * keys as f32 + combine_time < prefill * keys as f32
 }
