@@ -1,8 +1,8 @@
 //! The order in which the decode kernel reads a cache in place, and what it prefetches meanwhile.
 
-use crate::simd::Vector;
 use crate::simd::prefetch::{Level, PrefetchRange};
 use crate::simd::stored::Stored;
+use crate::simd::{Vector, in_a_register, keep_the_loop};
 
 /// The most keys that one head takes before the next head has its turn. In a [B,S,H,D] cache each
 /// is a stream for the hardware prefetcher, which follows only so many.
@@ -64,7 +64,11 @@ impl Lookahead {
         match (self, level.min(farthest_level::<V, T>())) {
             (Self::Nothing, _) => {}
             (_, Level::L1) => starts.into_iter().for_each(|start| Level::L1.lines(start, bytes)),
-            (_, Level::L2) => starts.into_iter().for_each(|start| Level::L2.lines(start, bytes)),
+            (_, Level::L2) => {
+                // Or the compiler would compute every line's address before the branch, and spill.
+                keep_the_loop();
+                starts.into_iter().for_each(|start| Level::L2.lines(in_a_register(start), bytes))
+            }
         }
     }
 
