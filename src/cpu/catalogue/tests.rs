@@ -138,13 +138,14 @@ fn run_blocks(cpu: &mut Cpu, format: DType, precision: Precision, bound: f64) {
 /// Keys with equal logits share the outputs' gradients equally, as their values'.
 fn run_backward(cpu: &mut Cpu, tokens: usize) {
     let (shape, len) = ([1, 1, tokens, SIZE], tokens * SIZE);
-    let (zeros, threes) = (vec![0.0f32; len], vec![3.0f32; len]);
-    let (mut data, mut lse) = ([(); 4].map(|()| zeros.clone()), vec![(tokens as f32).ln(); tokens]);
+    let (ones, threes, logit) = (vec![1.0f32; len], vec![3.0f32; len], (SIZE as f32).sqrt());
+    let (mut data, mut lse) =
+        ([(); 4].map(|()| ones.clone()), vec![logit + (tokens as f32).ln(); tokens]);
     let [out, grad_q, grad_k, grad_v] =
         data.each_mut().map(|data| TensorMut::new(data, &shape).unwrap());
-    let (zero, grad_out) = (tensor(&zeros, &shape).unwrap(), tensor(&threes, &shape).unwrap());
+    let (one, grad_out) = (tensor(&ones, &shape).unwrap(), tensor(&threes, &shape).unwrap());
     let call =
-        Attention::new(zero, zero, zero, out).lse(TensorMut::new(&mut lse, &shape[..3]).unwrap());
+        Attention::new(one, one, one, out).lse(TensorMut::new(&mut lse, &shape[..3]).unwrap());
     let gradients = Gradients::new(grad_out, grad_q, grad_k, grad_v);
     cpu.attention_backward(&BackwardProblem::new(&call, &gradients, Device::Host).unwrap())
         .unwrap();
