@@ -106,25 +106,21 @@ impl<'a, V: Vector> CacheReader<'a, V> {
         let multiplier = Multiplier::new(kernel, target, view.dtype, rows, vectors);
         let widens = !V::SPECIALIZES && matches!(multiplier, Multiplier::Floats(_));
         let dtype = if widens { DType::F32 } else { view.dtype };
-        let lane_bytes = match multiplier {
-            Multiplier::Int16 => 2,
-            Multiplier::Int8(_) => 4,
-            _ => dtype.size(),
-        };
-        let blocks = dtype.is_block_format();
-        let (row_bytes, in_pairs) =
-            (view.shape[3] * dtype.size(), matches!(multiplier, Multiplier::Bf16(_)));
-        let general = kernel.microkernel == Microkernel::Fma && !widens && !blocks;
-        let overlaps = general && view.shape[3] > V::LANES;
-        let overlap = if overlaps { vectors * V::LANES - view.shape[3] } else { 0 };
-        let padded_bytes = if blocks || in_pairs {
-            row_bytes
-        } else {
-            (vectors * V::LANES - overlap) * lane_bytes
+        let (blocks, in_pairs) =
+            (dtype.is_block_format(), matches!(multiplier, Multiplier::Bf16(_)));
+        let (lanes, row_bytes) = (vectors * V::LANES, view.shape[3] * dtype.size());
+        let (padded_bytes, overlap) = match multiplier {
+            _ if blocks || in_pairs => (row_bytes, 0),
+            Multiplier::Floats(tiles) if !tiles.span_rows && !widens && vectors > 1 => {
+                (row_bytes, lanes - view.shape[3])
+            }
+            Multiplier::Int16 => (2 * lanes, 0),
+            Multiplier::Int8(_) => (4 * lanes, 0),
+            _ => (lanes * dtype.size(), 0),
         };
         let whole = dtype == view.dtype && padded_bytes == row_bytes;
         // The scratch is measured with one kernel, so the copy has room for any other's padding.
-        let copy = arena.take(BLOCK * (padded_bytes + overlap * lane_bytes) / size_of::<V>());
+        let copy = arena.take(BLOCK * (padded_bytes + overlap * dtype.size()) / size_of::<V>());
         if !whole {
             copy.fill(V::zero());
         }
@@ -205,10 +201,9 @@ impl<'a, V: Vector> CacheReader<'a, V> {
             Multiplier::Floats(_)
                 if self.dtype == DType::Bf16 && word_pairs::applies::<V, half::bf16>() =>
             {
+                let whole = self.vectors - usize::from(self.overlap > 0);
                 for query in queries.chunks_mut(self.vectors) {
-                    word_pairs::separate(
-                        &mut query[..self.vectors - usize::from(self.overlap > 0)],
-                    );
+                    word_pairs::separate(&mut query[..whole]);
                 }
             }
             _ => {}

@@ -96,6 +96,20 @@ struct Buffers<'a, V: Vector> {
     values: CacheReader<'a, V>,
 }
 
+/// What a product on this cache multiplies. `other` is the type of the queries, or of the output.
+fn operands<V: Vector>(problem: &AttentionProblem, cache: &Input, other: DType) -> Operands {
+    let fills_words = cache.values.shape[3].is_multiple_of(2 * V::LANES);
+    match cache.values.dtype {
+        DType::Bf16 if other == DType::Bf16 && fills_words => Operands::Bf16Pairs,
+        DType::Bf16 => Operands::Bf16,
+        DType::F32 | DType::F16 => Operands::Floats,
+        DType::Q8_0 if problem.precision == Precision::Int8 => Operands::Int8Blocks,
+        DType::Q4_0 if problem.precision == Precision::Int8 => Operands::Int8Nibbles,
+        DType::Q8_0 | DType::Q4_0 => Operands::Blocks,
+        _ => Operands::Bytes,
+    }
+}
+
 /// Whether a kernel's queries are interleaved: see [`many_rows`].
 fn takes_packs(kernel: &Kernel) -> bool {
     matches!(kernel.microkernel, Microkernel::ManyRows | Microkernel::Bf16)
@@ -105,27 +119,18 @@ impl<'a, V: Vector> Decode<'a, V> {
     const BLOCK_VECTORS: usize = BLOCK / V::LANES;
 
     pub fn new(problem: &'a AttentionProblem, features: Features, target: &Target) -> Result<Self> {
-        let by = |other: DType, cache: &Input| match cache.values.dtype {
-            DType::Bf16
-                if other == DType::Bf16 && cache.values.shape[3].is_multiple_of(2 * V::LANES) =>
-            {
-                Operands::Bf16Pairs
-            }
-            DType::Bf16 => Operands::Bf16,
-            DType::F32 | DType::F16 => Operands::Floats,
-            DType::Q8_0 if problem.precision == Precision::Int8 => Operands::Int8Blocks,
-            DType::Q4_0 if problem.precision == Precision::Int8 => Operands::Int8Nibbles,
-            DType::Q8_0 | DType::Q4_0 => Operands::Blocks,
-            _ => Operands::Bytes,
-        };
         let integer = encode::multiplies_as_stored(problem);
-        let keys = if integer { Operands::Int8 } else { by(problem.q.values.dtype, &problem.k) };
+        let keys = if integer {
+            Operands::Int8
+        } else {
+            operands::<V>(problem, &problem.k, problem.q.values.dtype)
+        };
         let qk = target.kernels.candidates(Family::Decode, keys, features)?;
         let format = match integer {
             true => Instruction::<V>::new(qk.cheapest().microkernel, target.isa).format(),
             false => Format::F32,
         };
-        let values = by(problem.out.dtype, &problem.v);
+        let values = operands::<V>(problem, &problem.v, problem.out.dtype);
         Ok(Self {
             problem,
             target: *target,
@@ -152,7 +157,7 @@ impl<'a, V: Vector> Decode<'a, V> {
                 && !long_rows::fits(vectors);
             let kernels =
                 if in_registers { kernels.without(Microkernel::ManyRows) } else { kernels };
-            // Those tiles would read a padded copy, where the general ones read in place.
+            // The short-row tiles would read a padded copy, where the general ones read in place.
             let padded = !cache.values.head_size().is_multiple_of(V::LANES);
             let kernels = if padded { kernels.without(Microkernel::ShortRows) } else { kernels };
             kernels.cheapest_for(rows, vectors)
