@@ -8,8 +8,11 @@ use crate::view::View;
 /// last planes a factor of 1e9 for that weight.
 const LEAST_INPUT: f32 = 1e-6;
 const LEAST_GRADIENT: f32 = 1e-12;
+/// A channel of Q or K below this matters only where the other's is huge, and brings it to size.
+const LEAST_CHANNEL: f32 = 1e-28;
 
-/// Whether all of one of a KV head's operands is tiny. Usual data answers at its first element.
+/// Whether all of one of a KV head's operands is tiny, or all of a channel of its Q or K. Usual
+/// data answers at its first row.
 #[inline(never)]
 pub fn has_tiny_operand(problem: &BackwardProblem, sequence: &Sequence, head: usize) -> bool {
     let forward = &*problem.forward;
@@ -22,6 +25,29 @@ pub fn has_tiny_operand(problem: &BackwardProblem, sequence: &Sequence, head: us
         || is_below(&problem.grad_out, &mut rows(), LEAST_GRADIENT)
         || is_below(&forward.k.values, &mut keys(), LEAST_INPUT)
         || is_below(&forward.v.values, &mut keys(), LEAST_INPUT)
+        || (0..forward.head_size).any(|channel| {
+            is_tiny_channel(&forward.q.values, &mut rows(), channel, forward.scale)
+                || is_tiny_channel(&forward.k.values, &mut keys(), channel, 1.0)
+        })
+}
+
+/// A channel of zeros, as padding is, has no digits to lose.
+#[inline(never)]
+fn is_tiny_channel(
+    view: &View,
+    rows: &mut dyn Iterator<Item = [usize; 3]>,
+    channel: usize,
+    factor: f32,
+) -> bool {
+    let mut any_tiny = false;
+    for [b, h, s] in rows {
+        let size = (view.float([b, h, s, channel]) * factor).abs();
+        if size >= LEAST_CHANNEL {
+            return false;
+        }
+        any_tiny |= size > 0.0;
+    }
+    any_tiny
 }
 
 #[inline(never)]

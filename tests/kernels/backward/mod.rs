@@ -239,10 +239,11 @@ fn values_with_a_common_offset() {
 #[test]
 fn tiny_operands_keep_their_digits() {
     let case = for_amx(Case { causal: false, ..PLAIN });
-    for [q, k] in [[1e-34, 1e34], [1e34, 1e-34]] {
+    // In every channel, and in every other.
+    for (q, k, step) in [(1e-34, 1e34, 1), (1e34, 1e-34, 1), (1e-34, 1e34, 2), (1e34, 1e-34, 2)] {
         let mut inputs = Inputs::random(case, 0);
-        inputs.q.edit(|_, _, old| old * q);
-        inputs.k.edit(|_, _, old| old * k);
+        inputs.q.edit(|_, channel, old| if channel % step == 0 { old * q } else { old });
+        inputs.k.edit(|_, channel, old| if channel % step == 0 { old * k } else { old });
         inputs.grad_out.edit(|_, _, old| old * 100.0);
         let expected = inputs.reference();
         for context in &mut contexts(1, "generic") {
