@@ -125,7 +125,15 @@ impl<'a, V: Vector> Decode<'a, V> {
         } else {
             operands::<V>(problem, &problem.k, problem.q.values.dtype)
         };
-        let qk = target.kernels.candidates(Family::Decode, keys, features)?;
+        let candidates = |operands, head_size: usize| {
+            // The short-row tiles would read a padded copy, where the general ones read in place.
+            let kernels = match head_size.is_multiple_of(V::LANES) {
+                true => target.kernels,
+                false => target.kernels.without(Microkernel::ShortRows),
+            };
+            kernels.candidates(Family::Decode, operands, features)
+        };
+        let qk = candidates(keys, problem.head_size)?;
         let format = match integer {
             true => Instruction::<V>::new(qk.cheapest().microkernel, target.isa).format(),
             false => Format::F32,
@@ -135,7 +143,7 @@ impl<'a, V: Vector> Decode<'a, V> {
             problem,
             target: *target,
             qk,
-            pv: target.kernels.candidates(Family::Decode, values, features)?,
+            pv: candidates(values, problem.value_size)?,
             format,
             query_vectors: format.words(problem.head_size).div_ceil(V::LANES),
             value_vectors: problem.value_size.div_ceil(V::LANES),
@@ -157,9 +165,6 @@ impl<'a, V: Vector> Decode<'a, V> {
                 && !long_rows::fits(vectors);
             let kernels =
                 if in_registers { kernels.without(Microkernel::ManyRows) } else { kernels };
-            // The short-row tiles would read a padded copy, where the general ones read in place.
-            let padded = !cache.values.head_size().is_multiple_of(V::LANES);
-            let kernels = if padded { kernels.without(Microkernel::ShortRows) } else { kernels };
             kernels.cheapest_for(rows, vectors)
         };
         [

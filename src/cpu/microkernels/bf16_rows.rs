@@ -7,8 +7,7 @@ use bytemuck::cast_slice_mut;
 use half::bf16;
 
 use super::cache_rows::{CacheRows, Lookahead};
-use super::gemv::{SCORE_STRIDE, WeightedSums, for_row_tiles};
-use super::word_pairs;
+use super::gemv::{SCORE_STRIDE, WeightedSums, add_to_outputs, for_row_tiles};
 use crate::simd::Vector;
 use crate::simd::dot::Dot;
 
@@ -39,7 +38,7 @@ unsafe fn weighted_steps<V: Vector, S: Dot<V>>(dot: S, job: WeightedSums<V>) {
     // SAFETY: the promise of `weighted_sums`.
     unsafe {
         job.values.steps::<false>(
-            job.values.vectors * V::LANES * size_of::<bf16>(),
+            job.values.row_bytes::<V, bf16>(),
             #[inline(always)]
             |head, first_key, values, next| {
                 let job = job.of_step(head, first_key, values);
@@ -66,7 +65,7 @@ unsafe fn weighted_tile<V: Vector, S: Dot<V>, const ROWS: usize, const WIDTH: us
     first_row: usize,
     first_column: usize,
 ) {
-    let CacheRows { base, offsets, count, vectors, prefetch, .. } = job.values;
+    let CacheRows { base, offsets, count, prefetch, .. } = job.values;
     let vector_bytes = V::LANES * size_of::<bf16>();
     let (later, later_offsets) = next.of_columns::<V, bf16, WIDTH>(job.values, first_column);
     let mut sums = [[V::zero(); WIDTH]; ROWS];
@@ -94,13 +93,7 @@ unsafe fn weighted_tile<V: Vector, S: Dot<V>, const ROWS: usize, const WIDTH: us
                 }
             }
         }
-        for row in 0..ROWS {
-            word_pairs::restore::<V, bf16>(&mut sums[row]);
-            for i in 0..WIDTH {
-                let total = job.outputs.add((first_row + row) * vectors + first_column + i);
-                *total = *total + sums[row][i];
-            }
-        }
+        add_to_outputs::<V, bf16, ROWS, WIDTH>(job, sums, [first_row, first_column], 0);
     }
 }
 

@@ -415,10 +415,28 @@ pub(super) unsafe fn weighted_tile_with<
                 }
             }
         }
+        add_to_outputs::<V, T, ROWS, WIDTH>(job, sums, [first_row, first_column], overlap);
+    }
+}
+
+/// Adds a tile's sums, in the order that [`word_pairs::load`] gives, to its outputs.
+///
+/// # Safety
+/// The tile's outputs are in bounds.
+#[inline(always)]
+pub(super) unsafe fn add_to_outputs<V: Vector, T: Stored, const ROWS: usize, const WIDTH: usize>(
+    job: WeightedSums<V>,
+    mut sums: [[V; WIDTH]; ROWS],
+    [first_row, first_column]: [usize; 2],
+    overlap: usize,
+) {
+    // SAFETY: the caller's promise.
+    unsafe {
         for row in 0..ROWS {
             word_pairs::restore::<V, T>(&mut sums[row]);
             for i in 0..WIDTH {
-                let total = job.outputs.add((first_row + row) * vectors + first_column + i);
+                let total =
+                    job.outputs.add((first_row + row) * job.values.vectors + first_column + i);
                 let total = total.byte_sub(4 * overlap);
                 let sum = if WIDTH == 1 { drop_lanes(sums[row][i], overlap) } else { sums[row][i] };
                 total.write_unaligned(total.read_unaligned() + sum);
