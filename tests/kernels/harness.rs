@@ -74,7 +74,7 @@ impl Case {
 
 #[cfg(target_arch = "x86_64")]
 pub const TUNINGS: [&str; 4] = ["generic", "intel", "zen4", "zen5"];
-/// Zen's presets choose other code on AVX-512 alone.
+/// Off AVX-512, Zen's presets change only what is prefetched.
 #[cfg(not(target_arch = "x86_64"))]
 pub const TUNINGS: [&str; 2] = ["generic", "intel"];
 
