@@ -158,7 +158,7 @@ impl<'a> Driver<'a> {
             }
             let memory = buffers.workers.chunk(worker, self.worker_bytes);
             let output = CellOutput::new(problem, cell, backward.vectors);
-            backward.for_head(sequence, cell.head).run(cell, next, sums, output, memory);
+            backward.for_sequence(sequence).run(cell, next, sums, output, memory);
         }
     }
 }

@@ -11,6 +11,8 @@
 //! A KV head's rows are cut into *chunks*, and its keys into blocks. dQ adds up the blocks from last
 //! to first, and dK and dV the chunks from first to last, however `schedule` shares them out.
 //!
+//! On AMX, a chunk takes a second *pass*, on FMA, for any rows that `underflow` sets aside.
+//!
 //! Only `vectors` and `logits` know the vector type, and only `products` and `split` the microkernel.
 //! The rest runs once for a tile or a row, and one copy of it serves every instruction set.
 
@@ -78,7 +80,8 @@ struct Backward<'a> {
     problem: &'a BackwardProblem<'a>,
     target: Target,
     kernel: &'static Kernel,
-    /// The kernel on FMA, for heads too short to pay for splitting their operands, or too near 0.
+    /// The kernel on FMA, for heads too short to pay for splitting their operands, and for rows too
+    /// near 0.
     unsplit: &'static Kernel,
     vectors: &'static dyn Vectors,
     lend_logits: Lend,
@@ -126,7 +129,7 @@ struct Buffers<'a> {
 struct Worker<'a, 's> {
     backward: &'a Backward<'a>,
     cell: &'a Cell<'a>,
-    output: &'a mut CellOutput<'s>,
+    output: CellOutput<'a>,
     logits: &'a mut dyn Logits,
     products: &'a mut dyn Products,
     buffers: &'a mut Buffers<'s>,
@@ -159,12 +162,18 @@ impl<'a> Backward<'a> {
         })
     }
 
-    /// The kernel as a KV head gets it.
-    fn for_head(&self, sequence: &Sequence, head: usize) -> Self {
-        let splits = self.kernel.microkernel == Microkernel::AmxF32
-            && is_worth_splitting(sequence.rows(), sequence.keys().len())
-            && !underflow::has_tiny_operand(self.problem, sequence, head);
-        Self { kernel: if splits { self.kernel } else { self.unsplit }, ..*self }
+    /// The kernel as a sequence gets it.
+    fn for_sequence(&self, sequence: &Sequence) -> Self {
+        let splits = is_worth_splitting(sequence.rows(), sequence.keys().len());
+        if splits { *self } else { self.on_fma() }
+    }
+
+    fn on_fma(&self) -> Self {
+        Self { kernel: self.unsplit, ..*self }
+    }
+
+    fn splits(&self) -> bool {
+        cfg!(target_arch = "x86_64") && self.kernel.microkernel == Microkernel::AmxF32
     }
 
     /// The floats that [`Sums`] has for each micropanel's dQ, and for each key.
@@ -178,9 +187,10 @@ impl<'a> Backward<'a> {
 
     fn worker_bytes(&self) -> Result<usize> {
         let mut most = 0;
-        for backward in [*self, Self { kernel: self.unsplit, ..*self }] {
+        for backward in [*self, self.on_fma()] {
             let mut outcome = Ok(());
             most = most.max(Arena::measure(|arena| {
+                backward.top_k_buffers(arena);
                 backward.buffers(arena);
                 outcome = backward.with_parts(arena, &mut |_, _| {});
             }));
@@ -189,12 +199,16 @@ impl<'a> Backward<'a> {
         Ok(most)
     }
 
-    /// Top-k's summary of a head, its selector's memory, and the rest.
-    #[inline(never)]
-    fn buffers<'s>(&self, arena: &mut Arena<'s>) -> (&'s mut [u32], &'s mut [u8], Buffers<'s>) {
-        let (lanes, width) = (self.lanes, self.panel_rows / self.lanes);
+    /// Top-k's summary of a head, and its selector's memory.
+    fn top_k_buffers<'s>(&self, arena: &mut Arena<'s>) -> (&'s mut [u32], &'s mut [u8]) {
         let selector_bytes = Arena::measure(|arena| self.selector(arena));
-        let buffers = Buffers {
+        (arena.take(self.top_k_keys), arena.take(selector_bytes))
+    }
+
+    #[inline(never)]
+    fn buffers<'s>(&self, arena: &mut Arena<'s>) -> Buffers<'s> {
+        let (lanes, width) = (self.lanes, self.panel_rows / self.lanes);
+        Buffers {
             sums: Runs::new(self.key_vectors + self.value_vectors, BLOCK, lanes, arena),
             scores: [(); 2].map(|()| Runs::new(width, BLOCK, lanes, arena)),
             strip: (self.kernel.microkernel == Microkernel::Fma)
@@ -204,8 +218,7 @@ impl<'a> Backward<'a> {
             staging: [self.key_vectors.max(self.value_vectors); 2]
                 .map(|len| Runs::new(STAGED_ROWS, len, lanes, arena)),
             prefetches: Prefetches::new(self.chunk_rows, arena),
-        };
-        (arena.take(self.top_k_keys), arena.take(selector_bytes), buffers)
+        }
     }
 
     /// Calls `body` with the parts of a worker whose types depend on the instruction set.
@@ -235,40 +248,39 @@ impl<'a> Backward<'a> {
         Selector::new(&self.problem.forward, self.top_k_keys, self.chunk_rows, arena)
     }
 
-    /// Adds a cell's tiles to the sums, and writes the gradients that the cell completes.
-    fn run<'s>(
+    /// Calls `body` with a worker on this kernel, in memory from `arena`.
+    #[inline(never)]
+    fn with_worker(
         &self,
         cell: &Cell,
-        next: Option<&Cell>,
-        mut sums: Sums,
-        mut output: CellOutput<'s>,
-        memory: &'s mut [u8],
+        output: &mut CellOutput,
+        mut arena: Arena,
+        body: &mut dyn FnMut(&mut Worker),
     ) {
         catalogue::record_use(self.kernel.name);
-        let arena = &mut Arena::new(memory);
-        let (summary, selector, mut buffers) = self.buffers(arena);
-        let outcome = self.with_parts(arena, &mut |logits, products| {
-            let (output, buffers) = (&mut output, &mut buffers);
-            Worker { backward: self, cell, output, logits, products, buffers }
-                .run(next, &mut sums, summary, selector);
+        let buffers = &mut self.buffers(&mut arena);
+        let outcome = self.with_parts(&mut arena, &mut |logits, products| {
+            let output = output.reborrow();
+            body(&mut Worker { backward: self, cell, output, logits, products, buffers });
         });
         outcome.expect("prefill took this problem when the scratch was measured");
     }
-}
 
-impl Worker<'_, '_> {
+    /// Adds a cell's tiles to the sums, and writes the gradients that the cell completes.
     fn run(
-        &mut self,
+        &self,
+        cell @ &Cell { sequence, head, .. }: &Cell,
         next: Option<&Cell>,
-        sums: &mut Sums,
-        summary: &mut [u32],
-        selector: &mut [u8],
+        sums: Sums,
+        mut output: CellOutput,
+        memory: &mut [u8],
     ) {
-        let (backward, cell @ &Cell { sequence, head, .. }) = (self.backward, self.cell);
+        let arena = &mut Arena::new(memory);
+        let (summary, selector) = self.top_k_buffers(arena);
         let top_k = sequence.keys().len() > keys_without_top_k(sequence.problem);
         let summary = &mut summary[..if top_k { sequence.keys().len() } else { 0 }];
         if top_k {
-            backward.selector(&mut Arena::new(selector)).summarize(&sequence, head, summary);
+            self.selector(&mut Arena::new(selector)).summarize(&sequence, head, summary);
         }
         if cell.starts_keys {
             sums.grad_kv.fill(0.0);
@@ -276,8 +288,8 @@ impl Worker<'_, '_> {
         if cell.starts_rows {
             sums.grad_q.fill(0.0);
         }
-        let (rows, lanes) = (schedule::chunk_rows(&sequence), backward.lanes);
-        let grad_q = sums.grad_q.chunks_mut(rows / lanes * backward.sums_per_micropanel());
+        let (rows, lanes) = (schedule::chunk_rows(&sequence), self.lanes);
+        let grad_q = sums.grad_q.chunks_mut(rows / lanes * self.sums_per_micropanel());
         let tasks = cell.rows.clone().step_by(rows).filter_map(|first| cell.chunk(first));
         for (task, (terms, grad_q)) in tasks.zip(sums.terms.chunks_mut(rows).zip(grad_q)) {
             let next = cell.chunk(task.rows.end).or_else(|| next?.chunk(next?.rows.start));
@@ -287,26 +299,37 @@ impl Worker<'_, '_> {
                 (next, keys.part(first.unwrap_or_default()))
             });
             let (task, next) = (&task, next.as_ref());
-            let (keys, selection) = if top_k {
-                let selector = backward.selector(&mut Arena::new(selector));
-                let (kept, selection) = self.logits.select(selector, task, summary);
-                (Keys::List(kept), selection)
-            } else {
-                (Keys::Span(sequence.keys()), Selection::All)
-            };
-            let grad_q = Runs::over(grad_q, backward.channels, lanes);
-            let chunk = &mut Chunk { task, next, keys, selection, terms, grad_q, is_loaded: false };
-            if cell.starts_rows {
-                self.find_terms(chunk, sums.grad_sinks);
-            }
-            self.mainloop(chunk, sums.grad_kv);
-            if cell.ends_rows {
-                self.write_grad_q(chunk);
+            for (pass, backward) in [*self, self.on_fma()].iter().enumerate() {
+                backward.with_worker(cell, &mut output, arena.rest(), &mut |worker| {
+                    let (keys, selection) = if top_k {
+                        let selector = self.selector(&mut Arena::new(selector));
+                        let (kept, selection) = worker.logits.select(selector, task, summary);
+                        (Keys::List(kept), selection)
+                    } else {
+                        (Keys::Span(sequence.keys()), Selection::All)
+                    };
+                    let grad_q = Runs::over(grad_q, self.channels, lanes);
+                    let chunk =
+                        &mut Chunk { task, next, keys, selection, terms, grad_q, is_loaded: false };
+                    if cell.starts_rows {
+                        if pass == 0 {
+                            worker.find_terms(chunk);
+                        }
+                        worker.finish_terms(chunk, sums.grad_sinks);
+                    }
+                    worker.mainloop(chunk, sums.grad_kv);
+                    if cell.ends_rows {
+                        worker.write_grad_q(chunk);
+                    }
+                });
+                if pass == 0 && !terms.iter().any(RowTerms::is_in_other_pass) {
+                    break;
+                }
+                terms.iter_mut().for_each(RowTerms::switch_pass);
             }
         }
         if cell.ends_keys {
-            let first_value = backward.key_vectors * lanes;
-            self.output.write_keys(sums.grad_kv, backward.sums_per_key(), first_value);
+            output.write_keys(sums.grad_kv, self.sums_per_key(), self.key_vectors * lanes);
         }
     }
 }

@@ -32,6 +32,10 @@ impl<'a> CellOutput<'a> {
         Self { problem, cell, vectors }
     }
 
+    pub fn reborrow(&mut self) -> CellOutput<'_> {
+        Self { ..*self }
+    }
+
     /// Takes a run of dS·K for each row, which lacks the scale.
     #[inline(never)]
     pub fn write_queries(&mut self, rows: Range<usize>, sums: &Runs) {

@@ -14,6 +14,9 @@ use crate::simd::MAX_LANES;
 /// mask's lowest value it loses the sum altogether.
 const COARSE_LSE: f32 = 128.0;
 
+/// The `log2_factor` of a row in the pass that it sits out, which makes its P and dS zeros.
+const IDLE: f32 = f32::NEG_INFINITY;
+
 /// A key's weight in the row is `e^(logit - shift) * 2^log2_factor`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -21,6 +24,8 @@ pub struct RowTerms {
     /// The log-sum-exp, unless that is coarse.
     pub shift: f32,
     pub log2_factor: f32,
+    /// That factor in the chunk's other pass. A row takes part in one of the two.
+    other_log2_factor: f32,
     pub out_by_grad: f32,
     /// That dO·O, less the gradient of the log-sum-exp.
     pub delta: f32,
@@ -28,15 +33,39 @@ pub struct RowTerms {
 
 impl RowTerms {
     /// Of a row that sees no key and has no sink: every weight is 0.
-    pub const BLIND: Self =
-        Self { shift: f32::INFINITY, log2_factor: 0.0, out_by_grad: 0.0, delta: 0.0 };
+    pub const BLIND: Self = Self {
+        shift: f32::INFINITY,
+        log2_factor: 0.0,
+        other_log2_factor: IDLE,
+        out_by_grad: 0.0,
+        delta: 0.0,
+    };
 
     pub fn sees_keys(&self) -> bool {
         self.shift != Self::BLIND.shift
     }
 
+    pub fn is_idle(&self) -> bool {
+        self.log2_factor == IDLE
+    }
+
+    pub fn is_in_other_pass(&self) -> bool {
+        self.other_log2_factor != IDLE
+    }
+
+    pub fn switch_pass(&mut self) {
+        std::mem::swap(&mut self.log2_factor, &mut self.other_log2_factor);
+    }
+
+    /// Leaves the row to the other pass, unless it has no weights.
+    pub fn set_aside(&mut self) {
+        if self.sees_keys() && !self.is_idle() {
+            self.switch_pass();
+        }
+    }
+
     fn is_coarse(&self) -> bool {
-        (COARSE_LSE..f32::INFINITY).contains(&self.shift.abs())
+        !self.is_idle() && (COARSE_LSE..f32::INFINITY).contains(&self.shift.abs())
     }
 }
 
@@ -49,6 +78,9 @@ pub fn refine_deltas(
     has_sinks: bool,
 ) {
     for ((terms, weight), product) in terms.iter_mut().zip(weights).zip(products) {
+        if terms.is_idle() {
+            continue;
+        }
         let exact = if has_sinks || weight == 0.0 { product } else { product / weight };
         terms.delta = exact + (terms.delta - terms.out_by_grad);
         terms.out_by_grad = exact;
@@ -74,17 +106,17 @@ pub fn cancel_sole_keys(terms: &[RowTerms], lanes: usize, logits: &[f32], gradie
 }
 
 impl Worker<'_, '_> {
-    /// Fills in the chunk's terms, and adds its rows' shares to the gradients of the group's sinks.
+    /// Fills in the chunk's terms, and chooses each row's pass.
     #[inline(never)]
-    pub(super) fn find_terms(&mut self, chunk: &mut Chunk, grad_sinks: &mut [f64]) {
+    pub(super) fn find_terms(&mut self, chunk: &mut Chunk) {
         let (problem, Task { sequence, heads, rows, .. }) = (self.backward.problem, chunk.task);
-        let rows = || sequence.rows_at(heads.start, rows.clone()).map(|(_, at)| at);
-        let (vectors, [out, grad_out]) = (self.backward.vectors, &mut self.buffers.staging);
-        let mut places = rows();
+        let (vectors, splits) = (self.backward.vectors, self.backward.splits());
+        let mut places = sequence.rows_at(heads.start, rows.clone()).map(|(_, at)| at);
         for (nth, terms) in chunk.terms.chunks_mut(STAGED_ROWS).enumerate() {
             let staged = nth * STAGED_ROWS..nth * STAGED_ROWS + terms.len();
+            let [out, grad_out] = &mut self.buffers.staging;
             vectors.widen(&problem.forward.out, chunk.task, staged.clone(), 1.0, out);
-            vectors.widen(&problem.grad_out, chunk.task, staged, 1.0, grad_out);
+            vectors.widen(&problem.grad_out, chunk.task, staged.clone(), 1.0, grad_out);
             let dots = vectors.dots([terms.len(), self.backward.value_vectors], out, grad_out);
             for ((terms, dot), at) in terms.iter_mut().zip(dots).zip(&mut places) {
                 let grad_lse = problem.grad_lse.as_ref().map_or(0.0, |view| view.float(at));
@@ -92,18 +124,32 @@ impl Worker<'_, '_> {
                     f32::NEG_INFINITY => RowTerms::BLIND,
                     shift => RowTerms {
                         shift,
-                        log2_factor: 0.0,
                         out_by_grad: dot,
                         delta: dot - grad_lse,
+                        ..RowTerms::BLIND
                     },
                 };
             }
+            if splits {
+                self.set_aside_tiny_rows(chunk.task, staged, terms);
+            }
         }
+        if splits {
+            self.set_aside_rows_of_tiny_keys(chunk);
+        }
+    }
+
+    /// Mends the coarse terms of this pass's rows, and adds those rows' shares to the gradients of
+    /// the group's sinks.
+    #[inline(never)]
+    pub(super) fn finish_terms(&mut self, chunk: &mut Chunk, grad_sinks: &mut [f64]) {
+        let (problem, Task { sequence, heads, rows, .. }) = (self.backward.problem, chunk.task);
         if chunk.terms.iter().any(RowTerms::is_coarse) {
             self.renormalize(chunk);
         }
         if problem.grad_sinks.is_some() {
-            for (terms, [_, q_head, _]) in chunk.terms.iter().zip(rows()) {
+            let rows = sequence.rows_at(heads.start, rows.clone());
+            for (terms, (_, [_, q_head, _])) in chunk.terms.iter().zip(rows) {
                 let weight = (self.sink(q_head) - terms.shift + terms.log2_factor / LOG2_E).exp();
                 grad_sinks[q_head % sequence.group] -= f64::from(weight * terms.delta);
             }
@@ -135,7 +181,11 @@ impl Worker<'_, '_> {
                 if terms.iter().any(RowTerms::is_coarse)
                     && let Some(tile) = self.tile(chunk, keys, panel)
                 {
-                    self.softmax_step(task, &tile);
+                    self.find_logits(task, &tile);
+                    for (nth, micropanel) in tile.micropanels.enumerate() {
+                        let logits = self.buffers.scores[0].run(nth, tile.part.len());
+                        self.logits.softmax_step(micropanel, logits);
+                    }
                 }
             }
         }

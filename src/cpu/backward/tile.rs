@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::mainloop::Chunk;
 use super::products::Half;
 use super::runs::Strided;
-use super::softmax::{cancel_sole_keys, refine_deltas};
+use super::softmax::{RowTerms, cancel_sole_keys, refine_deltas};
 use super::vectors::Update;
 use super::{Backward, Buffers, STRIP_ROWS, Worker};
 use crate::cpu::keys::Keys;
@@ -40,7 +40,7 @@ impl Tile<'_> {
 }
 
 impl Worker<'_, '_> {
-    /// What a panel sees of the block, unless the forward pass skips it.
+    /// What a panel sees of the block, unless the forward pass skips it or all its rows are idle.
     #[inline(never)]
     pub(super) fn tile<'k>(
         &self,
@@ -50,6 +50,9 @@ impl Worker<'_, '_> {
     ) -> Option<Tile<'k>> {
         let (Backward { kernel, lanes, panel_rows, .. }, task) = (self.backward, chunk.task);
         let rows = panel * panel_rows..task.rows.len().min((panel + 1) * panel_rows);
+        if chunk.terms[rows.clone()].iter().all(RowTerms::is_idle) {
+            return None;
+        }
         let tokens =
             task.sequence.tokens_of(&(task.rows.start + rows.start..task.rows.start + rows.end));
         let (part, bounded) = self.logits.seen_by(tokens.clone())?;
@@ -62,12 +65,12 @@ impl Worker<'_, '_> {
         Some(Tile { rows, micropanels, part, keys, bounded, masked })
     }
 
-    /// Takes the tile into its rows' online softmax.
-    pub(super) fn softmax_step(&mut self, task: &Task, tile: &Tile) {
+    /// Leaves the tile's logits among the scores.
+    #[inline(never)]
+    pub(super) fn find_logits(&mut self, task: &Task, tile: &Tile) {
         self.multiply(Half::Keys, tile);
-        for (nth, micropanel) in tile.micropanels.clone().enumerate() {
+        for nth in 0..tile.micropanels.len() {
             self.modify_scores(task, tile, nth);
-            self.logits.softmax_step(micropanel, self.buffers.scores[0].run(nth, tile.part.len()));
         }
     }
 

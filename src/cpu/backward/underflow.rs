@@ -1,82 +1,109 @@
-//! Finds the heads whose products would lose digits on AMX, which flushes planes below 1e-38.
+//! Sets aside for FMA the rows whose products would lose digits on AMX, which flushes planes below
+//! 1e-38. A row is judged by its own operands and the keys that have weight in it, so no other key
+//! changes its bits.
 
 use std::ops::Range;
 
-use crate::cpu::keys::Keys;
-use crate::cpu::mask::{self, Coverage};
-use crate::cpu::sequence::Sequence;
-use crate::problem::BackwardProblem;
-use crate::view::View;
+use super::mainloop::{Chunk, blocks};
+use super::softmax::RowTerms;
+use super::{Backward, Worker};
+use crate::cpu::prefill::BLOCK;
+use crate::cpu::sequence::Task;
+use crate::dtype::DType;
 
-/// dQ and dK are products of dO, two of the inputs and a weight. Operands of these sizes leave the
-/// last planes a factor of 1e9 for that weight.
-const LEAST_INPUT: f32 = 1e-6;
-const LEAST_GRADIENT: f32 = 1e-12;
-/// A channel of Q or K below this matters only where the other's is huge, and brings it to size.
-const LEAST_CHANNEL: f32 = 1e-28;
-/// The keys of a mask that are passed over at a time.
-const MASK_STEP: usize = 16;
+/// As in prefill. A smaller element has lost planes, and a larger one brings to size what the other
+/// side has lost.
+const ELEMENTS: Range<f32> = 1e-28..1e28;
+/// dQ and dK are products of a weight, a row's `dP - delta`, and a key or the query. Without the
+/// weight, one of this size leaves the last planes a factor of 1e9 for it.
+const LEAST_PRODUCT: f32 = 1e-24;
+/// A key whose elements are all smaller is tiny. Any other leaves the rest of that product to dP.
+const LEAST_KEY: f32 = 1e-6;
+/// So far below the log-sum-exp, a logit's weight is 0.
+const WEIGHTLESS: f32 = -89.0;
 
-/// Whether all of one of a KV head's operands is tiny, or all of a channel of its Q or K. Usual
-/// data answers at its first row.
-#[inline(never)]
-pub fn has_tiny_operand(problem: &BackwardProblem, sequence: &Sequence, head: usize) -> bool {
-    let forward = &*problem.forward;
-    let rows = || sequence.rows_at(head, 0..sequence.rows());
-    let [first, end] = [sequence.keys().start, sequence.keys().end];
-    // Keys that the mask keeps from every row may hold anything, so they vouch for nothing.
-    let first_shown = (first..end)
-        .step_by(MASK_STEP)
-        .find(|&key| shows(sequence, head, key..end.min(key + MASK_STEP)))
-        .and_then(|start| (start..end).find(|&key| shows(sequence, head, key..key + 1)))
-        .unwrap_or(end);
-    let is_shown = &|key| key == first_shown || shows(sequence, head, key..key + 1);
-    let keys = || {
-        (first_shown..end).map(|key| {
-            let (batch, slot) = forward.batch.locate(sequence.index, key);
-            (key, [batch, head, slot])
-        })
-    };
-    let (q, k, v, every) = (&forward.q.values, &forward.k.values, &forward.v.values, &|_| true);
-    is_below(q, &mut rows(), every, LEAST_INPUT / forward.scale.abs())
-        || is_below(&problem.grad_out, &mut rows(), every, LEAST_GRADIENT)
-        || is_below(k, &mut keys(), is_shown, LEAST_INPUT)
-        || is_below(v, &mut keys(), is_shown, LEAST_INPUT)
-        || (0..forward.head_size).any(|channel| {
-            is_tiny_channel(q, &mut rows(), every, channel, forward.scale)
-                || is_tiny_channel(k, &mut keys(), is_shown, channel, 1.0)
-        })
-}
-
-#[inline(never)]
-fn shows(sequence: &Sequence, head: usize, keys: Range<usize>) -> bool {
-    let coverage = mask::coverage(sequence, head, 0..sequence.tokens, &Keys::Span(keys));
-    matches!(coverage, Coverage::Full | Coverage::Partial)
-}
-
-/// Each token or key, with its row's index.
-type Rows<'a> = &'a mut dyn Iterator<Item = (usize, [usize; 3])>;
-/// Whether a token or a key counts. It is slow, so it is asked only of one that would decide.
-type Counts<'a> = &'a dyn Fn(usize) -> bool;
-
-/// A channel of zeros, as padding is, has no digits to lose.
-#[inline(never)]
-fn is_tiny_channel(view: &View, rows: Rows, counts: Counts, channel: usize, factor: f32) -> bool {
-    let mut any_tiny = false;
-    for (position, [b, h, s]) in rows {
-        let size = (view.float([b, h, s, channel]) * factor).abs();
-        if size >= LEAST_CHANNEL && counts(position) {
-            return false;
+impl Worker<'_, '_> {
+    /// Judges these rows of the task, whose O and dO are staged, by those and by their Q.
+    #[inline(never)]
+    pub(super) fn set_aside_tiny_rows(
+        &mut self,
+        task: &Task,
+        rows: Range<usize>,
+        terms: &mut [RowTerms],
+    ) {
+        let Backward { problem, vectors, key_vectors, value_vectors, .. } = *self.backward;
+        let [first, second] = &mut self.buffers.staging;
+        let outs = vectors.magnitudes([rows.len(), value_vectors], first);
+        let grad_outs = vectors.magnitudes([rows.len(), value_vectors], second);
+        vectors.widen(&problem.forward.q.values, task, rows.clone(), problem.forward.scale, first);
+        let queries = vectors.magnitudes([rows.len(), key_vectors], first);
+        // Zeros have no digits to lose.
+        let is_below = |size: f32, limit: f32| size > 0.0 && size < limit;
+        for (row, terms) in terms.iter_mut().enumerate() {
+            let operands = [outs[row], grad_outs[row], queries[row]];
+            let [out, grad_out, query] = operands.map(|[_, largest]| largest);
+            let gradient = (out * grad_out).max(terms.delta.abs());
+            if operands.iter().any(|&[least, most]| least < ELEMENTS.start || most > ELEMENTS.end)
+                || is_below(gradient, LEAST_PRODUCT / LEAST_KEY)
+                || is_below(gradient * query, LEAST_PRODUCT)
+            {
+                terms.set_aside();
+            }
         }
-        any_tiny |= size > 0.0 && size < LEAST_CHANNEL;
     }
-    any_tiny
+
+    /// Usual keys answer at their first element.
+    #[inline(never)]
+    pub(super) fn set_aside_rows_of_tiny_keys(&mut self, chunk: &mut Chunk) {
+        let task @ Task { sequence, heads, .. } = chunk.task;
+        let k = &sequence.problem.k.values;
+        for block in blocks(task, &chunk.keys, sequence.keys()) {
+            let mut tiny = [false; BLOCK];
+            let keys = chunk.keys.part(block.clone());
+            keys.for_each(sequence, k, heads.start, |nth, _, row| {
+                tiny[nth] = match k.dtype {
+                    DType::F32 => is_tiny::<4>(row),
+                    DType::Bf16 => is_tiny::<2>(row),
+                    _ => false,
+                };
+            });
+            if tiny != [false; BLOCK] {
+                self.set_aside_rows_that_weigh(chunk, block, &tiny);
+            }
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn set_aside_rows_that_weigh(&mut self, chunk: &mut Chunk, block: Range<usize>, tiny: &[bool]) {
+        let (Backward { lanes, panel_rows, .. }, task) = (*self.backward, chunk.task);
+        let keys = &chunk.keys.part(block);
+        self.load_rows(chunk);
+        self.logits.begin(task, keys, chunk.selection);
+        self.load_keys(task, keys);
+        for panel in 0..task.rows.len().div_ceil(panel_rows) {
+            let Some(tile) = self.tile(chunk, keys, panel) else { continue };
+            self.find_logits(task, &tile);
+            for (row, terms) in chunk.terms[tile.rows].iter_mut().enumerate() {
+                let logits = self.buffers.scores[0].at([row / lanes, 0]);
+                let weighs =
+                    |nth: usize| logits[nth * lanes + row % lanes] - terms.shift > WEIGHTLESS;
+                if tile.part.clone().any(|key| tiny[key] && weighs(key - tile.part.start)) {
+                    terms.set_aside();
+                }
+            }
+        }
+    }
 }
 
-#[inline(never)]
-fn is_below(view: &View, mut rows: Rows, counts: Counts, limit: f32) -> bool {
-    let reaches = |[b, h, s]: [usize; 3]| {
-        (0..view.shape[3]).any(|channel| view.float([b, h, s, channel]).abs() >= limit)
+/// For a key whose elements are the high `N` bytes of an f32. One of zeros is not tiny.
+fn is_tiny<const N: usize>(key: &[u8]) -> bool {
+    // As integers, magnitudes keep their order.
+    let size = |element: &[u8; N]| {
+        let mut bytes = [0; 4];
+        bytes[4 - N..].copy_from_slice(element);
+        i32::from_le_bytes(bytes) & i32::MAX
     };
-    !Iterator::any(&mut rows, |(position, at)| reaches(at) && counts(position))
+    let (elements, limit) = (key.as_chunks().0, LEAST_KEY.to_bits() as i32);
+    size(&elements[0]) < limit && (1..limit).contains(&elements.iter().map(size).fold(0, i32::max))
 }

@@ -55,6 +55,9 @@ pub trait Vectors: Sync {
     /// The dot products of so many runs, of so many vectors each.
     fn dots(&self, counts: [usize; 2], a: &Runs, b: &Runs) -> [f32; STAGED_ROWS];
 
+    /// Likewise each run's least magnitude other than 0, and its largest.
+    fn magnitudes(&self, counts: [usize; 2], of: &Runs) -> [[f32; 2]; STAGED_ROWS];
+
     fn store(&self, dtype: DType, from: &[f32], factor: f32, row: &mut [u8]);
 
     /// The first index counts squares, and the second the vectors of each.
@@ -155,6 +158,24 @@ impl<V: Vector> Vectors for Of<V> {
                 *dot = sums.sum();
             }
             dots
+        })
+    }
+
+    fn magnitudes(&self, [runs, len]: [usize; 2], of: &Runs) -> [[f32; 2]; STAGED_ROWS] {
+        let mut magnitudes = [[0.0; 2]; STAGED_ROWS];
+        vectorized!(V, {
+            let zero = V::zero();
+            for (run, magnitudes) in magnitudes[..runs].iter_mut().enumerate() {
+                let (mut minus_least, mut largest) = (V::splat(f32::MIN), zero);
+                for &x in &cast_slice::<f32, V>(of.at([run, 0]))[..len] {
+                    let size = x.max(zero - x);
+                    minus_least = zero.if_below(size, minus_least.max(zero - size), minus_least);
+                    largest = largest.max(size);
+                    keep_the_loop();
+                }
+                *magnitudes = [-minus_least.max_lane(), largest.max_lane()];
+            }
+            magnitudes
         })
     }
 

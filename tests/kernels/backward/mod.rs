@@ -3,6 +3,7 @@
 mod case;
 mod reference;
 mod refusals;
+mod tiny_operands;
 
 use custom_sdpa::{Context, DType, Dropout};
 use fastrand::Rng;
@@ -233,45 +234,6 @@ fn values_with_a_common_offset() {
     let mut inputs = Inputs::random(case, 0);
     inputs.v.edit(|_, channel, old| old + if channel % 3 == 0 { 6.0 } else { -5.0 });
     check_inputs([inputs]);
-}
-
-#[test]
-fn tiny_operands_keep_their_digits() {
-    check_tiny_operands(Case { causal: false, ..PLAIN });
-}
-
-#[test]
-fn tiny_operands_keep_their_digits_beside_hidden_keys() {
-    check_tiny_operands(Case { causal: false, mask: Some([false, false, false, true]), ..PLAIN });
-}
-
-/// The smaller planes of such operands lie below f32's normal range.
-fn check_tiny_operands(case: Case) {
-    let case = for_amx(case);
-    let is_hidden = |key: usize| case.mask.is_some() && (key < 20 || key.is_multiple_of(50));
-    // In every channel, and in every other.
-    for (q, k, step) in [(1e-34, 1e34, 1), (1e34, 1e-34, 1), (1e-34, 1e34, 2), (1e34, 1e-34, 2)] {
-        let mut inputs = Inputs::random(case, 0);
-        for (key, addend) in inputs.mask.iter_mut().enumerate() {
-            *addend = if is_hidden(key) { f32::NEG_INFINITY } else { 0.0 };
-        }
-        inputs.q.edit(|_, channel, old| if channel % step == 0 { old * q } else { old });
-        // Hidden keys keep their usual size, which says nothing of the others'.
-        let is_scaled = |key, channel| channel % step == 0 && !is_hidden(key);
-        inputs.k.edit(|key, channel, old| if is_scaled(key, channel) { old * k } else { old });
-        inputs.grad_out.edit(|_, _, old| old * 100.0);
-        let expected = inputs.reference();
-        for context in &mut contexts(1, "generic") {
-            let (path, results) = (context.isa().unwrap(), inputs.run(context));
-            for nth in 1..4 {
-                let pairs = || results[nth].iter().zip(&expected[nth]);
-                let error: f64 = pairs().map(|(got, expected)| (got - expected).powi(2)).sum();
-                let norm: f64 = pairs().map(|(_, expected)| expected * expected).sum();
-                let (name, relative) = (NAMES[nth], (error / norm).sqrt());
-                assert!(relative <= 2e-5, "{path}: {name} has error {relative:e} at {q:e}");
-            }
-        }
-    }
 }
 
 /// The output is then its value times dropout's factor, rounded, and dO·O does not cancel dP.
