@@ -21,11 +21,20 @@ std::vector<Case> KernelFamilies() {
     cases.insert(cases.end(),
                  {f32, f16, bf16, shaped(Dtype::kF16, 256), shaped(Dtype::kBf16, 33),
                   With(bf16, &Case::layout, Layout::FromBits(7)), With(f16, &Case::softcap, 20.0),
-                  With(bf16, &Case::page_size, 16), With(f16, &Case::page_size, 5),
+                  pinned(With(bf16, &Case::page_size, 16)), With(f16, &Case::page_size, 5),
                   pinned(With(f16, &Case::cache_dtype, Dtype::kInt8)),
                   pinned(With(bf16, &Case::cache_dtype, Dtype::kE4m3)), int8_inputs,
                   With(bf16, &Case::keep, slots), With(bf16, &Case::keep, 150),
                   With(f32, &Case::keep, 150)});
+  }
+  // The base decode kernels take one tile of rows or several, and have a path for each kind of
+  // scales.
+  for (const int64_t rows : {4, 14}) {
+    Case step =
+        With(Case::Shaped(1, 4, 1, rows, 640, 128, Dtype::kBf16).Causal(), &Case::lse, true);
+    step.page_size = 16;
+    const Case bytes = With(step, &Case::cache_dtype, Dtype::kE4m3);
+    cases.insert(cases.end(), {step, bytes, With(bytes, &Case::scales, Scales::kPerHead)});
   }
   // On Hopper, heads over 256 have one kernel for all but the fewest rows.
   const Case large =

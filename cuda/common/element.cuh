@@ -117,16 +117,35 @@ SDPA_INLINE uint32_t pack(float low, float high) {
   return bits;
 }
 
+// The reverse of pack().
+template <class T>
+SDPA_INLINE float2 unpack(uint32_t bits) {
+  if constexpr (std::is_same_v<T, f16>) return __half22float2(read<__half2>(&bits));
+  return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000)};
+}
+
 SDPA_INLINE float fast_exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
 
+SDPA_INLINE void prefetch_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
+// Tells L2 whether what a copy reads should be the first to go.
+SDPA_INLINE uint64_t cache_policy(bool read_once) {
+  uint64_t once;
+  uint64_t normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(once));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return read_once ? once : normal;
+}
+
 // cp.async of 4 or 16 bytes to shared memory. Unless `present`, it writes zeros and reads nothing.
 template <int kBytes>
-SDPA_INLINE void copy_async(void* to, const void* from, bool present = true) {
-  const uint32_t address = shared_address(to);
+SDPA_INLINE void copy_async(uint32_t address, const void* from, bool present = true) {
   const int size = present ? kBytes : 0;
   if constexpr (kBytes == 16) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
@@ -136,6 +155,11 @@ SDPA_INLINE void copy_async(void* to, const void* from, bool present = true) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(from), "r"(size)
                  : "memory");
   }
+}
+
+template <int kBytes>
+SDPA_INLINE void copy_async(void* to, const void* from, bool present = true) {
+  copy_async<kBytes>(shared_address(to), from, present);
 }
 
 // Programmatic dependent launch lets a kernel start while the one before it on the stream is

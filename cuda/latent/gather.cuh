@@ -1,6 +1,7 @@
 // Fills a stage row by row with cp.async, since TMA can neither gather nor widen.
 #pragma once
 
+#include "common/word_widener.cuh"
 #include "shared_storage.cuh"
 
 namespace sdpa::latent {
@@ -22,7 +23,7 @@ struct Gather {
   SDPA_INLINE void copy_bytes(Stage& stage) const { copy_elements<1>(stage); }
 
   // Turns what copy_bytes() copied into f16, which holds every int8 and e4m3 exactly.
-  template <bool kFp8>
+  template <int32_t kStored>
   SDPA_INLINE void widen(Stage& stage) const {
     asm volatile("cp.async.wait_all;" ::: "memory");
 #pragma unroll 1
@@ -37,8 +38,8 @@ struct Gather {
         if (slab == kValueSlabs && slabs == kValueSlabs) break;
         const uint4 bytes = next;
         if (slab + 1 < kMostSlabs) next = low[(slab + 1) * kPitch];
-        low[slab * kPitch] = widen_words<kFp8>(bytes.x, bytes.y);
-        high[slab * kPitch] = widen_words<kFp8>(bytes.z, bytes.w);
+        low[slab * kPitch] = widen_words<kStored>(bytes.x, bytes.y);
+        high[slab * kPitch] = widen_words<kStored>(bytes.z, bytes.w);
       }
     }
   }
@@ -73,23 +74,12 @@ struct Gather {
     }
   }
 
-  template <bool kFp8>
-  static SDPA_INLINE uint32_t widen_pair(uint32_t word, int index) {
-    __half2 pair;
-    if constexpr (kFp8) {
-      pair = widen_fp8(word >> 16 * index);
-    } else {
-      // With 128 added and put into the mantissa of 1024, a byte needs no conversion.
-      const uint32_t bits = __byte_perm(word ^ 0x80808080, 0x64, index == 0 ? 0x4140 : 0x4342);
-      pair = __hsub2(read<__half2>(&bits), __float2half2_rn(1152.0f));
-    }
-    return read<uint32_t>(&pair);
-  }
-
-  template <bool kFp8>
+  template <int32_t kStored>
   static SDPA_INLINE uint4 widen_words(uint32_t first, uint32_t second) {
-    return {widen_pair<kFp8>(first, 0), widen_pair<kFp8>(first, 1), widen_pair<kFp8>(second, 0),
-            widen_pair<kFp8>(second, 1)};
+    const WordWidener<kStored> widener;
+    const uint2 low = widener.widen(first);
+    const uint2 high = widener.widen(second);
+    return {low.x, low.y, high.x, high.y};
   }
 };
 

@@ -84,10 +84,6 @@ SDPA_INLINE void store_chunk(uint4* to, uint4 chunk, bool wanted) {
       : "memory");
 }
 
-SDPA_INLINE void prefetch_l1(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-}
-
 // Warpgroup n has named barrier n + 1.
 SDPA_INLINE void sync_warpgroup(int group) {
   asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(kWarpgroup) : "memory");

@@ -166,9 +166,9 @@ class Loader {
       rows.copy_bytes(stage());
       prefetch_next();
       if (p_.k.dtype == kFp8) {
-        rows.template widen<true>(stage());
+        rows.template widen<kFp8>(stage());
       } else {
-        rows.template widen<false>(stage());
+        rows.template widen<kInt8>(stage());
       }
       fence_async_proxy();
       landed.arrive();

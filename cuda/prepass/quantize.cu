@@ -38,7 +38,7 @@ SDPA_INLINE void prefetch_statistics(const Quantized& z, bool maxima, const Sequ
                                      int kv_head) {
   if (tile_row() >= z.parts) return;
   const char* part = at(z.statistics, sequence.batch, kv_head, (maxima ? z.parts : 0) + tile_row());
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(part + kByteTile * MmaLanes::quad()));
+  prefetch_l1(part + kByteTile * MmaLanes::quad());
 }
 
 // Leaves in `result` each channel's mean of K or, with `maxima`, the scale of V.

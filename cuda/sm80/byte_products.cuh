@@ -11,22 +11,24 @@
 
 namespace sdpa {
 
-// Turns a row's bf16 pairs, which eight lanes hold, into f16. A power of two brings the largest
-// near the top of the range, so all that matter stay exact. Returns its inverse.
-template <int N>
-SDPA_INLINE float to_scaled_f16(uint32_t (&pairs)[N]) {
-  uint32_t exponent = 32;
+// Turns a row's bf16 pairs into f16. Each of kLanes lanes has N, which `pair(i)` refers to. A power
+// of two brings the largest near the top of the range, so all that matter stay exact. Returns its
+// inverse.
+template <int kLanes, int N, class Pair>
+SDPA_INLINE float to_scaled_f16(Pair pair) {
+  uint32_t exponents = 32 << 7;
 #pragma unroll
-  for (const uint32_t pair : pairs)
-    exponent = max(exponent, max(pair >> 7 & 0xff, pair >> 23 & 0xff));
+  for (int i = 0; i < N; ++i) exponents = __vmaxu2(exponents, pair(i) & 0x7f807f80);
+  uint32_t exponent = max(exponents >> 7 & 0xff, exponents >> 23);
 #pragma unroll
-  for (int distance = 1; distance < 8; distance *= 2)
+  for (int distance = 1; distance < kLanes; distance *= 2)
     exponent = max(exponent, __shfl_xor_sync(kAllLanes, exponent, distance));
   const float factor = __uint_as_float((2 * 127 + 14 - exponent) << 23);
 #pragma unroll
-  for (uint32_t& pair : pairs)
-    pair = pack<f16>(__uint_as_float(pair << 16) * factor,
-                     __uint_as_float(pair & 0xffff0000) * factor);
+  for (int i = 0; i < N; ++i) {
+    const float2 values = unpack<bf16>(pair(i));
+    pair(i) = pack<f16>(values.x * factor, values.y * factor);
+  }
   return __uint_as_float((exponent - 14) << 23);
 }
 
@@ -41,7 +43,8 @@ SDPA_INLINE void arrange_queries(Tile q, int rows, bool from_bf16) {
     uint32_t pairs[kDim / 16];
 #pragma unroll
     for (int i = 0; i < kDim / 16; ++i) pairs[i] = read<uint32_t>(q.at(row, 4 * word, 32 * i));
-    const float scale = from_bf16 ? to_scaled_f16(pairs) : 1.0f;
+    const auto pair = [&](int i) -> uint32_t& { return pairs[i]; };
+    const float scale = from_bf16 ? to_scaled_f16<8, kDim / 16>(pair) : 1.0f;
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < kDim / 16; ++i)
@@ -61,7 +64,7 @@ SDPA_INLINE void add_byte_scores(float (&scores)[N], Tile q, Tile k, int slice) 
 #pragma unroll
   for (int n = 0; n < N / 4; ++n) zeros[n] = k.metadata<KeyMetadata>(row + 8 * n).zero;
   const auto add = [&](int n, const uint4& a, uint32_t word) {
-    const uint2 b = WordWidener<kStored>(zeros[n], zeros[n]).template widen<false>(word);
+    const uint2 b = WordWidener<kStored>(zeros[n], zeros[n]).widen(word);
     mma<f16>(&scores[4 * n], a, b.x, b.y);
   };
 #pragma unroll
@@ -79,13 +82,33 @@ SDPA_INLINE void add_byte_scores(float (&scores)[N], Tile q, Tile k, int slice) 
   }
 }
 
-template <int32_t kStored, int kOut, int N>
+// The same for a Q that is in registers, and keys without zero points.
+template <int32_t kStored, int N, int kSteps>
+SDPA_INLINE void add_byte_scores(float (&scores)[N], const uint4 (&q)[kSteps], Tile k) {
+  const auto add = [&](int n, const uint4& a, uint32_t word) {
+    const uint2 b = WordWidener<kStored>().widen(word);
+    mma<f16>(&scores[4 * n], a, b.x, b.y);
+  };
+#pragma unroll
+  for (int step = 0; step < kSteps; step += 2) {
+#pragma unroll
+    for (int n = 0; n < N / 4; n += 2) {
+      const uint4 b = load_matrices(columns_first(k.from(8 * n), 16 * step));
+      add(n, q[step], b.x);
+      add(n + 1, q[step], b.z);
+      add(n, q[step + 1], b.y);
+      add(n + 1, q[step + 1], b.w);
+    }
+  }
+}
+
+template <int32_t kStored, bool kZeroPoints, int kOut, int N>
 SDPA_INLINE void add_byte_values(float (&out)[kOut], const float (&p)[N], Tile values) {
 #pragma unroll
   for (int i = 0; i < N; i += 8) {
     const Tile v = values.from(2 * i);
     const auto zero = [&](int key) {
-      return v.metadata<KeyMetadata>(2 * MmaLanes::quad() + key).zero;
+      return kZeroPoints ? v.metadata<KeyMetadata>(2 * MmaLanes::quad() + key).zero : 0.0f;
     };
     const WordWidener<kStored> first(zero(0), zero(1));
     const WordWidener<kStored> second(zero(8), zero(9));

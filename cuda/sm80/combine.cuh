@@ -20,7 +20,8 @@ struct WarpRows {
   }
 };
 
-template <class T, int kColumns>
+// kWarpParts: how many of a WarpRows' parts a thread reads at once.
+template <class T, int kColumns, int kWarpParts>
 class Combiner {
  public:
   // The whole block constructs a combiner together.
@@ -38,17 +39,22 @@ class Combiner {
 
   // The whole block calls this together, once each warp has saved its partial rows.
   SDPA_INLINE void run(const RowTile& rows, const KvSplit& kv_split, WarpRows warps) const {
-    const Job job = {rows, kv_split, warps, position_.partition - kv_split.first_partition};
+    Job job = {rows, kv_split, warps, position_.partition - kv_split.first_partition};
     __syncthreads();
     // After a sliced head's named barriers, racecheck at times overlooks the first block barrier.
     if (kIsSliced) __syncthreads();
-    if (kv_split.parts == 1) {
-      finish(job, 0, 1, [&](int row, int column) { return of_warps(job, row, column); });
-    } else if (!kHasClusters || split_.cluster_buffer == 0) {
-      through_global_memory(job);
-    } else if constexpr (kHasClusters) {
-      through_cluster(job);
+    if (kv_split.parts > 1) {
+      if constexpr (kHasClusters) {
+        if (split_.cluster_buffer != 0) return through_cluster(job);
+      }
+      for_each_piece(job, 0, 1, [&](int row, int column) {
+        of_warps(job, row, column).save(saved_row(job, row, place_of_part(job.own_part)), column);
+      });
+      if (kv_split.parts > warps.parts) return finish_many_parts(job);
+      if (!is_last(job, 0, kv_split.parts)) return;
+      fetch_parts(job);
     }
+    finish(job, 0, 1, [&](int row, int column) { return of_warps(job, row, column); });
   }
 
  private:
@@ -87,13 +93,15 @@ class Combiner {
     });
   }
 
+  template <int kAtOnce>
   static SDPA_INLINE Part of_shared(const float* first, int pitch, int parts, int column) {
     const auto row_of = [&](int part) { return first + part * pitch; };
-    return Part::template merge<8>(parts, column, row_of, [](auto* from) { return *from; });
+    return Part::template merge<kAtOnce>(parts, column, row_of, [](auto* from) { return *from; });
   }
 
   static SDPA_INLINE Part of_warps(const Job& job, int row, int column) {
-    return of_shared(job.warps.at(row, 0), job.warps.part_pitch, job.warps.parts, column);
+    return of_shared<kWarpParts>(job.warps.at(row, 0), job.warps.part_pitch, job.warps.parts,
+                                 column);
   }
 
   // The cluster reduction. The cluster's first blocks, a power of two of them, each finish some of
@@ -116,32 +124,49 @@ class Combiner {
     if (job.own_part >= min(owners, job.rows.count)) return;
     const int owned = (job.rows.count - job.own_part + owners - 1) >> log_owners;
     cluster_buffer_.receive(owned * parts * kPitch * int{sizeof(float)});
-    finish(job, job.own_part, owners,
-           [&](int row, int column) { return of_shared(parts_of(row), kPitch, parts, column); });
+    finish(job, job.own_part, owners, [&](int row, int column) {
+      return of_shared<kMaxCluster>(parts_of(row), kPitch, parts, column);
+    });
   }
 
-  // The block that arrives last finishes all the rows. A sliced head's are too many bytes for one
-  // block, so the last of each group of parts first sums its group.
-  SDPA_INLINE void through_global_memory(const Job& job) const {
-    // A partition can end one sequence and begin another, so it has two places for each row. Those
-    // within a sequence need one, and so have room for the groups' sums.
-    const auto place_of_part = [](int part) { return part == 0 ? 1 : 2 * part; };
-    const auto place_of_group = [](int group) { return 2 * group + 3; };
-    const auto row_at = [&](int row, int place) {
-      const int64_t first =
-          (int64_t{position_.block_in_partition} * split_.partial_rows + row) * split_.partitions +
-          job.kv_split.first_partition;
-      return split_.partials + 2 * first * kPitch + place * kPitch;
-    };
+  // Outside a cluster the parts are saved in global memory, and the block that arrives last
+  // finishes all the rows. A partition can end one sequence and begin another, so it has two places
+  // for each row. Those within a sequence need one, and so have room for sums of groups of parts.
+  static SDPA_INLINE int place_of_part(int part) { return part == 0 ? 1 : 2 * part; }
+  static SDPA_INLINE int place_of_group(int group) { return 2 * group + 3; }
+
+  SDPA_INLINE float* saved_row(const Job& job, int row, int place) const {
+    const int64_t first =
+        (int64_t{position_.block_in_partition} * split_.partial_rows + row) * split_.partitions +
+        job.kv_split.first_partition;
+    return split_.partials + 2 * first * kPitch + place * kPitch;
+  }
+
+  // Puts a few parts in the place of the warps' own, in one round trip to L2.
+  SDPA_INLINE void fetch_parts(Job& job) const {
+    job.warps.parts = job.kv_split.parts;
+    for_each_piece(job, 0, 1, [&](int row, int column) {
+#pragma unroll 1
+      for (int part = 0; part < job.warps.parts; ++part) {
+        const float* from = saved_row(job, row, place_of_part(part));
+        float* to = job.warps.at(row, part);
+        copy_async<16>(to + column, from + column);
+        if (column == 0) copy_async<16>(to + kColumns, from + kColumns);
+      }
+    });
+    commit_copies();
+    await_copies<0>();
+    __syncthreads();
+  }
+
+  // A sliced head's parts are too many bytes for one block, so the last of each group of parts
+  // first sums its group.
+  SDPA_INLINE void finish_many_parts(const Job& job) const {
     const auto sum = [&](int count, int row, int column, auto place_of) {
       return Part::template merge<kGroupParts>(
-          count, column, [&](int i) { return row_at(row, place_of(i)); },
+          count, column, [&](int i) { return saved_row(job, row, place_of(i)); },
           [](auto* from) { return __ldcg(from); });
     };
-    for_each_piece(job, 0, 1, [&](int row, int column) {
-      of_warps(job, row, column).save(row_at(row, place_of_part(job.own_part)), column);
-    });
-
     const int parts = job.kv_split.parts;
     const bool in_groups = kIsSliced && parts > kGroupParts;
     if (in_groups) {
@@ -152,7 +177,7 @@ class Combiner {
       for_each_piece(job, 0, 1, [&](int row, int column) {
         sum(count, row, column, [&](int i) {
           return place_of_part(first + i);
-        }).save(row_at(row, place_of_group(group)), column);
+        }).save(saved_row(job, row, place_of_group(group)), column);
       });
     }
     const int count = in_groups ? ceil_div(parts, kGroupParts) : parts;

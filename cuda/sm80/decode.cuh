@@ -12,7 +12,8 @@ SDPA_INLINE void decode(const Params& p, const Tiling& t, const Split& split, ch
   constexpr int kValueDim = S::kSlices * S::kColumns;
   const GridPosition position(split);
   const int teams = static_cast<int>(blockDim.x / 32 / S::kSlices);
-  const Combiner<typename S::Type, kValueDim> combiner(p, t, split, position, shared);
+  const Combiner<typename S::Type, kValueDim, kMaxDecodeWarps / S::kSlices> combiner(
+      p, t, split, position, shared);
 
   const int head_tile = position.block_in_partition;
   SplitKvScheduler<true> scheduler(p, t, split, position.partition, head_tile % t.row_tiles);

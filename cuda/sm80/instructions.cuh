@@ -66,10 +66,8 @@ SDPA_INLINE void named_barrier(int id, int warps) {
 // Starts copying 16 bytes that the L2 cache should give up first. ptxas 13.0 makes an illegal
 // instruction of this if it can split a uniform part off `to`: derive that from per_lane().
 SDPA_INLINE void copy_once(uint32_t to, const void* from) {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "l"(policy)
+               "l"(cache_policy(true))
                : "memory");
 }
 

@@ -289,7 +289,7 @@ class Mainloop {
     if (has_dropout()) drop_weights<Lanes>(t_.dropout, scores, q, k);
     if constexpr (S::kBytes) {
       apply_value_scales(scores[0], rescale[0], out_units, out[0], v);
-      add_byte_values<S::kCache>(out[0], scores[0], v);
+      add_byte_values<S::kCache, true>(out[0], scores[0], v);
     } else {
       if (__any_sync(kAllLanes, rescales)) {
 #pragma unroll

@@ -14,6 +14,8 @@ constexpr int32_t kGranule = 16;      // keys are split among blocks in multiple
 constexpr int32_t kStateFloats = 4;   // the softmax state after a partial row, padded
 constexpr int32_t kPrefillWarps = 4;
 constexpr int32_t kBaseDecodeWarps = 4;  // two blocks fit, so that one runs while the next starts
+constexpr int32_t kMaxDecodeWarps = 8;
+constexpr int32_t kMaxCluster = 8;  // blocks
 
 // What a KV tile can need.
 constexpr uint32_t kNeedsMask = 1;
@@ -50,8 +52,9 @@ struct Tiling {
   // K and V have aligned rows that need no padding, and pages of whole granules.
   int32_t whole_granules;
   int32_t has_extras;  // keys have scores, zero points, or scales that the kernel is not made for
-  int32_t section;     // prefill: the heads that run together, because their keys fit in L2
-  View mask_blocks;    // the mask's summary, if one was made
+  int32_t scales_by_key;  // those of an 8-bit K or V vary within a head of a sequence
+  int32_t section;        // prefill: the heads that run together, because their keys fit in L2
+  View mask_blocks;       // the mask's summary, if one was made
   TopK topk;
   ListTiling lists;
   uint32_t needs_of_partial_tiles;  // those that the mask or a list makes partial

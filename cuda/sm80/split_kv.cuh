@@ -2,6 +2,8 @@
 // device memory, so every warp works that out for itself.
 #pragma once
 
+#include <climits>
+
 #include "key_lists.cuh"
 
 namespace sdpa {
@@ -35,8 +37,9 @@ struct GridPosition {
 // Gives a partition its splits, in one of two ways.
 //  - By sequence: each is split by its own length alone, so no other sequence changes its bits.
 //  - Balanced: the sequences are laid end to end, each behind a gap that stands for the cost of
-//    starting it, and that line is cut into equal partitions. In a short call no block has time for
-//    two sequences, so the gaps round each up to whole partitions instead.
+//    starting it, and that line is cut into equal partitions. If the call is short, or its
+//    sequences are alike, the gaps round each up to whole partitions instead, so that no block has
+//    to start two.
 // kGathers: the call may have key lists, the caller's or the dynamic mask's.
 template <bool kGathers>
 class SplitKvScheduler {
@@ -111,6 +114,7 @@ class SplitKvScheduler {
       const int count = granules(batch_ + lane_id());
       const int end = position_ + inclusive_sum(count > 0 ? count + gap_before(count) : 0);
       sequences_ += __popc(__ballot_sync(kAllLanes, count > 0));
+      if (partition_granules_ == 0) longest_ = max(longest_, __reduce_max_sync(kAllLanes, count));
       const int from = max(end - count, partition_ * partition_granules_);
       const int to = min(end, (partition_ + 1) * partition_granules_);
       const unsigned mine = __ballot_sync(kAllLanes, from < to);
@@ -135,7 +139,7 @@ class SplitKvScheduler {
   }
 
   SDPA_INLINE int gap_before(int granules) const {
-    if (!is_short_) return split_.sequence_granules;
+    if (!rounds_up_) return split_.sequence_granules;
     return ceil_div(granules, partition_granules_) * partition_granules_ - granules;
   }
 
@@ -146,10 +150,12 @@ class SplitKvScheduler {
     const int total = position_ - sequences_ * split_.sequence_granules;
     // Rounding up costs each sequence less than one partition.
     const int spare = split_.partitions - sequences_;
-    is_short_ = spare > 0 && total <= spare * with_gap;
-    partition_granules_ =
-        max(ceil_div(is_short_ ? total : position_, is_short_ ? spare : split_.partitions),
-            is_short_ ? least : with_gap);
+    const int balanced = max(ceil_div(position_, split_.partitions), with_gap);
+    int rounded = spare > 0 ? ceil_div(total, spare) : INT_MAX;
+    if (spare >= 0 && sequences_ > 0)
+      rounded = min(rounded, ceil_div(longest_, split_.partitions / sequences_));
+    rounds_up_ = rounded <= balanced;
+    partition_granules_ = rounds_up_ ? max(rounded, least) : balanced;
     batch_ = position_ = 0;
   }
 
@@ -162,7 +168,8 @@ class SplitKvScheduler {
   int position_ = 0;            // where it starts on the line
   int sequences_ = 0;           // so far, that have rows in this tile
   int partition_granules_ = 0;  // 0 until the line has been measured
-  bool is_short_ = false;
+  int longest_ = 0;             // of the sequences, in granules
+  bool rounds_up_ = false;
 };
 
 }  // namespace sdpa

@@ -1,6 +1,7 @@
 // 8-bit elements to the compute type. Less their zero point they are exact in f16 and in bf16.
 #pragma once
 
+#include "common/word_widener.cuh"
 #include "copy.cuh"
 
 namespace sdpa {
@@ -8,37 +9,6 @@ namespace sdpa {
 SDPA_INLINE bool is_quantized(const View& tensor) {
   return tensor.dtype == kInt8 || tensor.dtype == kFp8;
 }
-
-// Turns a word's four bytes into two pairs of f16, in registers: bytes 0 and 1 and bytes 2 and 3,
-// or if kInterleaved bytes 0 and 2 and bytes 1 and 3.
-template <int32_t kStored>
-class WordWidener {
- public:
-  // The zero points of a pair's first and second element.
-  SDPA_INLINE WordWidener(float first_zero, float second_zero)
-      : offset_(__floats2half2_rn(1152 + first_zero, 1152 + second_zero)) {}
-
-  template <bool kInterleaved>
-  SDPA_INLINE uint2 widen(uint32_t word) const {
-    __half2 pairs[2];
-    if constexpr (kStored == kFp8) {
-      if (kInterleaved) word = __byte_perm(word, 0, 0x3120);
-      pairs[0] = widen_fp8(word);
-      pairs[1] = widen_fp8(word >> 16);
-    } else {
-      // With 128 added and put into the mantissa of 1024, a byte needs no conversion.
-      word ^= 0x80808080;
-      const uint32_t low = __byte_perm(word, 0x64, kInterleaved ? 0x4240 : 0x4140);
-      const uint32_t high = __byte_perm(word, 0x64, kInterleaved ? 0x4341 : 0x4342);
-      pairs[0] = __hsub2(read<__half2>(&low), offset_);
-      pairs[1] = __hsub2(read<__half2>(&high), offset_);
-    }
-    return {read<uint32_t>(&pairs[0]), read<uint32_t>(&pairs[1])};
-  }
-
- private:
-  __half2 offset_;
-};
 
 SDPA_INLINE float4 widen_word(uint32_t word, int32_t dtype, float zero) {
   if (dtype == kFp8) {

@@ -17,8 +17,7 @@ SDPA_INLINE float rewrite_as_f16(QueryTile& q, int row, bool is_bf16, float sign
     return *static_cast<uint4*>(q.chunk(row, 4 * i + MmaLanes::quad()));
   };
   const auto floats = [&](uint32_t pair) {
-    return is_bf16 ? float2{__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)}
-                   : __half22float2(read<__half2>(&pair));
+    return is_bf16 ? unpack<bf16>(pair) : unpack<f16>(pair);
   };
   // Magnitudes order as their bits do, in either type.
   uint32_t largest = 0;

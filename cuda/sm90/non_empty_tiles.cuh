@@ -173,7 +173,7 @@ SDPA_INLINE void prefetch_scale(const Call& call, const KvHead& head, Slot slot,
   const bool by_key = is_v ? call.schedule.v_scales_by_key : call.schedule.k_scales_by_key;
   if (!Config::kWidens || Config::kBlocks || !by_key || !slot.exists()) return;
   const View& scales = is_v ? call.params.v_scale : call.params.k_scale;
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(at(scales, slot.block, head.index, slot.row)));
+  prefetch_l1(at(scales, slot.block, head.index, slot.row));
 }
 
 }  // namespace sdpa::hopper

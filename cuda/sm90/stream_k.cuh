@@ -6,19 +6,11 @@
 // several thread blocks, for work tiles that read the same keys and so share them in L2.
 #pragma once
 
+#include "sm80/instructions.cuh"
 #include "split_kv.cuh"
 #include "tile_scheduler.cuh"
 
 namespace sdpa::hopper {
-
-SDPA_INLINE int inclusive_sum(int x) {
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const int earlier = __shfl_up_sync(kAllLanes, x, distance);
-    if (lane_id() >= distance) x += earlier;
-  }
-  return x;
-}
 
 // A whole warp calls each method, and its lanes each look at a sequence.
 struct StreamK {

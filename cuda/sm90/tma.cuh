@@ -22,15 +22,6 @@ SDPA_INLINE void copy_box(void* destination, const CUtensorMap& map, Corner at, 
       : "memory");
 }
 
-// Tells L2 whether what a copy reads should be the first to go.
-SDPA_INLINE uint64_t cache_policy(bool read_once) {
-  uint64_t once;
-  uint64_t normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(once));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-  return read_once ? once : normal;
-}
-
 SDPA_INLINE void copy_box(void* destination, const CUtensorMap& map, Corner at, Barrier& landed,
                           uint64_t policy) {
   asm volatile(

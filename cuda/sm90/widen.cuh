@@ -2,29 +2,12 @@
 // takes a quarter of every tile of K and of V.
 #pragma once
 
+#include "common/word_widener.cuh"
 #include "non_empty_tiles.cuh"
 #include "producer.cuh"
 #include "widen_blocks.cuh"
 
 namespace sdpa::hopper {
-
-// A word's four codes, as two pairs.
-template <int32_t kStored>
-SDPA_INLINE void widen_codes(uint32_t word, __half2* pairs) {
-  if constexpr (kStored == kFp8) {
-    // Written so, the high half needs no shift.
-    asm("{\n.reg .b16 low, high;\nmov.b32 {low, high}, %2;\n"
-        "cvt.rn.f16x2.e4m3x2 %0, low;\ncvt.rn.f16x2.e4m3x2 %1, high;\n}"
-        : "=r"(reinterpret_cast<uint32_t&>(pairs[0])), "=r"(reinterpret_cast<uint32_t&>(pairs[1]))
-        : "r"(word));
-  } else {
-    // With 128 added and put into the mantissa of 1024, a byte needs no conversion.
-    const uint32_t bits[2] = {__byte_perm(word ^ 0x80808080, 0x64, 0x4140),
-                              __byte_perm(word ^ 0x80808080, 0x64, 0x4342)};
-    pairs[0] = __hsub2(read<__half2>(&bits[0]), __float2half2_rn(1152));
-    pairs[1] = __hsub2(read<__half2>(&bits[1]), __float2half2_rn(1152));
-  }
-}
 
 // Widens a warp's rows, from `first_row` on. A lane takes one, or half of one. With a type Scaled
 // they are multiplied by the lane's scale, and rounded to it.
@@ -51,9 +34,9 @@ SDPA_INLINE void widen_rows(Codes& codes, Wide& tile, int first_row, float scale
     }
 #pragma unroll
     for (int i = 0; i < 2 * kAtOnce; ++i) {
-      __half2 pairs[4];
-      widen_codes<kStored>(words[2 * i], pairs);
-      widen_codes<kStored>(words[2 * i + 1], pairs + 2);
+      const uint2 halves[2] = {WordWidener<kStored>().widen(words[2 * i]),
+                               WordWidener<kStored>().widen(words[2 * i + 1])};
+      const auto* pairs = reinterpret_cast<const __half2*>(halves);
       uint32_t bits[4];
 #pragma unroll
       for (int j = 0; j < 4; ++j) {

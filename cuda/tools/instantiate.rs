@@ -5,7 +5,7 @@ use std::{fs, io};
 
 use crate::catalogue::families;
 use crate::declaration::{
-    Architecture, Class, Family, MAX_DECODE_WARPS, Phase, Sm90Family, Template, Tile, Type, Types,
+    Architecture, Class, Family, Phase, Sm90Family, Template, Tile, Type, Types,
 };
 use crate::toolkit::{Chips, Unit};
 
@@ -129,7 +129,7 @@ fn definition(name: &str, template: Template, types: Types, tile: &Tile) -> Stri
         (Template::Sm80BlockDecode, _) => {
             decode(&format!("{}, 1", 32 * tile.block_decode_warps(types)), "block_decode<S>")
         }
-        (Template::Sm80Decode, _) => decode(&(32 * MAX_DECODE_WARPS).to_string(), "decode<S>"),
+        (Template::Sm80Decode, _) => decode("32 * kMaxDecodeWarps", "decode<S>"),
         (Template::Class(class), _) => class_definition(name, class, types, tile),
     }
 }

@@ -12,9 +12,11 @@ use crate::error::Result;
 /// Up to this many rows for a KV head fit one tile of the decode kernels.
 const FEW_ROWS: i32 = 16;
 /// The decode kernels finish this many keys in all before the Hopper kernels have got going.
-const FEW_KEYS: usize = 1 << 15;
+const FEW_KEYS: usize = 1 << 16;
 /// They split a sequence of up to this many keys within a cluster, which combines at once.
 const CLUSTER_KEYS: usize = 2048;
+/// On pages or an 8-bit cache, where the Hopper kernels start later, that holds for this many rows.
+const MOST_QUICK_ROWS: usize = 256;
 /// A dense prefill kernel has finished fewer keys before a split could pay.
 const LEAST_SPLIT_KEYS: usize = 512;
 /// The portable prefill kernels spread more keys than this over more blocks than decode would.
@@ -29,10 +31,20 @@ fn all_heads(params: &Params) -> usize {
     params.batch as usize * params.kv_heads as usize
 }
 
-/// Whether decode would be over in a few microseconds. Each tile of rows reads the keys again.
+/// How many of the cache's keys take the room of a 16-bit one.
+fn density(params: &Params) -> usize {
+    if params.k_scale.is_present() { 2 } else { 1 }
+}
+
+/// Whether decode would be over in a few microseconds. Each tile of rows reads the keys again,
+/// which takes twice as long as reading others.
 fn is_quick(params: &Params, keys: usize) -> bool {
-    let tiles = all_heads(params) * params.most_rows().div_ceil(FEW_ROWS as usize);
-    keys <= CLUSTER_KEYS && keys.saturating_mul(tiles) <= FEW_KEYS
+    let reads = match params.most_rows().div_ceil(FEW_ROWS as usize) {
+        1 => all_heads(params),
+        tiles => all_heads(params) * 2 * tiles,
+    };
+    let keys = keys.div_ceil(density(params));
+    keys <= CLUSTER_KEYS && keys.saturating_mul(reads) <= FEW_KEYS
 }
 
 /// The Hopper kernels split keys themselves, so they leave decode at most one tile of rows.
@@ -54,8 +66,8 @@ fn hopper_combines_sooner(params: &Params, keys: usize, device: &Device) -> bool
         && !params.q_offsets.is_present();
     // An even batch combines in clusters, or has few splits unless its heads are few.
     let combines_slowly = params.is_uneven() || rows * (device.sm_count / heads) >= 256;
-    let is_short =
-        keys.saturating_mul(heads) <= (rows * rows) << 12 && heads <= 8 * device.sm_count;
+    let most_keys = 256 * rows.pow(3) / density(params).pow(2);
+    let is_short = keys.saturating_mul(heads) <= most_keys && heads <= 8 * device.sm_count;
     keeps_up && rows > 4 && combines_slowly && is_short && !is_quick(params, keys)
 }
 
@@ -63,10 +75,13 @@ fn hopper_combines_sooner(params: &Params, keys: usize, device: &Device) -> bool
 /// does so only while its quicker start makes up for each tile reading the keys again.
 pub fn suits_base_decode(demand: &Demand, keys: usize) -> Result<bool> {
     let Demand { params, device, .. } = *demand;
-    let rows = FEW_ROWS as usize + 1..=MAX_DECODE_ROWS;
+    let is_plain = params.page_size == 0 && density(params) == 1;
+    let starts_slowly = device.has_sm90_kernels && !is_plain;
+    let rows =
+        FEW_ROWS as usize + 1..=if starts_slowly { MOST_QUICK_ROWS } else { MAX_DECODE_ROWS };
     let is_small =
         if device.has_sm90_kernels { is_quick(params, keys) } else { keys <= MOST_SMALL_KEYS };
-    let splits = keys >= LEAST_SPLIT_KEYS || params.page_size != 0;
+    let splits = keys >= LEAST_SPLIT_KEYS || !is_plain;
     if !rows.contains(&params.most_rows()) || !is_small || !splits {
         return Ok(false);
     }

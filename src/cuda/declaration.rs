@@ -183,8 +183,6 @@ pub struct Tile {
 
 /// The query rows of one consumer warpgroup on sm90.
 pub const WARPGROUP_ROWS: usize = 64;
-/// The most warps in a block of the `Sm80Decode` template.
-pub const MAX_DECODE_WARPS: usize = 8;
 
 // The build asserts each of these sizes against the kernel's own.
 impl Tile {

@@ -209,6 +209,11 @@ impl Params {
         layout(&self.k) == layout(&self.v) && self.value_dim <= self.key_dim
     }
 
+    /// Whether the scales of an 8-bit K or V can differ between the keys of a sequence's head.
+    pub fn scales_vary(&self, scales: &View) -> bool {
+        scales.row != 0 || (self.page_size != 0 && scales.batch != 0)
+    }
+
     /// Whether sequences may differ in length or position, which only the device can read.
     pub fn is_ragged(&self) -> bool {
         [&self.kv_lens, &self.start_positions, &self.q_offsets, &self.k_offsets]

@@ -108,3 +108,15 @@ def test_quantized_caches_on_the_gpu(cuda, dtype, cache):
         decoded = (127 * (x / 127).to(scale_type).item() for x in rows)
         q = queries(cuda, dtype, 288, 1, 1)
         check(*sdpa(q, *stored, return_lse=True, **options), *decoded)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_cache_with_one_scale_on_the_gpu(cuda, dtype):
+    scales = {"k_scales": torch.ones(1, 1, 1, device=cuda)}
+    scales["v_scales"] = scales["k_scales"] / 64
+    for lead, at in LEADERS:
+        k, v = operands(cuda, torch.float32, lead, at)
+        k, v = k.to(torch.int8), (64 * v).to(torch.int8)
+        values = v[0, 0, at, 0].item() / 64, v[0, 0, 1, 0].item() / 64
+        q = queries(cuda, dtype, 288, 1, 1)
+        check(*sdpa(q, k, v, return_lse=True, **scales), lead, *values)

@@ -3,7 +3,7 @@
 use super::super::declaration::Template::*;
 use super::super::declaration::Type::*;
 use super::super::declaration::Types::{Blocks, ByteCache, Float, Quantized};
-use super::super::declaration::{Family, Tile};
+use super::super::declaration::{Family, Tile, Types};
 use super::{ANY_INPUTS, ANY_SCALE, COMMON, HALVES, ON_COPIES};
 use crate::feature::Feature::*;
 use crate::feature::Features;
@@ -16,6 +16,13 @@ const SM80_GENERAL: Features = COMMON
     .with(&[Mask, PerRowMask, UnalignedMask])
     .with(&[KeyScores, TopK, TopKByRow, KeyLists])
     .with(&[Softcap, UnalignedOutput, BatchInvariant]);
+
+/// What the mainloop of cuda/sm80/base_mainloop.cuh takes.
+const BASE_DECODE: Features =
+    COMMON.union(ANY_SCALE).with(&[Pages, BroadcastInputs, UnalignedOutput]);
+
+const BYTE_CACHES: &[Types] =
+    &[ByteCache { out: Half, cache: Int8 }, ByteCache { out: Half, cache: Fp8 }];
 
 pub const FAMILIES: &[Family] = &[
     Family {
@@ -66,7 +73,7 @@ pub const FAMILIES: &[Family] = &[
         name: "sm80_base_decode",
         template: Sm80BaseDecode { multi_token: false },
         types: HALVES,
-        supports: COMMON.union(ANY_SCALE).with(&[Pages, BroadcastInputs, UnalignedOutput]),
+        supports: BASE_DECODE,
         requires: Features::NONE,
         pads_heads: false,
         tiles: &[sm80(64, [16, 32], 2), sm80(128, [16, 16], 2)],
@@ -75,10 +82,19 @@ pub const FAMILIES: &[Family] = &[
         name: "sm80_multi_token_decode",
         template: Sm80BaseDecode { multi_token: true },
         types: HALVES,
-        supports: COMMON.union(ANY_SCALE).with(&[Pages, BroadcastInputs, UnalignedOutput]),
+        supports: BASE_DECODE,
         requires: Features::NONE,
         pads_heads: false,
         tiles: &[sm80(64, [16, 32], 2), sm80(128, [16, 16], 2)],
+    },
+    Family {
+        name: "sm80_multi_token_decode",
+        template: Sm80BaseDecode { multi_token: true },
+        types: BYTE_CACHES,
+        supports: BASE_DECODE.with(&[QuantizedCache]),
+        requires: Features::NONE.with(&[QuantizedCache]),
+        pads_heads: false,
+        tiles: &[sm80(64, [16, 32], 2), sm80(128, [16, 32], 2)],
     },
     Family {
         name: "sm80_block_decode",
@@ -99,7 +115,7 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "sm80_decode",
         template: Sm80Decode,
-        types: &[ByteCache { out: Half, cache: Int8 }, ByteCache { out: Half, cache: Fp8 }],
+        types: BYTE_CACHES,
         supports: SM80_GENERAL,
         requires: Features::NONE,
         pads_heads: true,

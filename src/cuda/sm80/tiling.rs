@@ -86,6 +86,9 @@ impl Tiling {
             page_size: Divisor::new(page_size as usize),
             whole_granules: whole_granules.into(),
             has_extras: has_extras.into(),
+            scales_by_key: (params.scales_vary(&params.k_scale)
+                || params.scales_vary(&params.v_scale))
+            .into(),
             widens: [params.q, params.k, params.v]
                 .iter()
                 .any(|view| view.element_size() == 1)

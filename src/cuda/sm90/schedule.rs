@@ -84,8 +84,8 @@ impl Schedule {
             unfolded: (masked || !can_fold(factor)).into(),
             mask_rows: if masked { mask_rows as i32 } else { 0 },
             loads_rows: loads_rows.into(),
-            k_scales_by_key: (in_blocks || scales_vary(params, &params.k_scale)).into(),
-            v_scales_by_key: scales_vary(params, &params.v_scale).into(),
+            k_scales_by_key: (in_blocks || params.scales_vary(&params.k_scale)).into(),
+            v_scales_by_key: params.scales_vary(&params.v_scale).into(),
             half_dtype: if on_copies { params.out.dtype } else { value_dtype(params) },
             reads_once: (kv_head_tiles <= side_by_side).into(),
             ..Self::default()
@@ -145,12 +145,7 @@ pub fn can_load_rows(params: &Params, family: Sm90Family) -> bool {
 /// scales, f16 holds it exactly.
 pub fn value_dtype(params: &Params) -> i32 {
     let in_bytes = [INT8, FP8].contains(&params.v.dtype);
-    if in_bytes && !scales_vary(params, &params.v_scale) { F16 } else { params.out.dtype }
-}
-
-/// Whether the scales of an 8-bit K or V can differ between the keys of a sequence's head.
-fn scales_vary(params: &Params, scales: &View) -> bool {
-    scales.row != 0 || (params.page_size != 0 && scales.batch != 0)
+    if in_bytes && !params.scales_vary(&params.v_scale) { F16 } else { params.out.dtype }
 }
 
 /// Whether TMA loads tiles of a mask. Otherwise it is read as bits, or as a key bias.

@@ -98,6 +98,8 @@ fn common_calls_get_the_cheapest_family() {
     expect(A100, 570, &[RightBound, PackedQueries, PackedKeys], "sm80_base_prefill");
     expect(A100, 570, &[Softcap], "sm80_prefill");
     expect(H100, 1, &[Lengths, Pages], "sm80_base_decode");
+    expect(H100, 1, &[Lengths, Pages, QuantizedCache], "sm80_multi_token_decode");
+    expect(H100, 1, &[QuantizedCache, ZeroPoints], "sm80_decode");
     expect(H100, 1, &[Softcap], "sm80_decode");
     expect(H100, 1, &[BlockCache, Pages, Mask, MaskOfOtherType], "sm80_block_decode");
     expect(A100, 570, &[KeyLists], "sm80_decode");

@@ -1,8 +1,10 @@
 //! The size of a decode kernel's block.
 
-use crate::cuda::declaration::{MAX_DECODE_WARPS, Template};
+use crate::cuda::declaration::{Template, Types};
 use crate::cuda::kernel::Kernel;
-use crate::cuda::params::{BASE_DECODE_WARPS, BlockRows, GRANULE, Params};
+use crate::cuda::params::{
+    BASE_DECODE_WARPS, BlockRows, GRANULE, KEY_METADATA_BYTES, MAX_DECODE_WARPS, Params,
+};
 use crate::cuda::runtime::device::Device;
 
 /// The most rows that one block takes.
@@ -12,7 +14,7 @@ const RESIDENT_WARPS: usize = 8;
 /// The warp schedulers of a multiprocessor.
 const SCHEDULERS: usize = 4;
 /// The most blocks in a cluster.
-pub(super) const MAX_CLUSTER: usize = 8;
+pub(super) const MAX_CLUSTER: usize = crate::cuda::params::MAX_CLUSTER as usize;
 /// Each tile of the base kernel reads the keys again. Up to this many reads in all, its quicker start
 /// makes up for that.
 const MOST_REREAD_KEYS: usize = 1 << 16;
@@ -62,7 +64,12 @@ impl Block {
     fn base(kernel: Kernel, device: &Device) -> Option<Self> {
         let (warps, tile) = (BASE_DECODE_WARPS as usize, kernel.tile);
         let [_, k, v] = tile.sm80_row_bytes(kernel.types);
-        let pipelines = warps * tile.stages * tile.keys * (k + v);
+        let scales = if matches!(kernel.types, Types::ByteCache { .. }) {
+            2 * KEY_METADATA_BYTES as usize
+        } else {
+            0
+        };
+        let pipelines = warps * tile.stages * tile.keys * (k + v + scales);
         let resident = device.resident_blocks(pipelines).min(RESIDENT_WARPS / warps);
         // Split-KV gives blocks equal work, so they must be spread evenly: leave no room for another.
         let shared_bytes =
@@ -108,7 +115,7 @@ impl Block {
         // A wide head's Q is as large as the keys of several teams.
         let fewest_rows = if slices > 1 { tile.rows } else { rows };
         // Where sequences are many, small blocks work while their neighbours start and finish.
-        let most = MAX_DECODE_WARPS / slices;
+        let most = MAX_DECODE_WARPS as usize / slices;
         let teams = match 2 * work.units / device.sm_count {
             0..3 => most,
             3..5 => most / 2,
@@ -120,6 +127,14 @@ impl Block {
             halvings(rows.min(most), fewest_rows.min(most)).map(move |rows| block(teams, rows))
         });
         blocks.find(|block| block.resident > 0)
+    }
+
+    pub fn is_base_on_bytes(&self) -> bool {
+        let Kernel { family, types, .. } = self.kernel;
+        matches!(
+            (family.template, types),
+            (Template::Sm80BaseDecode { .. }, Types::ByteCache { .. })
+        )
     }
 
     /// The granules of keys in one tile of the mainloop.

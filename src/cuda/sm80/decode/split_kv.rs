@@ -11,8 +11,11 @@ const MAX_SPLITS: usize = 64;
 /// The same for sliced heads, which are combined in two levels.
 const MAX_SLICED_SPLITS: usize = 144;
 /// A split of up to this many granules takes less time than combining outside a cluster would add.
-/// With more than 16 rows, combining is slower still.
+/// It may be twice as long where the base kernel reads bytes, or over 16 rows are combined.
 const SHORT_SPLIT: usize = 16;
+/// One block on a multiprocessor widens bytes more slowly than memory delivers them. On longer splits
+/// than this, a second makes up for the longer combine.
+const ONE_BLOCK_GRANULES: usize = 64;
 /// Batch-invariant splits may not depend on the batch, so they are sized for a batch of one.
 const INVARIANT_SPLITS: usize = 16;
 const INVARIANT_GRANULES: usize = 32;
@@ -49,15 +52,17 @@ pub fn quickest(
     let step_granules = block.step_granules();
     let max_splits =
         if block.kernel.tile.sm80_slices() > 1 { MAX_SLICED_SPLITS } else { MAX_SPLITS };
+    let short_split = if block.is_base_on_bytes() { 2 * SHORT_SPLIT } else { SHORT_SPLIT };
     // Where even the longest sequence has short splits, balancing would cost more than it could save.
-    let is_short = granules <= SHORT_SPLIT * (resident_partitions / batch).clamp(1, MAX_CLUSTER);
+    let is_short = granules <= short_split * (resident_partitions / batch).clamp(1, MAX_CLUSTER);
     let uniform = !params.is_uneven() || is_short;
     if uniform && batch <= resident_partitions {
         // More splits than give nearly every multiprocessor a block only lengthen the combine.
         let one_wave = device.sm_count / (blocks_per_partition * batch);
         let fills = 10 * one_wave * blocks_per_partition * batch >= 9 * device.sm_count;
-        let splits = if fills { one_wave } else { resident_partitions / batch };
-        let short_split = if block.rows > 16 { 2 * SHORT_SPLIT } else { SHORT_SPLIT };
+        let keeps_up = !block.is_base_on_bytes() || granules <= ONE_BLOCK_GRANULES * one_wave;
+        let splits = if fills && keeps_up { one_wave } else { resident_partitions / batch };
+        let short_split = if block.rows > 16 { 2 * SHORT_SPLIT } else { short_split };
         let short = granules <= MAX_CLUSTER * short_split;
         let up_to = |most: usize| by_sequence(params, granules, splits.min(most), step_granules);
         let clustered = up_to(if short { MAX_CLUSTER } else { max_splits });
