@@ -28,7 +28,7 @@ SDPA_INLINE Threshold threshold_at(Rank bound) {
 class RadixSelect {
  public:
   // A bound that exactly the best `keep` of the items reach; 0 if fewer are not hidden. `rank(i)`
-  // ranks item i. It goes from the highest digit down until no more are needed.
+  // ranks item i. It goes from the highest digit down until few items are left in doubt.
   template <class RankOf>
   SDPA_INLINE Rank bound(int items, int keep, RankOf rank) {
     if (items <= keep) return 0;
@@ -57,48 +57,78 @@ class RadixSelect {
       settled = ~Rank{0} << shift;
       keep = found_.y;
       if (keep == found_.z || shift == 0) return bound;
+      if (found_.z <= kFewItems) return bound_among_few(items, keep, rank, bound, settled);
     }
   }
 
-  // Calls take(place, i) for each item i that passes `test` and `confirm`, and returns how many
-  // did. Places count up from 0, and are the same on every run. A thread tests kBatch items at a
-  // time, so that their loads overlap, and then confirms those that passed one by one.
-  template <int kBatch, class Test, class Take, class Confirm = std::nullptr_t>
-  SDPA_INLINE int gather(int items, Test test, Take take, Confirm confirm = nullptr) {
+  // Calls take(place, i) for each item i that passes `test`, and returns how many did. Places count
+  // up from 0, and are the same on every run.
+  template <class Test, class Take>
+  SDPA_INLINE int gather(int items, Test test, Take take) {
+    constexpr int kBatch = 4;
+    const auto test_batch = [&](int first, int count) {
+      unsigned passed = 0;
+#pragma unroll
+      for (int j = 0; j < kBatch; ++j) passed |= (j < count && test(first + j * kTopKThreads)) << j;
+      return passed;
+    };
+    return gather_batches<kBatch>(items, test_batch, take);
+  }
+
+  // The same, for tests whose loads should overlap. A thread's batch is up to kBatch items that lie
+  // kTopKThreads apart. test_batch(first, count) gives a bit for each, and `count` may be too
+  // large.
+  template <int kBatch, class TestBatch, class Take>
+  SDPA_INLINE int gather_batches(int items, TestBatch test_batch, Take take) {
     int total = 0;
 #pragma unroll 1
     for (int left = items; left > 0; left -= kBatch * kTopKThreads) {
-      const unsigned first = items - left + threadIdx.x;
-      const auto lowest = [&](unsigned bits) {
-        return static_cast<int>(first) + (__ffs(static_cast<int>(bits)) - 1) * kTopKThreads;
-      };
-      unsigned passed = 0;
-#pragma unroll
-      for (int j = 0; j < kBatch; ++j) {
-        const unsigned i = first + j * kTopKThreads;
-        passed |= static_cast<unsigned>(test(static_cast<int>(min(i, items - 1U))) &&
-                                        i < static_cast<unsigned>(items))
-                  << j;
-      }
-      if constexpr (!std::is_null_pointer_v<Confirm>) {
-        for (unsigned rest = passed; rest != 0; rest &= rest - 1) {
-          if (!confirm(lowest(rest))) passed ^= rest & -rest;
-        }
-      }
+      const int thread = static_cast<int>(threadIdx.x);
+      const int first = items - left + min(thread, left - 1);
+      unsigned passed = test_batch(first, ceil_div(max(left - thread, 0), kTopKThreads));
       const int2 sum = sums(__popc(passed));
       for (int place = total + sum.x; passed != 0; passed &= passed - 1, ++place)
-        take(place, lowest(passed));
+        take(place, lowest_item(first, passed));
       total += sum.y;
       __syncthreads();
     }
     return total;
   }
 
+  static SDPA_INLINE int lowest_item(int first, unsigned bits) {
+    return first + (__ffs(static_cast<int>(bits)) - 1) * kTopKThreads;
+  }
+
  private:
   static constexpr int kDigitBits = 10;
   static constexpr int kDigits = 2 * kTopKThreads;
   static constexpr int kWarps = kTopKThreads / 32;
+  static constexpr int kFewItems = 128;
   static_assert(kDigits == 1 << kDigitBits);
+
+  // The rank of the `keep`-th best of the items whose `settled` bits are `bits`. Each counts the
+  // better ones, which is quicker than the passes that tied scores would take.
+  template <class RankOf>
+  SDPA_INLINE Rank bound_among_few(int items, int keep, RankOf rank, Rank bits, Rank settled) {
+    const int count = found_.z;
+    if (threadIdx.x == 0) few_.count = 0;
+    __syncthreads();
+#pragma unroll 2
+    for (unsigned i = threadIdx.x; i < static_cast<unsigned>(items); i += kTopKThreads) {
+      const Rank r = rank(static_cast<int>(i));
+      if ((r & settled) == bits) few_.ranks[atomicAdd(&few_.count, 1)] = r;
+    }
+    __syncthreads();
+    if (threadIdx.x < count) {
+      const Rank own = few_.ranks[threadIdx.x];
+      int better = 0;
+#pragma unroll 8
+      for (int i = 0; i < count; ++i) better += few_.ranks[i] > own;
+      if (better == keep - 1) bound_ = own;
+    }
+    __syncthreads();
+    return bound_;
+  }
 
   // The sums of `x` over the threads before this one (x) and over all (y).
   SDPA_INLINE int2 sums(int x) {
@@ -110,7 +140,14 @@ class RadixSelect {
             __reduce_add_sync(kAllLanes, of_warp)};
   }
 
-  int counts_[kDigits];
+  union {
+    int counts_[kDigits];
+    struct {
+      Rank ranks[kFewItems];
+      int count;
+    } few_;
+  };
+  Rank bound_;
   int warp_totals_[kWarps];
   int3 found_;
 };

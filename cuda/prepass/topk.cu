@@ -8,6 +8,13 @@ namespace {
 
 constexpr int kMaxCandidates = 4032;  // what 48 KiB of shared memory leave room for
 
+// One predicated instruction, where an `if` becomes two.
+SDPA_INLINE void set_bit_if(bool condition, unsigned& bits, int bit) {
+  asm("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p or.b32 %0, %0, %2; }"
+      : "+r"(bits)
+      : "r"(unsigned{condition}), "r"(1U << bit));
+}
+
 // Which sequence and which run of its queries a block takes. False if none.
 SDPA_INLINE bool find_run(const Params& p, int run_queries, int& run, int& batch) {
   if (p.q_offsets.data) {
@@ -98,12 +105,12 @@ class RunSelector {
       return candidates >= 0 ? shared_.candidates[i] : rank(run_.shared.begin + i);
     };
     const Rank safe_bound = max(select.bound(items, run_.safe, item), Rank{1});
-    const int safe = select.gather<4>(
+    const int safe = select.gather(
         items, [&](int i) { return item(i) >= safe_bound; },
         [&](int place, int i) { list[place] = threshold_at(item(i)).key; });
     if (run_.safe == run_.best) return safe;
     const Rank bound = max(select.bound(items, run_.best, item), Rank{1});
-    return safe + select.gather<4>(
+    return safe + select.gather(
                       items, [&](int i) { return item(i) >= bound && item(i) < safe_bound; },
                       [&](int place, int i) {
                         shared_.borderline[place] = item(i);
@@ -115,17 +122,23 @@ class RunSelector {
   // with a threshold that a sample suggests. Returns how many candidates that left, or -1 if too
   // few or too many.
   SDPA_INLINE int shortlist() {
-    if (topk_.keep > kMaxCandidates * 5 / 8) return -1;
+    const bool has_long_stride =
+        static_cast<uint64_t>(p_.key_scores.row) > UINT32_MAX / kTopKThreads;
+    if (topk_.keep > kMaxCandidates * 5 / 8 || has_long_stride) return -1;
     const int keys = run_.shared.size();
     Rank bound = 0;
     if (keys > kMaxCandidates) {
       const int spacing = max(ceil_div(keys, kMaxCandidates), 16);
       const int samples = keys / spacing;
-      for (int i = thread(); i < samples; i += kTopKThreads) {
+      const auto sample = [&](int i) {
         // The jitter guards against periodic scores.
         const auto jitter = static_cast<int>(__umulhi(i * 0x9e3779b9U, spacing));
-        shared_.candidates[i] = rank(run_.shared.begin + i * spacing + jitter);
-      }
+        return run_.shared.begin + i * spacing + jitter;
+      };
+      for (int i = thread() + kTopKThreads; i < samples; i += kTopKThreads)
+        prefetch_l1(scores_ + sample(i) * p_.key_scores.row);
+      for (int i = thread(); i < samples; i += kTopKThreads)
+        shared_.candidates[i] = rank(sample(i));
       const float expected = static_cast<float>(topk_.keep) / static_cast<float>(spacing);
       const int wanted = static_cast<int>(expected + 4.0f * __fsqrt_rn(expected)) + 5;
       bound =
@@ -147,19 +160,36 @@ class RunSelector {
   // Makes candidates of the shared keys that neither the threshold nor the mask drops.
   template <class Score>
   SDPA_INLINE int filter(Threshold threshold) {
+    constexpr int kBatch = 32;
     const int begin = run_.shared.begin;
-    const auto stride = static_cast<uint64_t>(p_.key_scores.row);
-    const char* scores = scores_ + begin * p_.key_scores.row;
-    threshold.key -= begin;
-    const auto passes = [&](int i) {
-      return !threshold.drops(
-          static_cast<float>(read<Score>(scores + static_cast<uint32_t>(i) * stride)), i);
+    const auto test_batch = [&](int first, int count) {
+      const int key = begin + first;
+      const char* from = scores_ + key * p_.key_scores.row;
+      const auto step = static_cast<uint32_t>(kTopKThreads * p_.key_scores.row);
+      const unsigned last = max(count - 1, 0);
+      Score scores[kBatch];
+#pragma unroll
+      for (unsigned j = 0; j < kBatch; ++j)
+        scores[j] = read<Score>(from + uint64_t{min(j, last)} * step);
+      unsigned lower = 0;
+      unsigned tied = 0;
+#pragma unroll
+      for (int j = 0; j < kBatch; ++j) {
+        set_bit_if(static_cast<float>(scores[j]) < threshold.score, lower, j);
+        set_bit_if(static_cast<float>(scores[j]) == threshold.score, tied, j);
+      }
+      const auto first_bits = [](int bits) { return __funnelshift_lc(~0U, 0, bits); };
+      const int earlier = threshold.key < key ? 0 : (threshold.key - key) / kTopKThreads + 1;
+      unsigned passed = first_bits(count) & ~lower & (~tied | first_bits(earlier));
+      for (unsigned rest = kGeneral ? passed : 0; rest != 0; rest &= rest - 1) {
+        if (is_masked(RadixSelect::lowest_item(key, rest))) passed ^= rest & -rest;
+      }
+      return passed;
     };
     const auto take = [&](int place, int i) {
       if (place < kMaxCandidates) shared_.candidates[place] = begin + i;
     };
-    return shared_.radix_select.gather<32>(run_.shared.size(), passes, take,
-                                           [&](int i) { return !is_masked(begin + i); });
+    return shared_.radix_select.gather_batches<kBatch>(run_.shared.size(), test_batch, take);
   }
 
   // A key is a query's threshold if the query sees it and keep - 1 better keys. A thread follows
@@ -223,6 +253,7 @@ extern "C" __global__ void __launch_bounds__(kTopKThreads, 2)
   int run = static_cast<int>((gridDim.x - 1 - blockIdx.x) / p.kv_heads);  // longest first
   int batch;
   await_earlier_kernels();
+  admit_next_kernel();
   if (!find_run(p, topk.list_queries, run, batch)) return;
   const int head = static_cast<int>(blockIdx.x % p.kv_heads);
   if (p.mask.data || p.has_left) {

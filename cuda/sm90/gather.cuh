@@ -3,11 +3,11 @@
 
 #include "common/fragment.cuh"
 #include "producer.cuh"
+#include "row_copy.cuh"
 
 namespace sdpa::hopper {
 
-// The loop of a warp that gathers the listed rows of K, or of V. Eight lanes take a slab of a row.
-// Keys and channels that do not exist become zeros.
+// The loop of a warp that gathers the listed rows of K, or of V.
 template <class Config>
 SDPA_INLINE void gather_rows(const Call& call, Shared<Config>& shared, bool values) {
   using Rows = typename Config::KeyTile;
@@ -15,8 +15,7 @@ SDPA_INLINE void gather_rows(const Call& call, Shared<Config>& shared, bool valu
   const Params& p = call.params;
   const View& tensor = values ? p.v : p.k;
   auto& pipeline = values ? shared.v_pipeline : shared.k_pipeline;
-  const int byte = lane_id() % 8 * 16;
-  const int bytes_left = (values ? p.value_dim : p.key_dim) * Config::kKeyBytes - byte;
+  const int row_bytes = (values ? p.value_dim : p.key_dim) * Config::kKeyBytes;
 
   uint32_t tiles = 0;
   // A tile is handed over only once the next one's keys are on their way.
@@ -30,27 +29,13 @@ SDPA_INLINE void gather_rows(const Call& call, Shared<Config>& shared, bool valu
 #pragma unroll
     for (int i = 0; i < Config::kKeys / 32; ++i)
       keys[i] = iterator.key(work, work.first_key<Config::kKeys>(tile) + 32 * i + lane_id());
-    const char* head = at(tensor, work.sequence.batch, work.kv_head) + byte;
+    const char* head = at(tensor, work.sequence.batch, work.kv_head);
     Rows& rows = (values ? shared.v : shared.k)[pipeline.stage(tiles)];
     hand_over();
     pipeline.reserve(tiles++);
-    // The swizzle repeats every eight rows, so a lane's places are two, plus constants.
-    const int own = lane_id() / 8;
-    uint8_t* const places[2] = {&rows.slabs[0][own][byte ^ own * 16],
-                                &rows.slabs[0][own + 4][byte ^ (own + 4) * 16]};
 #pragma unroll 1
     for (int first = 0; first < Config::kKeys; first += 32) {
-#pragma unroll
-      for (int row = 0; row < 32; row += 4) {
-        const int key = __shfl_sync(kAllLanes, keys[0], row + own);
-        const char* from = head + static_cast<uint32_t>(key) * static_cast<uint64_t>(tensor.row);
-        uint8_t* to = places[row / 4 % 2] + (first + row / 8 * 8) * kSlabBytes;
-#pragma unroll
-        for (int slab = 0; slab < Rows::kSlabs; ++slab) {
-          copy_async<16>(to + slab * sizeof(rows.slabs[0]), from + slab * kSlabBytes,
-                         key >= 0 && slab * kSlabBytes < bytes_left);
-        }
-      }
+      copy_lane_rows(rows, first, head, static_cast<uint64_t>(tensor.row), row_bytes, keys[0]);
 #pragma unroll
       for (int i = 1; i < Config::kKeys / 32; ++i) keys[i - 1] = keys[i];
     }
@@ -70,8 +55,20 @@ SDPA_INLINE void load_thresholds(const Call& call, const WorkTile& work, TopKTil
   }
 }
 
-SDPA_INLINE float half_value(uint16_t bits, int32_t dtype) {
-  return dtype == kF16 ? __half2float(__ushort_as_half(bits)) : __uint_as_float(bits << 16);
+// The elements of a row of floats or bools at four keys, or at key 0 for those that are absent.
+// With one branch on the type, the loads are all in flight at once.
+SDPA_INLINE void read_four(float (&values)[4], const char* row, int64_t stride, int32_t dtype,
+                           const int (&keys)[4]) {
+  const auto read_as = [&](auto type) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const auto key = static_cast<uint32_t>(max(keys[i], 0));
+      values[i] = mask_value<decltype(type)>(row + key * static_cast<uint64_t>(stride));
+    }
+  };
+  if (dtype == kF32) return read_as(f32());
+  if (dtype == kBool) return read_as(bool());
+  with_float<AnyHalf>(dtype, read_as);
 }
 
 // The loop of the warp that writes each KV tile's key bias, and a gathered tile's metadata.
@@ -91,28 +88,18 @@ SDPA_INLINE void load_key_bias(const Call& call, Shared<Config>& shared, bool ca
     for (int i = 0; i < 4; ++i)
       keys[i] = has_keys ? iterator.key(work, first + i / 2 * 8 + i % 2) : -1;
     // A short work tile would otherwise wait for its second tile's scores.
-    if (!Config::kGather && keys[0] >= kKeys) {
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(
-          at(all, work.sequence.batch, work.kv_head, keys[0] - kKeys)));
-    }
+    const char* head = at(all, work.sequence.batch, work.kv_head);
+    if (!Config::kGather && keys[0] >= kKeys) prefetch_l1(head + (keys[0] - kKeys) * all.row);
+    read_four(scores, head, all.row, all.dtype, keys);
+    float bias[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const char* score = at(all, work.sequence.batch, work.kv_head, keys[i]);
-      scores[i] = keys[i] < 0         ? -INFINITY
-                  : all.dtype == kF32 ? read<float>(score)
-                                      : half_value(read<uint16_t>(score), all.dtype);
-    }
-
-    float bias[4] = {scores[0], scores[1], scores[2], scores[3]};
-    if (mask.data) {
+    for (int i = 0; i < 4; ++i) bias[i] = scores[i] = keys[i] < 0 ? -INFINITY : scores[i];
+    if (SDPA_RARELY(mask.data)) {
+      float added[4];
+      read_four(added, at(mask, work.sequence.q_batch), mask.column, mask.dtype, keys);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const char* element = at(mask, work.sequence.q_batch) + max(keys[i], 0) * mask.column;
-        const float added = mask.dtype == kBool  ? mask_value<bool>(element)
-                            : mask.dtype == kF32 ? mask_value<f32>(element)
-                                                 : half_value(read<uint16_t>(element), mask.dtype);
-        bias[i] = added == -INFINITY ? -INFINITY : bias[i] + added;
-      }
+      for (int i = 0; i < 4; ++i)
+        bias[i] = added[i] == -INFINITY || keys[i] < 0 ? -INFINITY : bias[i] + added[i];
     }
 
     const uint32_t stage = shared.k_pipeline.stage(tiles);

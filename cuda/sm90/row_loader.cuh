@@ -4,38 +4,12 @@
 
 #include "formats/decoders.cuh"
 #include "non_empty_tiles.cuh"
+#include "row_copy.cuh"
 
 namespace sdpa::hopper {
 
-// Copies the 32 rows whose offsets the lanes hold into `tile`, from `first_row` on. Offsets count
-// pieces of 16 bytes. Absent rows and channels become zeros.
-template <class TileType>
-SDPA_INLINE void copy_lane_rows(TileType& tile, int first_row, const View& cache, int row_bytes,
-                                uint32_t own_offset) {
-  constexpr int kSteps = 8;  // of four rows, with eight lanes for each slab of a row
-  const int own_row = lane_id() / 8;
-  const int byte = lane_id() % 8 * 16;
-  // With the shuffles ahead of the copies, their latencies overlap.
-  uint32_t offsets[kSteps];
-#pragma unroll
-  for (int i = 0; i < kSteps; ++i) offsets[i] = __shfl_sync(kAllLanes, own_offset, 4 * i + own_row);
-  const auto* base = reinterpret_cast<const uint4*>(cache.data + byte);
-  // The swizzle repeats every eight rows, so a lane's places are two, plus constants.
-  uint8_t* const places[2] = {&tile.slabs[0][first_row + own_row][byte ^ own_row * 16],
-                              &tile.slabs[0][first_row + own_row][byte ^ (own_row + 4) * 16]};
-#pragma unroll
-  for (int i = 0; i < kSteps; ++i) {
-#pragma unroll
-    for (int slab = 0; slab < TileType::kSlabs; ++slab) {
-      copy_async<16>(places[i % 2] + (4 * i * kSlabBytes + slab * sizeof(tile.slabs[0])),
-                     base + offsets[i] + slab * (kSlabBytes / 16),
-                     offsets[i] != ~0U && slab * kSlabBytes + byte < row_bytes);
-    }
-  }
-}
-
-// The same for rows of a block format, at the addresses that the lanes hold. No piece starts before
-// the tensor, which is aligned, and the last is cut short at the row's end.
+// As copy_lane_rows() for a block format, at the addresses that the lanes hold. No piece starts
+// before the tensor, which is aligned, and the last is cut short at the row's end.
 SDPA_INLINE void copy_block_rows(BlockRow* rows, int row_bytes, const char* own_row) {
   const auto copy = [&](BlockRow& row, uint64_t from, int piece) {
     const int skew = static_cast<int>(from % 16);
@@ -84,7 +58,7 @@ class RowLoader {
       };
       const uint32_t offset = pieces(slot.block, cache.batch) + pieces(head.index, cache.head) +
                               pieces(slot.row, cache.row);
-      offsets[group] = slot.exists() ? offset : ~0U;
+      offsets[group] = slot.exists() ? offset : kAbsentRow;
       address = slot.exists() ? at(cache, slot.block, head.index, slot.row) : nullptr;
       prefetch_scale<Config>(call, head, slot, is_v);
       const uint32_t missing = __ballot_sync(kAllLanes, pages_[group].has_key() && !slot.exists());
@@ -107,8 +81,8 @@ class RowLoader {
     } else {
 #pragma unroll 1
       for (int group = 0; group < kGroups; ++group) {
-        copy_lane_rows(to, 32 * (half * kGroups + group), cache, dim * Config::kStoredBytes,
-                       group == 0 ? offsets[0] : offsets[kGroups - 1]);
+        copy_lane_rows(to, 32 * (half * kGroups + group), cache.data, 16U,
+                       dim * Config::kStoredBytes, group == 0 ? offsets[0] : offsets[kGroups - 1]);
       }
     }
     asm volatile(
