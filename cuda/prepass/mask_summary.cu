@@ -2,6 +2,7 @@
 // attention kernels skip the empty ones and read only the partial ones. For the Hopper kernels it
 // also packs a bool mask into bits.
 #include "common/fragment.cuh"
+#include "params.h"
 
 namespace sdpa {
 namespace {
@@ -41,44 +42,83 @@ SDPA_INLINE unsigned of_whole_block(unsigned flags) {
          (__syncthreads_or(static_cast<int>(flags & kBlockNotFull)) ? kBlockNotFull : 0);
 }
 
+// A block of the mask, by its place in the summary, whose bytes are contiguous.
+class MaskBlock {
+ public:
+  SDPA_INLINE MaskBlock(const Params& p, const MaskSummary& summary, int index)
+      : p_(p),
+        summary_(summary),
+        line_(index / summary.columns),
+        column_(index % summary.columns) {}
+
+  // The flags of the first row alone. Called by a whole warp.
+  SDPA_INLINE unsigned probe() const {
+    const int32_t dtype = p_.mask.dtype;
+    return __reduce_or_sync(kAllLanes, flags_of(key_column(lane_id()), dtype) |
+                                           flags_of(key_column(lane_id() + 32), dtype));
+  }
+
+  // The flags of all the rows. Called by the whole thread block.
+  SDPA_INLINE unsigned scan() const {
+    const View& mask = p_.mask;
+    const char* column = key_column(static_cast<int>(threadIdx.x % kMaskBlock));
+    const int queries = mask.row == 0 ? 1 : min(kMaskBlock, p_.queries - first_query());
+    if (const View& bits = summary_.bits; bits.data) {
+      char* words = first_row_of(bits) + (column_ * 2 + warp_id() % 2) * sizeof(uint32_t);
+      return of_whole_block(pack_bits(column, mask.row, queries, words, bits.row));
+    }
+    unsigned flags = 0;
+#pragma unroll 8
+    for (int query = static_cast<int>(threadIdx.x / kMaskBlock); query < queries;
+         query += kQueriesAtOnce)
+      flags |= flags_of(column + query * mask.row, mask.dtype);
+    return of_whole_block(flags);
+  }
+
+ private:
+  SDPA_INLINE int first_query() const { return line_ % summary_.rows * kMaskBlock; }
+
+  SDPA_INLINE char* first_row_of(const View& view) const {
+    const int head = line_ / summary_.rows;
+    return at(view, head / summary_.heads, head % summary_.heads, first_query());
+  }
+
+  SDPA_INLINE const char* key_column(int key) const {
+    const unsigned first = column_ * unsigned{kMaskBlock};
+    return first_row_of(p_.mask) + min(first + key, p_.keys - 1U) * p_.mask.column;
+  }
+
+  const Params& p_;
+  const MaskSummary& summary_;
+  int line_;
+  int column_;
+};
+
 }  // namespace
 
-// One thread block for each mask block. `heads`, `rows` and `columns` count the summary's bytes,
-// which are contiguous.
-extern "C" __global__ void __launch_bounds__(4 * kMaskBlock)
-    summarize_mask(const __grid_constant__ Params p, uint8_t* summary, unsigned heads,
-                   unsigned rows, unsigned columns, const __grid_constant__ View bits) {
-  const unsigned line = blockIdx.x / columns;
-  const int key = static_cast<int>(
-      min(blockIdx.x % columns * kMaskBlock + threadIdx.x % kMaskBlock, p.keys - 1U));
-  const int first_query = static_cast<int>(line % rows * kMaskBlock);
-  const int queries = p.mask.row == 0 ? 1 : min(kMaskBlock, p.queries - first_query);
-  const auto first_row_of = [&](const View& view) {
-    return at(view, static_cast<int>(line / rows / heads), static_cast<int>(line / rows % heads),
-              first_query);
-  };
-  const char* column = first_row_of(p.mask) + key * p.mask.column;
+extern "C" __global__ void __launch_bounds__(kSummaryThreads)
+    summarize_mask(const __grid_constant__ Params p, const __grid_constant__ MaskSummary summary) {
+  static_assert(kSummaryThreads == kQueriesAtOnce * kMaskBlock);
+  __shared__ unsigned probed[kSummaryThreads / 32];
+  const int first = static_cast<int>(blockIdx.x) * summary.span;
+  const int count = min(summary.span, summary.blocks - first);
   await_earlier_kernels();
   admit_next_kernel();
 
-  unsigned block_flags = 0;
-  if (bits.data) {
-    char* words =
-        first_row_of(bits) + (blockIdx.x % columns * 2 + warp_id() % 2) * sizeof(uint32_t);
-    block_flags = of_whole_block(pack_bits(column, p.mask.row, queries, words, bits.row));
-  } else {
-    // A bias or a ragged edge shows itself in the first rows, and the rest is then left unread.
-    unsigned flags = 0;
-    int query = static_cast<int>(threadIdx.x / kMaskBlock);
-    for (const int end : {min(kQueriesAtOnce, queries), queries}) {
-#pragma unroll 5
-      for (; query < end; query += kQueriesAtOnce)
-        flags |= flags_of(column + query * p.mask.row, p.mask.dtype);
-      block_flags = of_whole_block(flags);
-      if (block_flags == (kBlockNotEmpty | kBlockNotFull)) break;
-    }
+  // A bias or a ragged edge shows itself in the first row, and the rest is then left unread.
+  constexpr unsigned kPartial = kBlockNotEmpty | kBlockNotFull;
+  const bool probes = !summary.bits.data;
+  if (probes && warp_id() < count) {
+    const unsigned flags = MaskBlock(p, summary, first + warp_id()).probe();
+    if (lane_id() == 0) probed[warp_id()] = flags;
   }
-  if (threadIdx.x == 0) summary[blockIdx.x] = block_flags;
+  __syncthreads();
+#pragma unroll 1
+  for (int i = 0; i < count; ++i) {
+    const bool is_known = probes && probed[i] == kPartial;
+    const unsigned flags = is_known ? kPartial : MaskBlock(p, summary, first + i).scan();
+    if (threadIdx.x == 0) summary.flags[first + i] = flags;
+  }
 }
 
 }  // namespace sdpa

@@ -35,4 +35,17 @@ struct Quantized {
   View counts;  // [batch, KV head, part]: of the keys in `statistics`, if `seen` is there
 };
 
+constexpr int32_t kSummaryThreads = 256;
+
+// What the mask summary writes.
+struct MaskSummary {
+  uint8_t* flags;  // of each block of the mask: [batch, head, row, column], contiguous
+  View bits;       // absent unless a bool mask is to be packed
+  Divisor heads;
+  Divisor rows;
+  Divisor columns;
+  int32_t blocks;
+  int32_t span;  // the blocks of the mask that one thread block takes: up to one for each warp
+};
+
 }  // namespace sdpa

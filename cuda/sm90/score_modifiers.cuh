@@ -46,57 +46,53 @@ SDPA_INLINE float add_bias(float score, float scale, float bias) {
   return kCareful && bias == -INFINITY ? bias : fmaf(score, scale, bias);
 }
 
-// Two neighbouring elements of a mask, as what they add to their scores.
-template <class M>
-SDPA_INLINE float2 mask_pair(const char* address) {
-  if constexpr (std::is_same_v<M, bf16>) {
-    const uint32_t bits = read<uint32_t>(address);
-    return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000)};
-  } else if constexpr (std::is_same_v<M, f16>) {
-    return __half22float2(read<__half2>(address));
-  } else {
-    return read<float2>(address);
-  }
+// The line of a mask's tile that one of the warpgroup's rows reads, and how it is swizzled: an xor
+// with a byte of the line gives that byte's offset.
+SDPA_INLINE uint32_t mask_line(const Call& call, int row) {
+  const int token = Row::token(call.schedule, row) - Row::token(call.schedule, row & -64);
+  const int line = call.params.mask.row == 0 ? 0 : token;
+  return line * kSlabBytes + line % 8 * 16;
 }
 
-// Where a lane's first elements lie in a tile of the mask: 16 bits for each of its rows.
+// Where a lane starts in a tile of the mask. In f32 that is 16 bits for each of its rows, and
+// otherwise the row that it points ldmatrix at.
 SDPA_INLINE uint32_t mask_offsets(const Call& call) {
-  const View& mask = call.params.mask;
-  const auto offset = [&](int row) -> uint32_t {
-    const int token = Row::token(call.schedule, row) - Row::token(call.schedule, row & -64);
-    const int line = mask.row == 0 ? 0 : token;
-    const int size = static_cast<int>(mask.column);
-    return line * kSlabBytes + (line % 8 * 16 ^ 2 * MmaLanes::quad() * size);
-  };
-  uint32_t offsets = offset(first_row()) | offset(first_row() + 8) << 16;
+  const auto own = [&](int row) { return mask_line(call, row) ^ MmaLanes::quad() * 8; };
+  uint32_t offsets = call.params.mask.dtype == kF32
+                         ? own(first_row()) | own(first_row() + 8) << 16
+                         : mask_line(call, warp_id() * 16 + lane_id() % 16) ^ lane_id() / 16 * 16;
   asm volatile("" : "+r"(offsets));  // or they would be worked out again in every step
   return offsets;
-}
-
-template <class M, bool kCareful, int N, class MaskTile>
-SDPA_INLINE void add_mask_as(float (&scores)[N], float scale, uint32_t offsets,
-                             const MaskTile& tile, int slab) {
-  asm volatile("" : "+r"(offsets));  // or every column's would be kept in a register
-  // A lane's offset and a column's share no bits, so both can be swizzled with one xor.
-  const uint32_t own[2] = {offsets % 65536, offsets / 65536};
-#pragma unroll
-  for (int i = 0; i < N; i += 2) {
-    const uint32_t column = column_of(i) * sizeof(M);
-    const uint32_t offset =
-        (own[half_of(i)] ^ column % kSlabBytes) + column / kSlabBytes * sizeof(tile.slabs[0]);
-    const float2 pair = mask_pair<M>(reinterpret_cast<const char*>(tile.slabs[slab]) + offset);
-    scores[i] = add_bias<kCareful>(scores[i], scale, pair.x);
-    scores[i + 1] = add_bias<kCareful>(scores[i + 1], scale, pair.y);
-  }
 }
 
 // scores = scores * scale + mask, for a mask of f32 or T.
 template <bool kCareful, class T, int N, class MaskTile>
 SDPA_INLINE void add_mask(TypeOf<T> type, float (&scores)[N], float scale, const View& mask,
                           uint32_t offsets, const MaskTile& tile, int slab) {
-  if (mask.dtype == kF32) return add_mask_as<f32, kCareful>(scores, scale, offsets, tile, slab);
+  asm volatile("" : "+r"(offsets));  // or every column's would be kept in a register
+  const auto place = [&](uint32_t own, uint32_t byte) {
+    return reinterpret_cast<const char*>(tile.slabs[slab]) + (own ^ byte % kSlabBytes) +
+           byte / kSlabBytes * sizeof(tile.slabs[0]);
+  };
+  const auto add = [&](int i, float2 pair) {
+    scores[i] = add_bias<kCareful>(scores[i], scale, pair.x);
+    scores[i + 1] = add_bias<kCareful>(scores[i + 1], scale, pair.y);
+  };
+  if (mask.dtype == kF32) {
+    const uint32_t own[2] = {offsets % 65536, offsets / 65536};
+#pragma unroll
+    for (int i = 0; i < N; i += 2) add(i, read<float2>(place(own[half_of(i)], 4 * column_of(i))));
+    return;
+  }
   type.visit([&](auto half) {
-    add_mask_as<decltype(half), kCareful>(scores, scale, offsets, tile, slab);
+#pragma unroll
+    for (int i = 0; i < N; i += 8) {
+      const uint4 pairs = load_matrices(place(offsets, 2 * column_of(i)));
+      add(i, unpack<decltype(half)>(pairs.x));
+      add(i + 2, unpack<decltype(half)>(pairs.y));
+      add(i + 4, unpack<decltype(half)>(pairs.z));
+      add(i + 6, unpack<decltype(half)>(pairs.w));
+    }
   });
 }
 

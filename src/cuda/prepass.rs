@@ -1,7 +1,10 @@
 //! The pre-passes that tell the attention kernels which keys to leave out: the dynamic mask's
 //! top-k, and the mask summary.
 
-use super::params::{MASK_BLOCK, MAX_LIST_QUERIES, Params, TOP_K_THREADS, TopK, View};
+use super::params::{
+    Divisor, MASK_BLOCK, MAX_LIST_QUERIES, MaskSummary, Params, SUMMARY_THREADS, TOP_K_THREADS,
+    TopK, View,
+};
 use super::runtime::compiled::{Function, SUMMARIZE_MASK, TOPK_LISTS, TOPK_THRESHOLDS};
 use super::runtime::launch::{Queue, Shape, arg};
 use super::runtime::scratch::{Needs, Scratch};
@@ -12,6 +15,8 @@ const MIN_LIST_QUERIES: usize = 128;
 /// Below this many (row, key) pairs or keys, skipping tiles saves less than a launch costs.
 const SUMMARY_MIN_PAIRS: usize = 1 << 20;
 const SUMMARY_MIN_KEYS: usize = 256;
+/// About as many of the summary's thread blocks as a large chip runs at once.
+const SUMMARY_WAVE: usize = 1024;
 
 /// Its views hold offsets into the scratch in place of addresses.
 #[derive(Default)]
@@ -32,8 +37,8 @@ struct Summary {
     shape: Shape,
     blocks: View,
     bits: Option<View>,
-    /// Heads, rows and columns of mask blocks.
-    extent: [u32; 3],
+    /// Without its addresses.
+    argument: MaskSummary,
 }
 
 impl Prepass {
@@ -95,14 +100,26 @@ impl Prepass {
             unless_broadcast(mask.row, queries.div_ceil(block)),
         ];
         let columns = keys.div_ceil(block);
+        let blocks = lines.iter().product::<usize>() * columns;
+        let threads = SUMMARY_THREADS as usize;
+        let span = if packs_bits { 1 } else { (blocks / SUMMARY_WAVE).clamp(1, threads / 32) };
+        // The kernel numbers the mask's blocks as a grid numbers its own.
+        Shape::new(blocks, threads, 0)?;
         self.summary = Some(Summary {
-            shape: Shape::new(lines.iter().product::<usize>() * columns, 4 * block, 0)?,
+            shape: Shape::new(blocks.div_ceil(span), threads, 0)?,
             blocks: needs.reserve_rows(lines, columns),
             bits: packs_bits.then(|| {
                 let rows = [lines[0], lines[1], unless_broadcast(mask.row, queries)];
                 needs.reserve_rows(rows, columns * block / 8)
             }),
-            extent: [lines[1], lines[2], columns].map(|count| count as u32),
+            argument: MaskSummary {
+                heads: Divisor::new(lines[1]),
+                rows: Divisor::new(lines[2]),
+                columns: Divisor::new(columns),
+                blocks: blocks as i32,
+                span: span as i32,
+                ..MaskSummary::default()
+            },
         });
         Ok(())
     }
@@ -164,12 +181,11 @@ impl Prepass {
                 )
             }?;
         }
-        if let Some(Summary { shape, blocks, extent: [heads, rows, columns], .. }) = &self.summary {
-            let (blocks, bits) = (scratch.place(*blocks).data, self.mask_bits(scratch));
-            let arguments =
-                [arg(params), arg(&blocks), arg(heads), arg(rows), arg(columns), arg(&bits)];
+        if let Some(Summary { shape, blocks, argument, .. }) = &self.summary {
+            let (flags, bits) = (scratch.place(*blocks).data, self.mask_bits(scratch));
+            let summary = MaskSummary { flags, bits, ..*argument };
             // SAFETY: the caller's promise.
-            unsafe { queue.launch(SUMMARIZE_MASK, *shape, &arguments) }?;
+            unsafe { queue.launch(SUMMARIZE_MASK, *shape, &[arg(params), arg(&summary)]) }?;
         }
         Ok(())
     }
