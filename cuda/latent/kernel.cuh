@@ -4,6 +4,7 @@
 // holds Q and computes P, one holds nearly all of the output, and a third schedules and loads.
 #pragma once
 
+#include "first_keys.cuh"
 #include "loader.cuh"
 #include "scheduler.cuh"
 #include "score_warpgroup.cuh"
@@ -54,6 +55,7 @@ struct Attention {
       grow_registers<224>();
       ScoreWarpgroup<Attention>(call, shared).run();
     } else {
+      prefetch_first_keys(call);
       grow_registers<256>();
       run_value_warpgroup<Attention>(call, shared);
     }
