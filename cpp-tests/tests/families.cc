@@ -21,7 +21,7 @@ std::vector<Case> KernelFamilies() {
     cases.insert(cases.end(),
                  {f32, f16, bf16, shaped(Dtype::kF16, 256), shaped(Dtype::kBf16, 33),
                   With(bf16, &Case::layout, Layout::FromBits(7)), With(f16, &Case::softcap, 20.0),
-                  pinned(With(bf16, &Case::page_size, 16)), With(f16, &Case::page_size, 5),
+                  pinned(With(bf16, &Case::page_size, 16)), pinned(With(f16, &Case::page_size, 5)),
                   pinned(With(f16, &Case::cache_dtype, Dtype::kInt8)),
                   pinned(With(bf16, &Case::cache_dtype, Dtype::kE4m3)), int8_inputs,
                   With(bf16, &Case::keep, slots), With(bf16, &Case::keep, 150),

@@ -62,7 +62,7 @@ TEST_P(ShortSteps, AnyLengthsAndWindows) {
         spec.kv_lens.push_back(random_.Pick<int64_t>({5, spec.slots, random_.Between(0, 520)}));
       if (i % 3 == 0) spec.window_left = random_.Between(520, 800);
       spec.sinks = random_.Pick({false, true});
-      spec.page_size = random_.Pick({0, 16, 48});
+      spec.page_size = random_.Pick({0, 1, 5, 16, 48});
       spec.layout = Layout::FromBits(random_.Between(0, 7));
       CheckEachRow(Build(spec));
     }

@@ -1,4 +1,4 @@
-// The base decode kernels' loads of K and V: aligned whole rows, on pages of whole granules.
+// The base decode kernels' loads of K and V: whole, aligned rows.
 #pragma once
 
 #include "kv_loader.cuh"
@@ -39,7 +39,7 @@ class BaseLoader {
   // Loads a tile of K or V, always as one cp.async group. Absent keys become zeros.
   SDPA_INLINE void fetch(Tile to, bool is_v, const Source& from) const {
     const char* row = is_v ? from.v : from.k;
-    if (from.present == kAllKeys && (p_.page_size == 0 || steps_.begin % kGranule == 0)) {
+    if (from.present == kAllKeys && is_in_granules()) {
       copy_granules<S::kKeys, S::kKeyBytes, true>(to, row, (is_v ? p_.v : p_.k).row);
     } else if (SDPA_RARELY(from.reached)) {
       copy_aligned_rows<S::kKeys, S::kKeyBytes>(to, row, from.present, S::kKeyBytes);
@@ -50,6 +50,10 @@ class BaseLoader {
 
  private:
   static_assert(!S::kBytes || S::kKeys == 32, "each lane has a key");
+
+  SDPA_INLINE bool is_in_granules() const {
+    return p_.page_size == 0 || (p_.page_size | steps_.begin) % kGranule == 0;
+  }
 
   SDPA_INLINE void fetch_scale(KeyMetadata& key, bool is_v, const Source& from) const {
     const View& scales = is_v ? p_.v_scale : p_.k_scale;

@@ -15,7 +15,8 @@ const FEW_ROWS: i32 = 16;
 const FEW_KEYS: usize = 1 << 16;
 /// They split a sequence of up to this many keys within a cluster, which combines at once.
 const CLUSTER_KEYS: usize = 2048;
-/// On pages or an 8-bit cache, where the Hopper kernels start later, that holds for this many rows.
+/// The base decode kernel takes up to this many rows on pages or an 8-bit cache, where the Hopper
+/// kernels start later.
 const MOST_QUICK_ROWS: usize = 256;
 /// A dense prefill kernel has finished fewer keys before a split could pay.
 const LEAST_SPLIT_KEYS: usize = 512;
@@ -37,11 +38,11 @@ fn density(params: &Params) -> usize {
 }
 
 /// Whether decode would be over in a few microseconds. Each tile of rows reads the keys again,
-/// which takes twice as long as reading others.
+/// and takes a third longer over them than a lone tile.
 fn is_quick(params: &Params, keys: usize) -> bool {
     let reads = match params.most_rows().div_ceil(FEW_ROWS as usize) {
         1 => all_heads(params),
-        tiles => all_heads(params) * 2 * tiles,
+        tiles => all_heads(params) * tiles * 4 / 3,
     };
     let keys = keys.div_ceil(density(params));
     keys <= CLUSTER_KEYS && keys.saturating_mul(reads) <= FEW_KEYS

@@ -18,8 +18,10 @@ const SM80_GENERAL: Features = COMMON
     .with(&[Softcap, UnalignedOutput, BatchInvariant]);
 
 /// What the mainloop of cuda/sm80/base_mainloop.cuh takes.
-const BASE_DECODE: Features =
-    COMMON.union(ANY_SCALE).with(&[Pages, BroadcastInputs, UnalignedOutput]);
+const BASE_DECODE: Features = COMMON
+    .union(ANY_SCALE)
+    .with(&[Pages, PagesNotBy16, PagesNotBy8])
+    .with(&[BroadcastInputs, UnalignedOutput]);
 
 const BYTE_CACHES: &[Types] =
     &[ByteCache { out: Half, cache: Int8 }, ByteCache { out: Half, cache: Fp8 }];

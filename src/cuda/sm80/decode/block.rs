@@ -15,9 +15,9 @@ const RESIDENT_WARPS: usize = 8;
 const SCHEDULERS: usize = 4;
 /// The most blocks in a cluster.
 pub(super) const MAX_CLUSTER: usize = crate::cuda::params::MAX_CLUSTER as usize;
-/// Each tile of the base kernel reads the keys again. Up to this many reads in all, its quicker start
-/// makes up for that.
-const MOST_REREAD_KEYS: usize = 1 << 16;
+/// Each tile of the base kernel reads the keys again. Up to this many bytes of each channel in all,
+/// its quicker start makes up for that.
+const MOST_REREAD_BYTES: usize = 1 << 17;
 /// The buffer of a cluster reduction starts with its barrier.
 const CLUSTER_BARRIER_BYTES: usize = 16;
 
@@ -49,8 +49,9 @@ impl Block {
             Template::Sm80BaseDecode { multi_token } => {
                 let tiles = work.rows.div_ceil(kernel.tile.rows);
                 let all_tiles = tiles * params.batch as usize * params.kv_heads as usize;
+                let reads = work.keys.saturating_mul(all_tiles * params.k.element_size());
                 let suits = match multi_token {
-                    true => tiles == 1 || work.keys.saturating_mul(all_tiles) <= MOST_REREAD_KEYS,
+                    true => tiles == 1 || reads <= MOST_REREAD_BYTES,
                     false => tiles == 1 && params.most_queries() <= 1,
                 };
                 Self::base(kernel, device).filter(|_| suits)
@@ -129,12 +130,12 @@ impl Block {
         blocks.find(|block| block.resident > 0)
     }
 
+    pub fn is_base(&self) -> bool {
+        matches!(self.kernel.family.template, Template::Sm80BaseDecode { .. })
+    }
+
     pub fn is_base_on_bytes(&self) -> bool {
-        let Kernel { family, types, .. } = self.kernel;
-        matches!(
-            (family.template, types),
-            (Template::Sm80BaseDecode { .. }, Types::ByteCache { .. })
-        )
+        self.is_base() && matches!(self.kernel.types, Types::ByteCache { .. })
     }
 
     /// The granules of keys in one tile of the mainloop.

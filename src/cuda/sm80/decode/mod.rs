@@ -53,7 +53,8 @@ impl Decode {
         let mut split = if invariant {
             split_kv::invariant(params, granules)
         } else {
-            split_kv::quickest(params, granules, &block, blocks_per_partition, device)
+            split_kv::Grid { params, granules, block: &block, blocks_per_partition, device }
+                .quickest()
         };
         split.blocks_per_partition = Divisor::new(blocks_per_partition);
         let blocks = split.partitions as usize * blocks_per_partition;

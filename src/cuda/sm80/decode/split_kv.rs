@@ -13,9 +13,8 @@ const MAX_SLICED_SPLITS: usize = 144;
 /// A split of up to this many granules takes less time than combining outside a cluster would add.
 /// It may be twice as long where the base kernel reads bytes, or over 16 rows are combined.
 const SHORT_SPLIT: usize = 16;
-/// One block on a multiprocessor widens bytes more slowly than memory delivers them. On longer splits
-/// than this, a second makes up for the longer combine.
-const ONE_BLOCK_GRANULES: usize = 64;
+/// How long a step of the base kernel takes where blocks share a multiprocessor.
+const SHARED_STEP_PERCENT: usize = 130;
 /// Batch-invariant splits may not depend on the batch, so they are sized for a batch of one.
 const INVARIANT_SPLITS: usize = 16;
 const INVARIANT_GRANULES: usize = 32;
@@ -39,71 +38,120 @@ fn by_sequence(params: &Params, granules: usize, splits: usize, min_granules: us
     }
 }
 
-/// A partition's blocks take the same keys, for different heads or row tiles.
-pub fn quickest(
-    params: &Params,
-    granules: usize,
-    block: &Block,
-    blocks_per_partition: usize,
-    device: &Device,
-) -> Split {
-    let batch = params.batch as usize;
-    let resident_partitions = (device.sm_count * block.resident / blocks_per_partition).max(1);
-    let step_granules = block.step_granules();
-    let max_splits =
-        if block.kernel.tile.sm80_slices() > 1 { MAX_SLICED_SPLITS } else { MAX_SPLITS };
-    let short_split = if block.is_base_on_bytes() { 2 * SHORT_SPLIT } else { SHORT_SPLIT };
-    // Where even the longest sequence has short splits, balancing would cost more than it could save.
-    let is_short = granules <= short_split * (resident_partitions / batch).clamp(1, MAX_CLUSTER);
-    let uniform = !params.is_uneven() || is_short;
-    if uniform && batch <= resident_partitions {
-        // More splits than give nearly every multiprocessor a block only lengthen the combine.
-        let one_wave = device.sm_count / (blocks_per_partition * batch);
-        let fills = 10 * one_wave * blocks_per_partition * batch >= 9 * device.sm_count;
-        let keeps_up = !block.is_base_on_bytes() || granules <= ONE_BLOCK_GRANULES * one_wave;
-        let splits = if fills && keeps_up { one_wave } else { resident_partitions / batch };
-        let short_split = if block.rows > 16 { 2 * SHORT_SPLIT } else { short_split };
-        let short = granules <= MAX_CLUSTER * short_split;
-        let up_to = |most: usize| by_sequence(params, granules, splits.min(most), step_granules);
-        let clustered = up_to(if short { MAX_CLUSTER } else { max_splits });
-        return match can_cluster(params, block, &clustered, blocks_per_partition, short, device) {
-            true => Split { cluster_buffer: block.shared_bytes as i32, ..clustered },
-            false => up_to(max_splits),
-        };
-    }
-    let all_granules = batch * (granules + SEQUENCE_GRANULES);
-    let whole_waves = uniform && 10 * batch >= 9 * batch.next_multiple_of(resident_partitions);
-    if granules <= step_granules || all_granules > i32::MAX as usize / 2 || whole_waves {
-        return by_sequence(params, granules, 1, step_granules);
-    }
-    // The partitions take equal shares of all the sequences laid end to end.
-    Split {
-        partitions: resident_partitions.min(batch * max_splits) as i32,
-        min_granules: Divisor::new(step_granules),
-        sequence_granules: SEQUENCE_GRANULES as i32,
-        ..Split::default()
-    }
+/// What decides the split. A partition's blocks take the same keys, for different heads or row tiles.
+pub struct Grid<'a> {
+    pub params: &'a Params,
+    /// Of the longest sequence.
+    pub granules: usize,
+    pub block: &'a Block,
+    pub blocks_per_partition: usize,
+    pub device: &'a Device,
 }
 
-/// Whether each sequence's splits can be a cluster, with all the clusters running at once.
-fn can_cluster(
-    params: &Params,
-    block: &Block,
-    split: &Split,
-    blocks_per_partition: usize,
-    short: bool,
-    device: &Device,
-) -> bool {
-    let splits = split.splits_per_sequence.value as usize;
-    if !device.has_clusters || !(2..=MAX_CLUSTER).contains(&splits) {
-        return false;
+impl Grid<'_> {
+    pub fn quickest(&self) -> Split {
+        let Self { params, granules, block, .. } = *self;
+        let (batch, resident) = (params.batch as usize, self.resident_partitions());
+        let step_granules = block.step_granules();
+        // Where even the longest sequence has short splits, balancing would cost more than it could save.
+        let is_short = granules <= self.short_split() * (resident / batch).clamp(1, MAX_CLUSTER);
+        let uniform = !params.is_uneven() || is_short;
+        if uniform && batch <= resident {
+            return self.even();
+        }
+        let all_granules = batch * (granules + SEQUENCE_GRANULES);
+        let whole_waves = uniform && 10 * batch >= 9 * batch.next_multiple_of(resident);
+        if granules <= step_granules || all_granules > i32::MAX as usize / 2 || whole_waves {
+            return self.up_to(1);
+        }
+        // The partitions take equal shares of all the sequences laid end to end.
+        Split {
+            partitions: resident.min(batch * self.max_splits()) as i32,
+            min_granules: Divisor::new(step_granules),
+            sequence_granules: SEQUENCE_GRANULES as i32,
+            ..Split::default()
+        }
     }
-    let shared_bytes = block.shared_bytes + block.cluster_buffer_bytes(params, splits);
-    let resident = device.resident_blocks(shared_bytes).min(block.resident);
-    let blocks = split.partitions as usize * blocks_per_partition;
-    // A cluster lies within one group of multiprocessors, so large ones cannot fill the chip evenly.
-    match splits {
-        2 => blocks <= device.sm_count * resident,
-        _ => 4 * blocks <= 3 * device.sm_count * if short { resident } else { resident.min(1) },
+
+    /// The same number of splits for every sequence, all running at once.
+    fn even(&self) -> Split {
+        let Self { params, granules, block, device, .. } = *self;
+        let most = self.resident_partitions() / params.batch as usize;
+        let short_split = if block.rows > 16 { 2 * SHORT_SPLIT } else { self.short_split() };
+        let is_short = granules <= MAX_CLUSTER * short_split;
+        if is_short
+            && block.is_base()
+            && let Some(split) = self.fewest_steps(most.min(MAX_CLUSTER))
+        {
+            return split;
+        }
+        // More splits than give nearly every multiprocessor a block only lengthen the combine. But
+        // one block widens bytes more slowly than memory delivers them.
+        let one_wave = device.sm_count / self.blocks(1);
+        let fills = 10 * self.blocks(one_wave) >= 9 * device.sm_count;
+        let keeps_up = !block.is_base_on_bytes() || granules <= short_split * one_wave;
+        let splits = if fills && keeps_up { one_wave } else { most }.min(self.max_splits());
+        let clustered = if is_short { splits.min(MAX_CLUSTER) } else { splits };
+        self.in_clusters(clustered, is_short).unwrap_or_else(|| self.up_to(splits))
+    }
+
+    /// For a short call on the base kernel, which lasts as long as a warp's steps.
+    fn fewest_steps(&self, most: usize) -> Option<Split> {
+        let step_granules = self.block.step_granules();
+        let time = |&(splits, _): &(usize, Split)| {
+            let percent = match splits {
+                _ if self.blocks(splits) <= self.device.sm_count => 100,
+                // On 16 bits, whole sequences then keep up with memory already.
+                2 if !self.block.is_base_on_bytes() => 200,
+                _ => SHARED_STEP_PERCENT,
+            };
+            self.granules.div_ceil(splits).div_ceil(step_granules) * percent
+        };
+        let clusters =
+            (2..=most).filter_map(|splits| Some((splits, self.in_clusters(splits, true)?)));
+        let (_, quickest) = [(1, self.up_to(1))].into_iter().chain(clusters).min_by_key(time)?;
+        self.device.has_clusters.then_some(quickest)
+    }
+
+    /// `None` unless each sequence's splits can be a cluster, with all the clusters running at once.
+    fn in_clusters(&self, splits: usize, is_short: bool) -> Option<Split> {
+        let Self { params, block, device, .. } = *self;
+        let split = self.up_to(splits);
+        let splits = split.splits_per_sequence.value as usize;
+        if !device.has_clusters || !(2..=MAX_CLUSTER).contains(&splits) {
+            return None;
+        }
+        let shared_bytes = block.shared_bytes + block.cluster_buffer_bytes(params, splits);
+        let resident = device.resident_blocks(shared_bytes).min(block.resident);
+        let blocks = self.blocks(splits);
+        // A cluster lies within one group of multiprocessors, so large ones cannot fill the chip evenly.
+        let fits = match splits {
+            2 => blocks <= device.sm_count * resident,
+            _ => {
+                4 * blocks
+                    <= 3 * device.sm_count * if is_short { resident } else { resident.min(1) }
+            }
+        };
+        fits.then_some(Split { cluster_buffer: block.shared_bytes as i32, ..split })
+    }
+
+    fn up_to(&self, splits: usize) -> Split {
+        by_sequence(self.params, self.granules, splits, self.block.step_granules())
+    }
+
+    fn blocks(&self, splits: usize) -> usize {
+        splits * self.params.batch as usize * self.blocks_per_partition
+    }
+
+    fn resident_partitions(&self) -> usize {
+        (self.device.sm_count * self.block.resident / self.blocks_per_partition).max(1)
+    }
+
+    fn max_splits(&self) -> usize {
+        if self.block.kernel.tile.sm80_slices() > 1 { MAX_SLICED_SPLITS } else { MAX_SPLITS }
+    }
+
+    fn short_split(&self) -> usize {
+        if self.block.is_base_on_bytes() { 2 * SHORT_SPLIT } else { SHORT_SPLIT }
     }
 }
