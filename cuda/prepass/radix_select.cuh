@@ -62,10 +62,9 @@ class RadixSelect {
   }
 
   // Calls take(place, i) for each item i that passes `test`, and returns how many did. Places count
-  // up from 0, and are the same on every run.
-  template <class Test, class Take>
+  // up from 0, and are the same on every run. With a kBatch of 1 they follow the items' order.
+  template <int kBatch, class Test, class Take>
   SDPA_INLINE int gather(int items, Test test, Take take) {
-    constexpr int kBatch = 4;
     const auto test_batch = [&](int first, int count) {
       unsigned passed = 0;
 #pragma unroll

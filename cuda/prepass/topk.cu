@@ -105,12 +105,12 @@ class RunSelector {
       return candidates >= 0 ? shared_.candidates[i] : rank(run_.shared.begin + i);
     };
     const Rank safe_bound = max(select.bound(items, run_.safe, item), Rank{1});
-    const int safe = select.gather(
+    const int safe = select.gather<4>(
         items, [&](int i) { return item(i) >= safe_bound; },
         [&](int place, int i) { list[place] = threshold_at(item(i)).key; });
     if (run_.safe == run_.best) return safe;
     const Rank bound = max(select.bound(items, run_.best, item), Rank{1});
-    return safe + select.gather(
+    return safe + select.gather<4>(
                       items, [&](int i) { return item(i) >= bound && item(i) < safe_bound; },
                       [&](int place, int i) {
                         shared_.borderline[place] = item(i);

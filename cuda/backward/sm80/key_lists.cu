@@ -85,7 +85,7 @@ extern "C" __global__ void __launch_bounds__(kTopKThreads)
            !(p.mask.data && mask_value(mask + key * p.mask.column, p.mask.dtype) == -INFINITY);
   };
   // Only NaN scores, which make their rows NaN, can overfill the list.
-  const int size = select.gather(seen.size(), is_kept, [&](int place, int i) {
+  const int size = select.gather<1>(seen.size(), is_kept, [&](int place, int i) {
     if (place < capacity) list.keys()[place] = seen.begin + i;
   });
   if (threadIdx.x == 0) list = {threshold, min(size, capacity)};
