@@ -42,7 +42,7 @@ class KvHead:
     def _visible(self, rows: Tensor) -> Tensor:
         case, inputs = self._case, self._inputs
         keys = torch.arange(self._length, device=rows.device)
-        behind = (rows + case.start_pos)[:, None] - keys
+        behind = (rows + case.start_pos + self._length - case.keys)[:, None] - keys
         visible = behind >= 0 if case.causal else torch.ones_like(behind, dtype=torch.bool)
         if case.window:
             visible &= behind < case.window
