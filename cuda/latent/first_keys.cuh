@@ -1,12 +1,12 @@
-// Starts a block's first keys on their way to L2. Memory would otherwise be idle for the several
-// microseconds that the scheduler and the loaders take to reach their first copy.
+// Starts a block's first KV tile on its way to L2. Memory would otherwise be idle for the several
+// microseconds that the scheduler and the loaders take to reach their first copy. More tiles would
+// hold up their reads.
 #pragma once
 
 #include "shared_storage.cuh"
 
 namespace sdpa::latent {
 
-constexpr int kTilesAhead = 2;
 // A shorter part gains less than working this out a second time costs.
 constexpr int kLeastPrefetchingKeys = 1024;
 
@@ -28,16 +28,13 @@ SDPA_INLINE void prefetch_first_keys(const LatentCall& call) {
     prefetch_l1(at(p.page_table, batch) + thread * 8 * p.page_table.column);
   const int keys = p.kv_lens.data ? clamp(read_index(p.kv_lens, batch), 0, p.keys) : p.keys;
   const int length = max(ceil_div(keys, parts * kLatentKeys), 2) * kLatentKeys;
-  const int first = static_cast<int>(blockIdx.x - unit * parts) * length;
-  const int end = min(first + min(length, kTilesAhead * kLatentKeys), keys);
-#pragma unroll 1
-  for (int key = first + static_cast<int>(thread); key < end; key += kWarpgroup) {
-    const Slot slot = locate(p.page_table, p.page_size, p.pool_pages, batch, key);
-    if (!slot.exists()) continue;
-    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(
-                     head + slot.block * p.k.batch + slot.row * p.k.row),
-                 "r"(p.key_dim * element_size(p.k.dtype)), "l"(cache_policy(true)));
-  }
+  const int key = static_cast<int>((blockIdx.x - unit * parts) * length + thread);
+  if (thread >= kLatentKeys || key >= keys) return;
+  const Slot slot = locate(p.page_table, p.page_size, p.pool_pages, batch, key);
+  if (!slot.exists()) return;
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(
+                   head + slot.block * p.k.batch + slot.row * p.k.row),
+               "r"(p.key_dim * element_size(p.k.dtype)), "l"(cache_policy(true)));
 }
 
 }  // namespace sdpa::latent

@@ -41,9 +41,7 @@ class Loader {
         if (present == 0 && !last) continue;
         const TileMetadata metadata = describe(full, tile * kLatentKeys, present, last);
         if (uses_tma()) {
-          if (index == 0 && Interval{kStages, kStages + 2}.contains(tile - tiles.begin) &&
-              call_.reads_once)
-            prefetch_boxes(keys);
+          if (index == 0 && tile == tiles.begin + kStages && call_.reads_once) prefetch_boxes(keys);
           copy_boxes(keys, metadata);
         } else {
           gather_rows(keys, metadata, [&] {
