@@ -3,7 +3,7 @@
 // hold up their reads.
 #pragma once
 
-#include "shared_storage.cuh"
+#include "scheduler.cuh"
 
 namespace sdpa::latent {
 
@@ -27,7 +27,7 @@ SDPA_INLINE void prefetch_first_keys(const LatentCall& call) {
   if (p.page_size && thread * 8 * p.page_size < p.keys)
     prefetch_l1(at(p.page_table, batch) + thread * 8 * p.page_table.column);
   const int keys = p.kv_lens.data ? clamp(read_index(p.kv_lens, batch), 0, p.keys) : p.keys;
-  const int length = max(ceil_div(keys, parts * kLatentKeys), 2) * kLatentKeys;
+  const int length = max(ceil_div(keys, parts * kLatentKeys), kLeastShare) * kLatentKeys;
   const int key = static_cast<int>((blockIdx.x - unit * parts) * length + thread);
   if (thread >= kLatentKeys || key >= keys) return;
   const Slot slot = locate(p.page_table, p.page_size, p.pool_pages, batch, key);

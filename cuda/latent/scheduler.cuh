@@ -12,6 +12,8 @@
 
 namespace sdpa::latent {
 
+constexpr int kLeastShare = 2;  // of a cluster, in KV tiles
+
 class Scheduler {
  public:
   SDPA_INLINE Scheduler(const LatentCall& call, Shared& shared)
@@ -44,7 +46,6 @@ class Scheduler {
   // In KV tiles: what a unit takes to start and finish, and what a call takes to combine.
   static constexpr int kUnitCost = 2;
   static constexpr int kCombineCost = 1;
-  static constexpr int kLeastShare = 2;
 
   // Some units, and estimates of their costs.
   struct Units {

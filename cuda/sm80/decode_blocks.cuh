@@ -338,7 +338,8 @@ SDPA_INLINE void block_decode(const Params& p, const Tiling& t, const Split& spl
   const WarpRows parts = {reinterpret_cast<float*>(shared), Partial<S::kDim>::kPitch,
                           WarpMainloop::shared_bytes(t) / 4, static_cast<int>(blockDim.x / 32)};
   const GridPosition position(split);
-  const Combiner<typename S::Type, S::kDim, 8> combiner(p, t, split, position, shared);
+  const Combiner<typename S::Type, S::kDim, kMaxDecodeWarps> combiner(p, t, split, position,
+                                                                      shared);
 
   const int head_tile = position.block_in_partition;
   SplitKvScheduler<true> scheduler(p, t, split, position.partition, head_tile % t.row_tiles);

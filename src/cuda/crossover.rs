@@ -28,10 +28,6 @@ pub fn few_queries(params: &Params) -> i32 {
     FEW_ROWS / params.group
 }
 
-fn all_heads(params: &Params) -> usize {
-    params.batch as usize * params.kv_heads as usize
-}
-
 /// How many of the cache's keys take the room of a 16-bit one.
 fn density(params: &Params) -> usize {
     if params.k_scale.is_present() { 2 } else { 1 }
@@ -41,8 +37,8 @@ fn density(params: &Params) -> usize {
 /// and takes a third longer over them than a lone tile.
 fn is_quick(params: &Params, keys: usize) -> bool {
     let reads = match params.most_rows().div_ceil(FEW_ROWS as usize) {
-        1 => all_heads(params),
-        tiles => all_heads(params) * tiles * 4 / 3,
+        1 => params.all_heads(),
+        tiles => params.all_heads() * tiles * 4 / 3,
     };
     let keys = keys.div_ceil(density(params));
     keys <= CLUSTER_KEYS && keys.saturating_mul(reads) <= FEW_KEYS
@@ -56,7 +52,7 @@ pub fn suits_hopper(params: &Params, keys: usize, device: &Device) -> bool {
 /// Outside a cluster one block of decode combines all of a sequence's splits, four rows at a time,
 /// where the Hopper kernels' combine has the whole chip. Decode reads a few percent faster.
 fn hopper_combines_sooner(params: &Params, keys: usize, device: &Device) -> bool {
-    let (rows, heads) = (params.most_rows(), all_heads(params));
+    let (rows, heads) = (params.most_rows(), params.all_heads());
     // Their tiles of 64 rows keep up with memory on such keys, and on no others.
     let keeps_up = params.k.block_bytes().is_none()
         && params.key_dim <= 128
@@ -103,7 +99,7 @@ pub fn split_kv_pays(params: &Params, keys: usize, device: &Device) -> bool {
         dtype if device.has_sm90_kernels && params.k.dtype == dtype => (1.2, 1000.0),
         _ => (3.0, 1000.0),
     };
-    let (rows, heads) = (params.most_rows(), all_heads(params));
+    let (rows, heads) = (params.most_rows(), params.all_heads());
     let decode = (heads * rows.div_ceil(16)) as f32 / device.sm_count as f32;
     let prefill = (heads * rows.div_ceil(128)).div_ceil(device.sm_count) as f32 * tile_time;
     rows <= 16 || decode * keys as f32 + combine_time < prefill * keys as f32

@@ -221,6 +221,11 @@ impl Params {
             .any(View::is_present)
     }
 
+    /// The KV heads of all sequences together.
+    pub fn all_heads(&self) -> usize {
+        self.batch as usize * self.kv_heads as usize
+    }
+
     /// Whether there are several sequences, and some may have more work than others.
     pub fn is_uneven(&self) -> bool {
         self.batch > 1 && self.is_ragged()

@@ -36,7 +36,7 @@ impl Terms {
         let mut reserve = |words: usize| needs.reserve_rows(heads, 4 * words);
         let [log_sums, deltas, shifts] = [(); 3].map(|()| reserve(tiles * TERM_ROWS as usize));
         let marks = reserve(tiles);
-        let redo_flags = needs.reserve(4 * (1 + params.batch as usize * params.kv_heads as usize));
+        let redo_flags = needs.reserve(4 * (1 + params.all_heads()));
         let terms = RowTerms { log_sums, deltas, shifts, marks, tiles: tiles as i32, redo_flags };
         let shape = Shape::new(heads[0] * heads[1] * tiles, TERM_THREADS as usize, 0)?;
         Ok(Self { terms, shape })

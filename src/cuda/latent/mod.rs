@@ -77,11 +77,7 @@ impl Plan {
         if params.key_dim.max(params.value_dim) <= SMALL_HEAD || params.k.dtype != params.v.dtype {
             return None;
         }
-        let size = [
-            params.most_rows(),
-            params.most_keys(),
-            params.batch as usize * params.kv_heads as usize,
-        ];
+        let size = [params.most_rows(), params.most_keys(), params.all_heads()];
         if size.iter().zip(TINY_CALL).all(|(&count, most)| count <= most) {
             return None;
         }

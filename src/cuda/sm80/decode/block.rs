@@ -48,7 +48,7 @@ impl Block {
         match kernel.family.template {
             Template::Sm80BaseDecode { multi_token } => {
                 let tiles = work.rows.div_ceil(kernel.tile.rows);
-                let all_tiles = tiles * params.batch as usize * params.kv_heads as usize;
+                let all_tiles = tiles * params.all_heads();
                 let reads = work.keys.saturating_mul(all_tiles * params.k.element_size());
                 let suits = match multi_token {
                     true => tiles == 1 || reads <= MOST_REREAD_BYTES,
