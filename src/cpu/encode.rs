@@ -92,7 +92,7 @@ pub fn query<V: Vector>(
             real_values(input, at, factor, to);
             1.0
         }
-        Format::Bf16 => {
+        _ if format.is_bf16::<V>() => {
             let exact = math::exact_part(factor);
             rows::load_and_map::<V, f32>(
                 input.values.row(at),

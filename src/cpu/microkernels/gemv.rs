@@ -139,7 +139,7 @@ unsafe fn dot_steps<V: Vector, T: Stored, S: Dot<V>>(dot: S, job: Dots) {
                             dot_tiles::<V, T, S, 4, 4>(dot, job, Lookahead::Nothing, row)
                         }
                         (_, 32) => dot_tiles::<V, T, S, 4, 4>(dot, job, next, row),
-                        _ if row > 0 => {
+                        _ if row > 0 && (V::SPECIALIZES || !S::INTEGER) => {
                             dot_tiles::<V, T, S, 4, 2>(dot, job, Lookahead::Nothing, row)
                         }
                         _ => dot_tiles::<V, T, S, 4, 2>(dot, job, next, row),
@@ -335,8 +335,8 @@ unsafe fn weighted_rows<V: Vector, T: Stored, const SHIFTED: bool, const ROWS: u
                 3 | 5.. if in_threes => {
                     weighted_tile::<V, T, SHIFTED, ROWS, 3>(job, next, first_row, column)
                 }
-                // Four sums for each row, and the four vectors that are loaded.
-                4.. if 4 * ROWS + 4 <= V::REGISTERS => {
+                // Four sums for each row, the four vectors that are loaded, and a weight.
+                4.. if 4 * ROWS + 5 <= V::REGISTERS => {
                     weighted_tile::<V, T, SHIFTED, ROWS, 4>(job, next, first_row, column)
                 }
                 2.. => weighted_tile::<V, T, SHIFTED, ROWS, 2>(job, next, first_row, column),

@@ -130,6 +130,12 @@ pub enum Format {
 }
 
 impl Format {
+    /// No instruction on AVX2's or the portable vectors multiplies bf16, so they get no code for it.
+    #[inline(always)]
+    pub fn is_bf16<V: Vector>(self) -> bool {
+        self == Self::Bf16 && const { V::SPECIALIZES && V::LANES != 8 }
+    }
+
     pub fn is_integer(self) -> bool {
         matches!(self, Self::I16 | Self::I8 { .. })
     }

@@ -75,8 +75,9 @@ unsafe fn tiles<V: Vector, S: Dot<V>, const WIDTH: usize, const ROWS: usize>(
         let mut sums = [[V::zero(); WIDTH]; ROWS];
         // SAFETY: the promise of `multiply`.
         unsafe {
-            repeat::<4>(
+            repeat(
                 shape.depth,
+                if V::SPECIALIZES { 4 } else { 2 },
                 #[inline(always)]
                 |step| {
                     let mut lanes = [V::zero(); WIDTH];
@@ -103,15 +104,15 @@ unsafe fn tiles<V: Vector, S: Dot<V>, const WIDTH: usize, const ROWS: usize>(
     }
 }
 
-/// Calls `body` with each number below `count`, `UNROLL` to a turn of the loop.
+/// Calls `body` with each number below `count`, `unroll` to a turn of the loop.
 #[inline(always)]
-fn repeat<const UNROLL: usize>(count: usize, mut body: impl FnMut(usize)) {
-    for turn in 0..count / UNROLL {
-        for nth in 0..UNROLL {
-            body(turn * UNROLL + nth);
+fn repeat(count: usize, unroll: usize, mut body: impl FnMut(usize)) {
+    for turn in 0..count / unroll {
+        for nth in 0..unroll {
+            body(turn * unroll + nth);
         }
     }
-    for last in count / UNROLL * UNROLL..count {
+    for last in count / unroll * unroll..count {
         body(last);
     }
 }

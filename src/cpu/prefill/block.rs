@@ -191,12 +191,12 @@ impl<'a, V: Vector> Block<'a, V> {
             widen(task, &problem.k, keys, self.keys, self.key_stride);
         } else if prefill.quantizes_keys() {
             self.quantize_keys(prefill, task, keys, directions, &mut staging.quantizer);
-        } else if prefill.qk.format == Format::Bf16 {
+        } else if prefill.qk.format.is_bf16::<V>() {
             load::<V, f32>(task, &problem.k, keys, self.keys, self.key_stride);
         } else {
             self.copy_integer_keys(prefill, task, keys);
         }
-        if prefill.pv.format == Format::Bf16 {
+        if prefill.pv.format.is_bf16::<V>() {
             self.pair_values(task, keys, staging.rows);
         } else {
             self.widen_values(task, keys);

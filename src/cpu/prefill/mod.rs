@@ -211,7 +211,7 @@ impl<'a, V: Vector> Prefill<'a, V> {
         let (value_rows, key_multiple) = Self::padding(problem, &qk, &pv);
         let task_rows = (target.tuning.task_bytes / (4 * (depth + value_rows))).clamp(1, 512);
         let inexact_scale = problem.scale / math::exact_part(problem.scale);
-        let folds = qk.format == Format::Bf16
+        let folds = qk.format.is_bf16::<V>()
             && FOLDED_SCALE.supports(features)
             && (1.0..1e9).contains(&inexact_scale);
         Ok(Self {

@@ -40,7 +40,7 @@ pub fn separate<V: Vector>(
         let outputs =
             cast_slice_mut::<V, u32>(finite).iter_mut().zip(cast_slice_mut::<V, u32>(codes));
         let words = cast_slice::<V, u32>(values).iter().zip(outputs);
-        if format == Format::Bf16 {
+        if format.is_bf16::<V>() {
             for (&word, (finite, code)) in words {
                 let (low, high) = (parts(word << 16), parts(word & 0xffff_0000));
                 (*finite, *code) = (low.0 >> 16 | high.0, low.1 >> 16 | high.1);
@@ -60,7 +60,7 @@ pub fn mark_visible<V: Vector>(format: Format, logits: &[V], visible: &mut [V]) 
         for (pair, &[even, odd]) in logits.as_chunks().0.iter().enumerate() {
             let even = even.if_below(V::splat(f32::MIN), V::zero(), V::splat(1.0));
             let odd = odd.if_below(V::splat(f32::MIN), V::zero(), V::splat(1.0));
-            if format == Format::Bf16 {
+            if format.is_bf16::<V>() {
                 visible[pair] = even.pack_bf16(odd);
             } else {
                 (visible[2 * pair], visible[2 * pair + 1]) = (even, odd);

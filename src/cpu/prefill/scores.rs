@@ -5,7 +5,6 @@ use super::block::Block;
 use super::mainloop::Tile;
 use super::rows::State;
 use crate::cpu::mask;
-use crate::cpu::microkernels::Format;
 use crate::cpu::modifiers::{self, ScoreLayout};
 use crate::cpu::smoothing::DIRECTIONS;
 use crate::simd::{MAX_LANES, Vector, transpose, vectorized};
@@ -54,7 +53,7 @@ impl<V: Vector> ScoreLayout<V> for RowsInLanes<'_, V> {
                 let centered = query_sum.mul_add(V::splat(-key.zero), centered);
                 *score = centered * V::splat(key.scale) * query_scale;
             }
-        } else if self.prefill.qk.format == Format::Bf16 && !self.prefill.folds {
+        } else if self.prefill.qk.format.is_bf16::<V>() && !self.prefill.folds {
             for score in scores {
                 *score = *score * query_scale;
             }

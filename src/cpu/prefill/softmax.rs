@@ -4,7 +4,6 @@ use std::f32::consts::LOG2_E;
 
 use super::Prefill;
 use super::rows::State;
-use crate::cpu::microkernels::Format;
 use crate::cpu::softmax::RESCALE_THRESHOLD;
 use crate::simd::{Vector, math, vectorized};
 
@@ -58,7 +57,7 @@ fn exponentiate<V: Vector>(
     factor: f32,
 ) -> V {
     let (factor, mut sums) = (V::splat(factor), [V::zero(); 2]);
-    if prefill.pv.format == Format::Bf16 {
+    if prefill.pv.format.is_bf16::<V>() {
         for pair in 0..scores.len() / 2 {
             let even = math::exp2_for_bf16((scores[2 * pair] - row_max) * to_log2);
             let odd = math::exp2_for_bf16((scores[2 * pair + 1] - row_max) * to_log2);
