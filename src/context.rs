@@ -27,8 +27,8 @@ pub struct CpuOptions<'a> {
     pub parallel_for: Option<ParallelFor>,
     /// The highest path to use, in place of `CUSTOM_SDPA_ISA`.
     pub isa: Option<&'a str>,
-    /// For tests: `generic`, `intel`, `zen4` or `zen5`, in place of `CUSTOM_SDPA_TUNING` and of this
-    /// processor's own tuning.
+    /// For tests: `generic`, `intel`, `zen3`, `zen4` or `zen5`, in place of `CUSTOM_SDPA_TUNING`
+    /// and of this processor's own tuning.
     pub tuning: Option<&'a str>,
 }
 

@@ -57,7 +57,9 @@ impl<'a, V: Vector> Driver<'a, V> {
         let prefill = Prefill::new(problem, features, target)?;
         // Prefill's limits keep every row of a call with dropout from decode.
         let decode = Decode::new(problem, features.without(Feature::Dropout), target)?;
-        let planner = Planner { problem, limits: prefill.limits() };
+        let mut limits = prefill.limits();
+        limits.prefill_from = limits.prefill_from.max(decode.leads_below());
+        let planner = Planner { problem, limits };
         let capacity = planner.capacity(host.threads.count());
         let prefix = SharedPrefix::of(problem, features, target)?;
         let mut driver =

@@ -19,8 +19,12 @@ pub struct Tuning {
     /// The share of L2 that a task counts on: for prefill's queries and outputs, which every block
     /// of keys revisits, or for the step that decode reads and the one that it prefetches.
     pub task_bytes: usize,
-    /// Read a block of keys as several streams at once. See `decode::streams`.
+    /// Prefill prefetches a block of keys as several streams at once.
     pub interleave_streams: bool,
+    /// The smallest and largest tokens that decode reads so. See `decode::streams`.
+    pub stream_token_bytes: Option<[usize; 2]>,
+    /// Those streams pay only if they are also prefetched side by side, a line of each in turn.
+    pub prefetches_streams: bool,
     /// Where decode prefetches the cache to.
     pub decode_prefetch: Level,
     /// Up to this many rows, decode's tiles each widen a 16-bit cache again rather than share a copy.
@@ -36,11 +40,25 @@ impl Tuning {
         l1_lookahead_bytes: 17 << 10,
         task_bytes: 256 << 10,
         interleave_streams: false,
+        stream_token_bytes: None,
+        prefetches_streams: false,
         decode_prefetch: Level::L1,
         rows_that_widen: 0,
     };
-    /// Intel's cores read main memory faster from several pages at once.
-    const INTEL: Self = Self { task_bytes: 512 << 10, interleave_streams: true, ..Self::GENERIC };
+    /// Intel's cores read main memory faster from several pages at once. With larger tokens, a step
+    /// of neighbouring keys spans enough pages already.
+    const INTEL: Self = Self {
+        task_bytes: 512 << 10,
+        interleave_streams: true,
+        stream_token_bytes: Some([0, 1 << 10]),
+        ..Self::GENERIC
+    };
+    /// So does Zen 3, from streams of at least two pages.
+    const ZEN_3: Self = Self {
+        stream_token_bytes: Some([256, 3 << 10]),
+        prefetches_streams: true,
+        ..Self::GENERIC
+    };
     /// Zen 4 reads main memory up to half as fast again when it prefetches into L2.
     const ZEN_4: Self = Self { task_bytes: 512 << 10, decode_prefetch: Level::L2, ..Self::GENERIC };
     /// Zen 5 reads main memory a tenth faster in address order, even if some lines leave L1 early.
@@ -53,9 +71,10 @@ impl Tuning {
     };
 
     /// The overrides, by which one machine tests the paths of all.
-    pub const PRESETS: [(&str, Self); 4] = [
+    pub const PRESETS: [(&str, Self); 5] = [
         ("generic", Self::GENERIC),
         ("intel", Self::INTEL),
+        ("zen3", Self::ZEN_3),
         ("zen4", Self::ZEN_4),
         ("zen5", Self::ZEN_5),
     ];
@@ -86,8 +105,9 @@ impl Tuning {
         let Processor { vendor, family, l2_bytes } = PROCESSOR.get_or_init(Processor::detect);
         let preset = match (vendor, family) {
             (b"Genu", _) => Self::INTEL,
-            // Zen 3 is of the same family, but has no AVX-512.
+            // Zen 3 and Zen 4 are of one family, and only Zen 4 has AVX-512.
             (b"Auth", 0x19) if isa.path() >= Path::Avx512 => Self::ZEN_4,
+            (b"Auth", 0x19) => Self::ZEN_3,
             (b"Auth", 0x1a) => Self::ZEN_5,
             _ => Self::GENERIC,
         };

@@ -221,6 +221,19 @@ impl Vector for Avx2 {
     }
 
     #[inline(always)]
+    fn before_later_loads(self) -> Self {
+        #[inline]
+        #[target_feature(enable = "avx2")]
+        fn ordered(mut vector: __m256) -> __m256 {
+            unsafe {
+                std::arch::asm!("/* {} */", inout(ymm_reg) vector, options(nostack, preserves_flags))
+            };
+            vector
+        }
+        Self(unsafe { ordered(self.0) })
+    }
+
+    #[inline(always)]
     unsafe fn load_e4m3(from: *const u8) -> Self {
         Self(unsafe { _mm256_cvtph_ps(_mm256_castsi256_si128(e4m3_as_f16(_mm_loadu_si64(from)))) })
             * Self::splat(256.0)

@@ -175,6 +175,13 @@ pub trait Vector:
         [low.0, low.1, high.0, high.1]
     }
 
+    /// Has the compiler compute this before it starts any later load, for which a tile that fills
+    /// the registers has no room.
+    #[inline(always)]
+    fn before_later_loads(self) -> Self {
+        self
+    }
+
     /// Moves one byte of each lane to its top, and zeroes the rest.
     #[inline(always)]
     fn top_byte(self, byte: usize) -> Self {

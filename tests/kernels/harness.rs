@@ -73,7 +73,7 @@ impl Case {
 }
 
 #[cfg(target_arch = "x86_64")]
-pub const TUNINGS: [&str; 4] = ["generic", "intel", "zen4", "zen5"];
+pub const TUNINGS: [&str; 5] = ["generic", "intel", "zen3", "zen4", "zen5"];
 /// Off AVX-512, Zen's presets change only what is prefetched.
 #[cfg(not(target_arch = "x86_64"))]
 pub const TUNINGS: [&str; 2] = ["generic", "intel"];

@@ -29,7 +29,7 @@ fn typed(cases: impl Iterator<Item = Case>) -> impl Iterator<Item = Case> {
 
 #[test]
 fn rows_at_every_tile_edge() {
-    let tokens = around(&[2, 5, 8, 11, 14, 17, 20, 24, 28, 36, 48, 60, 64, 96, 512]);
+    let tokens = around(&[2, 5, 8, 11, 14, 17, 20, 24, 28, 36, 44, 48, 60, 64, 96, 512]);
     check_all(typed(tokens.map(|tokens| Case { tokens, head_size: 16, value_size: 16, ..PLAIN })));
 }
 
@@ -102,6 +102,22 @@ fn few_rows_on_short_heads() {
             value_size: sizes[(size + nth % 3) % sizes.len()],
             ..PLAIN
         }
+    }));
+}
+
+/// Every mix of heights and of widths on 16 registers, in key order and as streams of a few heads.
+#[test]
+fn rows_and_columns_that_fill_few_registers() {
+    let sizes = [16, 48, 64, 80, 96, 112];
+    let cases = (1..=9).flat_map(|rows| [0, 1, 2].map(|types| (rows, TYPES[types])));
+    check_all(cases.enumerate().map(|(nth, (group, types))| Case {
+        types,
+        group,
+        kv_heads: [3, 1, 4, 2][nth % 4],
+        keys: [259, 19, 384, 141, 300][nth % 5],
+        head_size: sizes[(nth + group) % sizes.len()],
+        value_size: sizes[nth / 2 % sizes.len()],
+        ..PLAIN
     }));
 }
 

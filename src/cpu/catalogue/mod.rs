@@ -8,7 +8,7 @@ mod tests;
 
 use std::ffi::CStr;
 
-use super::microkernels::{Microkernel, many_rows, short_rows};
+use super::microkernels::{Microkernel, few_registers, many_rows, short_rows};
 use super::{modifiers, topk};
 use crate::error::{Error, Result, error};
 use crate::feature::{Feature, Features};
@@ -153,12 +153,18 @@ impl Paths {
 }
 
 const AMX: Paths = Paths::of(&[Path::Amx]);
+const AVX2: Paths = Paths::of(&[Path::Avx2, Path::Avx2Vnni]);
 const AVX512: Paths = Paths::of(&[Path::Avx512, Path::Avx512Vnni, Path::Avx512Bf16, Path::Amx]);
 const WITHOUT_INT8_DOT: Paths = Paths::of(&[Path::Scalar, Path::Avx2, Path::Avx512, Path::Neon]);
 
 /// Whether `V` is the vector of the [`AVX512`] paths. Code for those alone is built for no other.
 pub const fn is_avx512<V: Vector>() -> bool {
     size_of::<V>() == 64
+}
+
+/// The same for the [`AVX2`] paths.
+pub const fn is_avx2<V: Vector>() -> bool {
+    size_of::<V>() == 32
 }
 
 const PREFILL: Kernel = Kernel {
@@ -200,7 +206,7 @@ const BACKWARD_FEATURES: Features = LAYOUT
 const AMX_TILE: Tile = Tile { rows: Some(32), keys: 32, depth: 16 };
 const MMLA_TILE: Tile = Tile { depth: 4, ..PREFILL.tile };
 
-static KERNELS: [Kernel; 19] = [
+static KERNELS: [Kernel; 20] = [
     PREFILL,
     // Decode's tiles for many rows stay ahead for longer.
     Kernel { name: c"cpu-prefill-f32-avx512", paths: AVX512, min_rows: 60, ..PREFILL },
@@ -286,6 +292,15 @@ static KERNELS: [Kernel; 19] = [
         microkernel: Microkernel::ShortRows,
         paths: AVX512,
         operands: &[Operands::Floats, Operands::Bf16, Operands::Bf16Pairs],
+        cost: 24,
+        ..DECODE
+    },
+    Kernel {
+        name: c"cpu-decode-f32-avx2",
+        microkernel: Microkernel::FewRegisters,
+        paths: AVX2,
+        operands: &[Operands::Floats, Operands::Bf16, Operands::Bf16Pairs],
+        tile: Tile { rows: Some(3), keys: 4, depth: 1 },
         cost: 24,
         ..DECODE
     },
@@ -395,6 +410,7 @@ impl Kernels {
     pub fn cheapest_for(self, rows: usize, vectors: usize) -> &'static Kernel {
         let fits = |kernel: &&Kernel| match kernel.microkernel {
             Microkernel::ShortRows => short_rows::fits(rows, vectors),
+            Microkernel::FewRegisters => few_registers::fits(vectors),
             _ => rows.max(1) >= kernel.min_rows,
         };
         let cheapest = self.iter().filter(fits).min_by_key(|kernel| kernel.cost);

@@ -171,7 +171,8 @@ fn every_kernel_for_this_processor_is_reached() {
             if kernels().any(|kernel| kernel.operands == [Operands::Bf16]) {
                 declared.insert(FOLDED_SCALE.name);
             }
-            if tuning.interleave_streams {
+            let can_stream = !tuning.prefetches_streams || AVX2.contains(isa.path());
+            if tuning.stream_token_bytes.is_some() && can_stream {
                 declared.insert(INTERLEAVED_STREAMS.name);
             }
             assert_eq!(USED.take(), declared, "{isa:?}, tuned as {name}");

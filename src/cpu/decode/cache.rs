@@ -6,13 +6,13 @@ use super::offsets::{KvBlock, Offsets, Side};
 use super::{BLOCK, lookahead, non_finite};
 use crate::arena::Arena;
 use crate::cpu::Target;
-use crate::cpu::catalogue::{Kernel, is_avx512};
+use crate::cpu::catalogue::{Kernel, is_avx2, is_avx512};
 use crate::cpu::microkernels::cache_rows::{CacheRows, STEP};
 use crate::cpu::microkernels::gemv::{self, Dots, Tiles, WeightedSums};
 use crate::cpu::microkernels::many_rows::{self, Widener, pack_rows};
 use crate::cpu::microkernels::{
-    Instruction, Microkernel, bf16_rows, block_rows, block_rows_int8, long_rows, short_rows,
-    word_pairs,
+    Instruction, Microkernel, bf16_rows, block_rows, block_rows_int8, few_registers, long_rows,
+    short_rows, word_pairs,
 };
 use crate::dtype::DType;
 use crate::simd::blocks::{self, with_block_format};
@@ -36,7 +36,6 @@ enum Multiplier<V: Vector> {
 
 impl<V: Vector> Multiplier<V> {
     fn new(kernel: &Kernel, target: &Target, dtype: DType, rows: usize, vectors: usize) -> Self {
-        let short = kernel.microkernel == Microkernel::ShortRows;
         if kernel.microkernel == Microkernel::Maddubs {
             return Self::MaddubsBlocks(V::Maddubs::detect(target.isa).expect("a path has it"));
         }
@@ -53,15 +52,19 @@ impl<V: Vector> Multiplier<V> {
             _ if dtype.is_block_format() => {
                 Self::Floats(with_block_format!(dtype, F => block_rows::tiles::<V, F>()))
             }
-            _ => with_stored!(dtype, T => Self::floats::<T>(short, rows, vectors)),
+            _ => with_stored!(dtype, T => Self::floats::<T>(kernel.microkernel, rows, vectors)),
         }
     }
 
-    fn floats<T: Stored>(short: bool, rows: usize, vectors: usize) -> Self {
-        Self::Floats(if const { is_avx512::<V>() && T::BYTES > 1 } && short {
-            short_rows::tiles::<V, T>(rows, vectors)
-        } else {
-            Tiles::general::<T>()
+    fn floats<T: Stored>(microkernel: Microkernel, rows: usize, vectors: usize) -> Self {
+        Self::Floats(match microkernel {
+            Microkernel::ShortRows if const { is_avx512::<V>() && T::BYTES > 1 } => {
+                short_rows::tiles::<V, T>(rows, vectors)
+            }
+            Microkernel::FewRegisters if const { is_avx2::<V>() && T::BYTES > 1 } => {
+                few_registers::tiles::<V, T>()
+            }
+            _ => Tiles::general::<T>(),
         })
     }
 }
@@ -87,6 +90,7 @@ pub struct CacheReader<'a, V: Vector> {
     step: usize,
     lookahead_bytes: usize,
     prefetch: Level,
+    prefetches_streams: bool,
     /// For a [`Widener`].
     staging: &'a mut [V],
     /// What a product on long rows prefetches.
@@ -159,6 +163,7 @@ impl<'a, V: Vector> CacheReader<'a, V> {
             step,
             lookahead_bytes,
             prefetch,
+            prefetches_streams: target.tuning.prefetches_streams,
             staging,
             later: arena.take(if long_rows::fits(vectors) { lookahead::MAX_GROUPS } else { 0 }),
         }
@@ -344,6 +349,7 @@ impl<'a, V: Vector> CacheReader<'a, V> {
         let step = if alone && span_rows { BLOCK } else { self.step };
         let (vectors, overlap, head_stride) = (self.vectors, self.overlap, view.byte_stride(1));
         let (lookahead_bytes, prefetch) = (self.lookahead_bytes, self.prefetch);
+        let in_streams = self.prefetches_streams && block.streams.is_some();
         let part = |base, heads, offsets| CacheRows {
             base,
             heads,
@@ -355,6 +361,7 @@ impl<'a, V: Vector> CacheReader<'a, V> {
             step,
             lookahead_bytes,
             prefetch,
+            in_streams,
         };
         let finite_only = block.finite_only && matches!(side, Side::Values);
         if self.whole && !finite_only {

@@ -17,14 +17,14 @@ use std::marker::PhantomData;
 
 use bytemuck::cast_slice_mut;
 
-use super::catalogue::{self, Family, Kernel, Kernels, Operands};
+use super::catalogue::{self, Family, Kernel, Kernels, Operands, is_avx2};
 use super::encode::{self, Affine};
 use super::epilogue::TaskOutput;
 use super::keys::Keys;
 
 use super::microkernels::gemv::SCORE_STRIDE;
 use super::microkernels::many_rows::{self, pack_rows};
-use super::microkernels::{Format, Instruction, Microkernel, long_rows};
+use super::microkernels::{Format, Instruction, Microkernel, few_registers, long_rows};
 
 use super::sequence::{Task, split_of};
 
@@ -126,10 +126,13 @@ impl<'a, V: Vector> Decode<'a, V> {
             operands::<V>(problem, &problem.k, problem.q.values.dtype)
         };
         let candidates = |operands, head_size: usize| {
-            // The short-row tiles would read a padded copy, where the general ones read in place.
+            // Only the general tiles read a row in place that ends within a vector.
             let kernels = match head_size.is_multiple_of(V::LANES) {
                 true => target.kernels,
-                false => target.kernels.without(Microkernel::ShortRows),
+                false => target
+                    .kernels
+                    .without(Microkernel::ShortRows)
+                    .without(Microkernel::FewRegisters),
             };
             kernels.candidates(Family::Decode, operands, features)
         };
@@ -155,6 +158,13 @@ impl<'a, V: Vector> Decode<'a, V> {
     /// The name of the kernel for Q·K, with this many rows of each head.
     pub fn name(&self, rows: usize) -> &'static CStr {
         self.kernels_for(rows)[0].name
+    }
+
+    /// Below this many rows it is faster than prefill, even where that kernel would take them.
+    pub fn leads_below(&self) -> usize {
+        let fills_registers = |kernel: &&Kernel| kernel.microkernel == Microkernel::FewRegisters;
+        let leads = is_avx2::<V>() && self.kernels_for(1).iter().all(fills_registers);
+        if leads && self.problem.dropout.is_none() { few_registers::LEADS_BELOW } else { 0 }
     }
 
     /// The kernels for Q·K and P·V, with this many rows of each head.

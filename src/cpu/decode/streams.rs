@@ -1,13 +1,15 @@
 //! Reads a block of a cache as four streams, a key from each in turn.
 //!
-//! An Intel core reads main memory a quarter to a half faster from four pages at once than from
-//! one, and L2 about 4% slower. A model's other layers have flushed the caches by its next step.
+//! An Intel or Zen 3 core reads main memory a quarter to a half faster from four pages at once than
+//! from one, and L2 about 4% slower. A model's other layers have flushed the caches by its next step.
 //!
 //! The order of keys is nothing to a softmax, as long as no key has anything of its own: a scale, a
 //! bias, or a row that doesn't see it.
 
 use super::BLOCK;
-use crate::cpu::catalogue::INTERLEAVED_STREAMS;
+use crate::cpu::catalogue::{INTERLEAVED_STREAMS, is_avx2};
+use crate::cpu::microkernels::cache_rows::STREAMS;
+use crate::cpu::microkernels::few_registers;
 use crate::cpu::tuning::Tuning;
 use crate::dtype::DType;
 use crate::feature::Features;
@@ -15,10 +17,6 @@ use crate::problem::{AttentionProblem, Input};
 use crate::simd::Vector;
 
 const PAGE_BYTES: usize = 4 << 10;
-/// Eight streams gain 4% more on a dense cache, but lose 15% on pages.
-const STREAMS: usize = 4;
-/// With larger tokens, a step of neighbouring keys spans enough pages already.
-const LARGEST_TOKEN_BYTES: usize = 1 << 10;
 
 /// The order of reading. K and V share one, since their rows must pair up.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,16 +31,17 @@ impl Streams {
         features: Features,
         tuning: &Tuning,
     ) -> Option<Self> {
-        if !(tuning.interleave_streams && INTERLEAVED_STREAMS.supports(features)) {
-            return None;
-        }
+        let [fewest, most] =
+            tuning.stream_token_bytes.filter(|_| INTERLEAVED_STREAMS.supports(features))?;
         // The order decides bits, so this is not the tokens' stride, which may depend on the batch.
         let token_bytes = |Input { values, .. }: &Input| {
             let heads = if values.strides[1] < values.strides[2] { values.shape[1] } else { 1 };
             let bytes = (values.shape[3] * values.dtype.size()).saturating_mul(heads);
             let in_place = values.head_size().is_multiple_of(V::LANES)
                 && (V::SPECIALIZES || values.dtype == DType::F32);
-            (in_place && bytes <= LARGEST_TOKEN_BYTES).then_some(bytes)
+            let gains = !tuning.prefetches_streams
+                || is_avx2::<V>() && few_registers::fits(values.head_size() / V::LANES);
+            (in_place && gains && (fewest..=most).contains(&bytes)).then_some(bytes)
         };
         Some(Self { token_bytes: token_bytes(&problem.k)?.min(token_bytes(&problem.v)?) })
     }

@@ -9,6 +9,8 @@ use crate::simd::{Vector, in_a_register, keep_the_loop};
 pub const STEP: usize = 16;
 /// The tiles prefetch a step ahead, and those of the block formats take two steps at once.
 pub const AHEAD: usize = 2 * STEP;
+/// See `decode::streams`. Eight gain 4% more on a dense cache, but lose 15% on pages.
+pub const STREAMS: usize = 4;
 
 /// The same rows of some heads of a cache.
 #[derive(Clone, Copy)]
@@ -32,6 +34,8 @@ pub struct CacheRows {
     pub lookahead_bytes: usize,
     /// Where to prefetch to, for tiles that have the choice: see [`farthest_level`].
     pub prefetch: Level,
+    /// The rows take turns among [`STREAMS`], which the tiles may prefetch side by side.
+    pub in_streams: bool,
 }
 
 /// The choice of a level is a branch in the inner loops, so tiles have it only where it is known to

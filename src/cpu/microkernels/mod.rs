@@ -2,8 +2,8 @@
 //! int8.
 //!
 //! Prefill multiplies packed blocks (`matmul`). Decode reads the cache in place (`gemv`, and its
-//! variants `short_rows`, `many_rows`, `long_rows`, `bf16_rows` and `block_rows`). Each is written
-//! once, for any [`Instruction`].
+//! variants `short_rows`, `few_registers`, `many_rows`, `long_rows`, `bf16_rows` and `block_rows`).
+//! Each is written once, for any [`Instruction`].
 
 #[cfg(target_arch = "x86_64")]
 mod amx;
@@ -14,6 +14,7 @@ pub mod block_rows;
 pub mod block_rows_int8;
 mod block_rows_tile;
 pub mod cache_rows;
+pub mod few_registers;
 pub mod gemv;
 pub mod long_rows;
 pub mod many_rows;
@@ -47,6 +48,7 @@ pub enum Microkernel {
     Smmla,
     ShortRows,
     ManyRows,
+    FewRegisters,
 }
 
 /// What multiplies a microkernel's words, with the proof that the processor has it.
@@ -71,7 +73,10 @@ pub enum Instruction<V: Vector> {
 impl<V: Vector> Instruction<V> {
     pub fn new(microkernel: Microkernel, isa: Isa) -> Self {
         let detected = match microkernel {
-            Microkernel::Fma | Microkernel::ShortRows | Microkernel::ManyRows => Some(Self::Fma),
+            Microkernel::Fma
+            | Microkernel::ShortRows
+            | Microkernel::ManyRows
+            | Microkernel::FewRegisters => Some(Self::Fma),
             Microkernel::Maddubs => None,
             Microkernel::Int16 => Some(Self::Int16),
             Microkernel::Int8 => V::Int8Dot::detect(isa).map(Self::Int8),
