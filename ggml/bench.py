@@ -59,6 +59,8 @@ def main() -> None:
         stock, ours = (rates(options, cache, depth, plugin) for plugin in (False, True))
         cells = (f"{a:.1f}, {b:.1f} | {b / a:.2f}" for a, b in zip(stock, ours, strict=True))
         table.append(f"| {cache} | {depth} | {' | '.join(cells)} |")
+        # A deep case takes minutes, so a run that is stopped should have shown those before it.
+        print(table[-1], file=sys.stderr, flush=True)
     print("\n".join(table))
 
 
