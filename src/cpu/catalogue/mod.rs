@@ -206,7 +206,7 @@ const BACKWARD_FEATURES: Features = LAYOUT
 const AMX_TILE: Tile = Tile { rows: Some(32), keys: 32, depth: 16 };
 const MMLA_TILE: Tile = Tile { depth: 4, ..PREFILL.tile };
 
-static KERNELS: [Kernel; 20] = [
+static KERNELS: [Kernel; 21] = [
     PREFILL,
     // Decode's tiles for many rows stay ahead for longer.
     Kernel { name: c"cpu-prefill-f32-avx512", paths: AVX512, min_rows: 60, ..PREFILL },
@@ -345,6 +345,14 @@ static KERNELS: [Kernel; 20] = [
         paths: Paths::of(&[Path::Avx2]),
         operands: &[Operands::Int8Nibbles],
         cost: 16,
+        ..DECODE
+    },
+    Kernel {
+        name: c"cpu-decode-int16-blocks",
+        microkernel: Microkernel::Int16,
+        paths: Paths::of(&[Path::Avx2]),
+        operands: &[Operands::Int8Blocks],
+        cost: 24,
         ..DECODE
     },
     Kernel {

@@ -11,8 +11,8 @@ use crate::cpu::microkernels::cache_rows::{CacheRows, STEP};
 use crate::cpu::microkernels::gemv::{self, Dots, Tiles, WeightedSums};
 use crate::cpu::microkernels::many_rows::{self, Widener, pack_rows};
 use crate::cpu::microkernels::{
-    Instruction, Microkernel, bf16_rows, block_rows, block_rows_int8, few_registers, long_rows,
-    short_rows, word_pairs,
+    Instruction, Microkernel, bf16_rows, block_rows, block_rows_int8, block_rows_int16,
+    few_registers, long_rows, short_rows, word_pairs,
 };
 use crate::dtype::DType;
 use crate::simd::blocks::{self, with_block_format};
@@ -29,6 +29,8 @@ enum Multiplier<V: Vector> {
     ManyRows,
     Bf16(V::Bf16Dot),
     Int16,
+    /// P·V gains nothing by 16 bits, and takes these tiles.
+    Int16Blocks(Tiles<V>),
     Int8(V::Int8Dot),
     Int8Blocks(V::Int8Dot),
     MaddubsBlocks(V::Maddubs),
@@ -41,6 +43,9 @@ impl<V: Vector> Multiplier<V> {
         }
         match Instruction::<V>::new(kernel.microkernel, target.isa) {
             Instruction::Bf16(dot) => Self::Bf16(dot),
+            Instruction::Int16 if const { is_avx2::<V>() } && dtype == DType::Q8_0 => {
+                Self::Int16Blocks(block_rows::tiles::<V, blocks::Q8>())
+            }
             Instruction::Int16 => Self::Int16,
             Instruction::Int8(dot) if dtype.is_block_format() => Self::Int8Blocks(dot),
             Instruction::Int8(dot) => Self::Int8(dot),
@@ -200,6 +205,11 @@ impl<'a, V: Vector> CacheReader<'a, V> {
             Multiplier::MaddubsBlocks(dot) => {
                 block_rows_int8::quantize_queries(dot, self.dtype, queries)
             }
+            Multiplier::Int16Blocks(_) if is_avx2::<V>() => {
+                for query in queries.chunks_mut(self.vectors) {
+                    block_rows_int16::quantize_query(query);
+                }
+            }
             Multiplier::Floats(_) if self.dtype.is_block_format() => {
                 block_rows::scale_queries(queries)
             }
@@ -243,6 +253,9 @@ impl<'a, V: Vector> CacheReader<'a, V> {
                 match (multiplier, widener) {
                     (Multiplier::Floats(tiles), _) => (tiles.dots)(&job),
                     (Multiplier::Int16, _) => gemv::dots::<V, I8Pairs, _>(DotI16, &job),
+                    (Multiplier::Int16Blocks(_), _) if const { is_avx2::<V>() } => {
+                        vectorized!(V, { block_rows_int16::dots::<V>(job) })
+                    }
                     // Four stored int8 are a word as they are, like an f32.
                     (Multiplier::Int8(dot), _) => gemv::dots::<V, f32, _>(dot, &job),
                     (Multiplier::Int8Blocks(dot), _) => block_rows_int8::dots(dot, dtype, &job),
@@ -297,7 +310,9 @@ impl<'a, V: Vector> CacheReader<'a, V> {
                     (Multiplier::Floats(_), _) if shifted && const { V::SPECIALIZES } => {
                         vectorized!(V, { gemv::weighted_sums::<V, i8, true>(job) })
                     }
-                    (Multiplier::Floats(tiles), _) => (tiles.weighted_sums)(&job),
+                    (Multiplier::Floats(tiles) | Multiplier::Int16Blocks(tiles), _) => {
+                        (tiles.weighted_sums)(&job)
+                    }
                     (Multiplier::Bf16(dot), _) => bf16_rows::weighted_sums(dot, &job),
                     (Multiplier::Int8Blocks(dot), _) => {
                         block_rows_int8::weighted_sums(dot, dtype, &job)

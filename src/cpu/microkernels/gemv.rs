@@ -139,7 +139,7 @@ unsafe fn dot_steps<V: Vector, T: Stored, S: Dot<V>>(dot: S, job: Dots) {
                             dot_tiles::<V, T, S, 4, 4>(dot, job, Lookahead::Nothing, row)
                         }
                         (_, 32) => dot_tiles::<V, T, S, 4, 4>(dot, job, next, row),
-                        _ if row > 0 && (V::SPECIALIZES || !S::INTEGER) => {
+                        _ if row > 0 && V::SPECIALIZES => {
                             dot_tiles::<V, T, S, 4, 2>(dot, job, Lookahead::Nothing, row)
                         }
                         _ => dot_tiles::<V, T, S, 4, 2>(dot, job, next, row),
@@ -305,7 +305,7 @@ pub unsafe fn weighted_sums<V: Vector, T: Stored, const SHIFTED: bool>(job: Weig
                         1 => weighted_rows::<V, T, SHIFTED, 1>(job, next, row),
                         2 => weighted_rows::<V, T, SHIFTED, 2>(job, next, row),
                         3 => weighted_rows::<V, T, SHIFTED, 3>(job, next, row),
-                        _ if row > 0 => {
+                        _ if row > 0 && V::SPECIALIZES => {
                             weighted_rows::<V, T, SHIFTED, 4>(job, Lookahead::Nothing, row)
                         }
                         _ => weighted_rows::<V, T, SHIFTED, 4>(job, next, row),

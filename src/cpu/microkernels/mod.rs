@@ -11,6 +11,7 @@ mod amx;
 pub mod amx_split;
 pub mod bf16_rows;
 pub mod block_rows;
+pub mod block_rows_int16;
 pub mod block_rows_int8;
 mod block_rows_tile;
 pub mod cache_rows;
