@@ -8,7 +8,7 @@ use super::microkernels::Format;
 use crate::arena::Arena;
 use crate::dtype::DType;
 use crate::problem::AttentionProblem;
-use crate::simd::{Vector, keep_the_loop, transpose, vectorized};
+use crate::simd::{ROUNDER, Vector, keep_the_loop, transpose, vectorized};
 
 /// Arbitrary. Without them a row that is constant over its channels would become an outlier.
 const SIGNS: [f32; 128] = {
@@ -19,9 +19,6 @@ const SIGNS: [f32; 128] = {
     }
     signs
 };
-
-/// Adding this, 1.5 * 2^23, rounds to an integer and leaves it in the low bits.
-const ROUNDER: f32 = 12_582_912.0;
 
 pub struct Quantizer<'a, V> {
     /// A row for each lane, padded with zeros to whole vectors.

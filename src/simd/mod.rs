@@ -34,6 +34,9 @@ use dot::Extension;
 /// The most lanes that any vector has.
 pub const MAX_LANES: usize = 16;
 
+/// Adding this, 1.5 × 2^23, rounds to an integer and leaves it in the low bits.
+pub const ROUNDER: f32 = 12_582_912.0;
+
 /// The byte shuffle that transposes four words.
 #[cfg(target_arch = "x86_64")]
 const TRANSPOSE_BYTES: [u8; 16] = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15];

@@ -122,8 +122,7 @@ impl Vector for Portable {
 
     #[inline(always)]
     fn exp2_by(self, on_unit: impl FnOnce(Self) -> Self) -> Self {
-        // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
-        let magic = Self::splat(12_582_912.0);
+        let magic = Self::splat(super::ROUNDER);
         let x = self.max(Self::splat(-127.0));
         let nearest = x + magic;
         let floor = x.if_below(nearest - magic, nearest - Self::splat(1.0), nearest);

@@ -124,9 +124,8 @@ pub fn largest_magnitude(row: &[f32]) -> f32 {
 pub fn quantize(dtype: DType, row: &[f32], scale: f32, to: &mut [u8]) {
     let scale = if scale == 0.0 { f32::INFINITY } else { scale };
     if dtype == DType::I8 {
-        // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
         for (to, value) in to.iter_mut().zip(row) {
-            let rounded = (value / scale).clamp(-127.0, 127.0) + 12_582_912.0;
+            let rounded = (value / scale).clamp(-127.0, 127.0) + super::ROUNDER;
             *to = if rounded.is_nan() { 0 } else { rounded.to_bits() as u8 };
         }
     } else {

@@ -105,7 +105,7 @@ fn few_rows_on_short_heads() {
     }));
 }
 
-/// Every mix of heights and of widths on 16 registers, in key order and as streams of a few heads.
+/// Each height and width of the tiles for 16 registers, in key order and as streams of a few heads.
 #[cfg(target_arch = "x86_64")]
 #[test]
 fn rows_and_columns_that_fill_few_registers() {

@@ -352,6 +352,7 @@ static KERNELS: [Kernel; 21] = [
         microkernel: Microkernel::Int16,
         paths: Paths::of(&[Path::Avx2]),
         operands: &[Operands::Int8Blocks],
+        tile: Tile { keys: 2, ..DECODE.tile },
         cost: 24,
         ..DECODE
     },

@@ -1,4 +1,4 @@
-//! Decode's Q·K on q8_0 in 16-bit integers, for processors with no 8-bit dot product.
+//! Decode's Q·K on q8_0 in 16-bit integers, for AVX2 without VNNI.
 //!
 //! Lanes run along a block's channels, so the codes are widened as they are loaded and need no
 //! transpose. With 16 bits, one scale serves a whole query.
@@ -8,20 +8,18 @@
 use bytemuck::cast_slice_mut;
 
 use super::block_rows::scores;
-use super::block_rows_tile::{KEYS, Step, steps};
+use super::block_rows_tile::{KEYS, QUARTER, Step, steps};
 use super::gemv::{Dots, SCORE_STRIDE, for_row_tiles, store_scores};
 use crate::dtype::BLOCK_VALUES;
 use crate::simd::blocks::{BlockFormat, Q8, SCALE_BYTES, scale_of, vectors_per_block};
-use crate::simd::{Vector, floats_mut, in_a_register, keep_the_loop, rows};
+use crate::simd::{ROUNDER, Vector, floats_mut, in_a_register, keep_the_loop, rows};
 
 /// Quantises a query in place. The first half of each block's floats takes its codes, and the next
 /// float the query's scale.
 #[inline(always)]
 pub fn quantize_query<V: Vector>(query: &mut [V]) {
-    /// Adding this rounds to an integer, and leaves it in the low bits.
-    const ROUNDER: f32 = 12_582_912.0;
     let query = floats_mut(query);
-    // Unlike `max`, this keeps a NaN. The floor keeps the inverse finite.
+    // Unlike `max`, this keeps a NaN. The floor spares a query of zeros a division by 0.
     let scale = rows::largest_magnitude(query) / f32::from(i16::MAX);
     let scale = if scale < f32::MIN_POSITIVE { f32::MIN_POSITIVE } else { scale };
     for block in query.as_chunks_mut::<BLOCK_VALUES>().0 {
@@ -45,7 +43,7 @@ pub unsafe fn dots<V: Vector>(job: Dots) {
             #[inline(always)]
             |head, first_key, step| {
                 let job = job.of_step::<V>(head, first_key, step.rows);
-                for quarter in 0..step.rows.count.div_ceil(KEYS / 4) {
+                for quarter in 0..step.rows.count.div_ceil(QUARTER) {
                     for block in 0..step.blocks {
                         step.prefetch::<Q8>(block, quarter);
                         keep_the_loop();
@@ -81,7 +79,9 @@ unsafe fn dot_tiles<V: Vector, const ROWS: usize>(
 ) {
     let (per_block, vectors) = (vectors_per_block::<V>(), job.keys.vectors);
     let first_query = job.queries.cast::<V>().wrapping_add(first_row * vectors);
-    for tile in quarter * KEYS / 8..((quarter + 1) * KEYS / 8).min(step.rows.count.div_ceil(2)) {
+    for tile in
+        quarter * QUARTER / 2..((quarter + 1) * QUARTER / 2).min(step.rows.count.div_ceil(2))
+    {
         let mut sums = [[V::zero(); 2]; ROWS];
         // SAFETY: the promise of `dots`.
         unsafe {

@@ -13,7 +13,7 @@ use super::gemv::{Dots, WeightedSums};
 use crate::dtype::{BLOCK_VALUES, DType};
 use crate::simd::blocks::{BlockFormat, vectors_per_block, with_block_format};
 use crate::simd::dot::Dot;
-use crate::simd::{Vector, floats, keep_the_loop, rows};
+use crate::simd::{ROUNDER, Vector, floats, keep_the_loop, rows};
 
 /// A block of a query, in the place of its floats.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -319,8 +319,6 @@ impl<V: Vector> StepWeights<V> {
         scales: &Scales,
         negative: bool,
     ) -> Weights {
-        /// Adding this rounds to an integer, and leaves it in the low bits.
-        const ROUNDER: f32 = 12_582_912.0;
         let (unsigned, sign) =
             (has_unsigned_weights::<V, F, S>(), if negative { -1.0 } else { 1.0 });
         let (top, (bias, unit)) =

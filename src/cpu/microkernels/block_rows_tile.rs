@@ -16,7 +16,7 @@ pub const KEYS: usize = BLOCK_VALUES;
 pub const WORDS: usize = KEYS / 4;
 
 /// The keys whose share of a tile one call prefetches.
-const QUARTER: usize = KEYS / 4;
+pub const QUARTER: usize = KEYS / 4;
 const PAGE_BYTES: usize = 4 << 10;
 
 /// Up to [`KEYS`] rows of one head. All of `KEYS` are readable: the last one is repeated.
