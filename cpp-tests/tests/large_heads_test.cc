@@ -29,29 +29,35 @@ class LargeHeads : public OnDevice {
 // The next three are small enough for compute-sanitizer.
 TEST_P(LargeHeads, StagesAreReused) {
   for (const Cache cache : kCaches) {
-    for (const int64_t heads : {40, 128}) {
-      Case spec = Shaped(cache, 1, heads, 1, 190);
+    // Fewer sequences of many heads would go to the kernel for few rows.
+    for (const auto& [batch, heads, slots] :
+         {std::tuple(70, 2, 440), {45, 40, 190}, {17, 128, 190}}) {
+      Case spec = Shaped(cache, batch, heads, 1, slots);
       spec.dtype = Dtype::kBf16;
-      Check(spec);
-      Check(spec.Listed(1, 1, {150}));
+      CheckOnEachPath(Build(spec));
+      CheckOnEachPath(Build(spec.Listed(1, 1, {slots - 40})));
     }
   }
 }
 
 TEST_P(LargeHeads, ClustersDrawWorkTiles) {
   for (const Cache cache : kCaches) {
-    Case spec = Shaped(cache, 140, cache == kLatent ? 128 : 40, 1, 2);
-    spec.dtype = Dtype::kBf16;
-    Check(spec);
+    for (const int64_t heads : {3, cache == kLatent ? 128 : 40}) {
+      Case spec = Shaped(cache, 140, heads, 1, 2);
+      spec.dtype = Dtype::kBf16;
+      Check(spec);
+    }
   }
 }
 
 // The combine gives a row to one warp, to a few, or to all.
 TEST_P(LargeHeads, UnitsInFewAndManyParts) {
   for (const int64_t slots : {300, 1100, 9000}) {
-    Case spec = Shaped(kLatent, 1, 20, 1, slots);
-    spec.dtype = Dtype::kBf16;
-    Check(spec);
+    for (const Cache cache : {kLatent, kSeparate}) {
+      Case spec = Shaped(cache, 1, cache == kLatent ? 13 : 20, 1, slots);
+      spec.dtype = Dtype::kBf16;
+      Check(spec);
+    }
   }
 }
 
@@ -70,9 +76,11 @@ TEST_P(LargeHeads, ShortSequencesOfUnequalLengths) {
 TEST_P(LargeHeads, MoreWorkTilesThanBlocks) {
   for (const Cache cache : kCaches) {
     CheckOnEachPath(Build(Shaped(cache, 1, 48, 400, 400)));
-    Case spec = Shaped(cache, 300, 40, 1, 70);
-    for (int64_t& length : spec.kv_lens) length = random_.Between(0, 70);
-    CheckOnEachPath(Build(spec));
+    for (const int64_t heads : {16, 40}) {
+      Case spec = Shaped(cache, 300, heads, 1, 70);
+      for (int64_t& length : spec.kv_lens) length = random_.Between(0, 70);
+      CheckOnEachPath(Build(spec));
+    }
   }
 }
 
@@ -82,9 +90,13 @@ TEST_P(LargeHeads, OneLongSequenceAmongShortOnes) {
     spec.kv_lens = {1, 700, 3000, 0, 130};
     spec.page_size = random_.Pick({8, 64, 96});
     CheckOnEachPath(Build(spec));
+    CheckOnEachPath(Build(With(spec, &Case::heads, 16)));
     spec.heads = 20;
     spec.query_lens = {1, 40, 3, 0, 130};
     spec.window_left = 1000;
+    CheckOnEachPath(Build(spec));
+    spec.heads = 8;
+    spec.query_lens = {1, 5, 2, 0, 1};
     CheckOnEachPath(Build(spec));
   }
 }
@@ -112,16 +124,36 @@ TEST_P(LargeHeads, LongRowsKeepTheirSmallTerms) {
   }
 }
 
+// The same in decode, where V is a view of K. So large a batch is not split.
+TEST_P(LargeHeads, LongLatentRowsKeepTheirSmallTerms) {
+  constexpr int64_t kBatch = 132, kKeys = 1 << 20, kPage = 64;
+  Case spec = Case::Shaped(kBatch, 16, 1, 1, 2 * kPage, 576, Dtype::kF16);
+  spec.value_dim = 512;
+  spec.latent = true;
+  spec.page_size = kPage;
+  spec.scale = 1;
+  Call call = Build(spec);
+  call.q.Fill([](Index at) { return at.d == 575 ? 1 : 0; });
+  call.k.Fill([](Index at) { return at.d < 512 ? 1.125 : 0; });
+  call.k.Set(575, 14);
+  call.page_table = Tensor(Dtype::kInt32, {kBatch, kKeys / kPage});
+  call.page_table.Fill(1);
+  for (int64_t batch = 0; batch < kBatch; ++batch) call.page_table.Set(batch * (kKeys / kPage), 0);
+  if (Run(call)) ExpectAll(call.out, [](Index) { return 1.125; }, 0x1p-11);
+}
+
 TEST_P(LargeHeads, RowsKeepTheirBitsWhateverLaterKeysHold) {
   constexpr int64_t kRows = 100, kFirstSpoilt = 70;
   for (const Cache cache : kCaches) {
-    const Call call = Build(Shaped(cache, 1, 3, kRows, kRows));
-    if (!Run(call)) continue;
-    const Tensor clean = call.out.Clone();
-    for (const Garbage garbage : kGarbage) {
-      for (int64_t key = kFirstSpoilt; key < kRows; ++key) PutGarbage(call, 0, 0, key, garbage);
+    for (const int64_t heads : {3, 24}) {
+      const Call call = Build(Shaped(cache, 1, heads, kRows, kRows));
       if (!Run(call)) continue;
-      ExpectAll(call.out.Narrowed(2, 0, kFirstSpoilt), [&](Index at) { return clean.At(at); }, 0);
+      const Tensor clean = call.out.Clone();
+      for (const Garbage garbage : kGarbage) {
+        for (int64_t key = kFirstSpoilt; key < kRows; ++key) PutGarbage(call, 0, 0, key, garbage);
+        if (!Run(call)) continue;
+        ExpectAll(call.out.Narrowed(2, 0, kFirstSpoilt), [&](Index at) { return clean.At(at); }, 0);
+      }
     }
   }
 }

@@ -20,8 +20,10 @@ class Latent : public OnDevice {
 
   // Decode with few heads and with many, speculative steps and prefill, each changed by `change`.
   void CheckEachShape(const std::function<void(Case&)>& change) {
-    for (const auto& [heads, rows, slots] :
-         {std::tuple(16, 1, 700), {128, 1, 200}, {20, 3, 260}, {2, 70, 150}}) {
+    std::vector shapes{std::tuple(16, 1, 700), {128, 1, 200}, {20, 3, 260}, {2, 70, 150}};
+    // A GPU gives all of those to its kernel for few rows.
+    if (OnCuda()) shapes.insert(shapes.end(), {{128, 1, 1200}, {40, 30, 150}});
+    for (const auto& [heads, rows, slots] : shapes) {
       Case spec = Typical(heads, rows, slots, random_.Pick({576, 576, 512}));
       change(spec);
       Check(spec);
@@ -120,7 +122,11 @@ TEST_P(Latent, KeyLists) {
 
 TEST_P(Latent, GarbageInHiddenKeys) {
   for (const Garbage garbage : kGarbage) {
-    for (const Case& spec : {Typical(16, 4, 150), Typical(64, 2, 150).Listed(1, 1, {70})}) {
+    // As many rows as reach each of a GPU's kernels.
+    for (const Case& spec :
+         {Typical(4, 4, 150), With(Typical(4, 4, 150), &Case::cache_dtype, Dtype::kE4m3),
+          Typical(16, 1, 150).Listed(1, 1, {70}), Typical(16, OnCuda() ? 70 : 4, 150),
+          Typical(64, OnCuda() ? 20 : 2, 150).Listed(1, 1, {70})}) {
       const Call call = Build(spec);
       PutGarbageInHiddenKeys(call, garbage);
       PutGarbage(call, 0, 0, 149, garbage);

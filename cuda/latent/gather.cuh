@@ -2,13 +2,13 @@
 #pragma once
 
 #include "common/word_widener.cuh"
-#include "shared_storage.cuh"
+#include "kv_tile.cuh"
 
 namespace sdpa::latent {
 
 // One warp's share of a tile. Lane i has the addresses of rows i and 32 + i. Null rows and missing
 // columns become zeros.
-template <int kMostSlabs>
+template <int kMostSlabs, class Stage>
 struct Gather {
   const char* addresses[2];
   int columns;

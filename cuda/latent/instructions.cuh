@@ -7,6 +7,7 @@
 namespace sdpa::latent {
 
 using namespace hopper;
+using hopper::Tile;
 
 // P·V with P in shared memory.
 template <class T, int kColumns>
@@ -39,6 +40,12 @@ SDPA_INLINE int fresh_thread() {
   uint32_t thread;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
   return static_cast<int>(thread % kWarpgroup);
+}
+
+// Tells the compiler that all lanes have the same value.
+template <class T>
+SDPA_INLINE T uniform(T value) {
+  return __shfl_sync(kAllLanes, value, 0);
 }
 
 SDPA_INLINE int row_of(int half, unsigned thread) {

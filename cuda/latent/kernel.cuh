@@ -12,13 +12,18 @@
 
 namespace sdpa::latent {
 
-template <class T, int kKeyDim, int kValueDim, int kRows, int kKeys, int kTileStages,
+template <class T, int kKeyDim, int kValueDim, int kTileRows, int kKeys, int kTileStages,
           bool kByteCache>
 struct Attention {
-  static_assert(kValueDim == kLatentColumns && kRows == kLatentRows && kKeys == kLatentKeys);
-  static_assert(kTileStages == kStages);
+  static_assert(kValueDim == kLatentColumns && kTileRows == kLatentRows && kKeys == kLatentKeys);
+  static_assert(kTileStages == latent::kStages);
 
+  static constexpr int kRows = kTileRows;
+  static constexpr int kStages = kTileStages;
   static constexpr bool kBytes = kByteCache;
+  static constexpr bool kOnWgmma = true;
+  using Shared = latent::Shared;
+  using Lanes = RowLanes<4>;
   using Element = T;  // of Q and the output
   // Of the products. 8-bit elements widen to f16 in a quarter of the instructions that bf16 takes.
   using Operand = std::conditional_t<kBytes, f16, T>;
@@ -27,6 +32,8 @@ struct Attention {
   static constexpr int kThreads = (kProducerGroup + 1) * kWarpgroup;
   static constexpr int kBlocksPerSm = 1;
   static constexpr int kSharedBytes = sizeof(Shared);
+
+  static SDPA_INLINE int cluster_size(const LatentCall& call) { return call.partials.cluster; }
 
   static SDPA_INLINE void run(const LatentCall& call) {
     extern __shared__ __align__(1024) char memory[];
@@ -47,7 +54,7 @@ struct Attention {
       await_earlier_kernels();
       admit_next_kernel();
       if (warp % 4 == 0) {
-        Scheduler(call, shared).run();
+        Scheduler<Attention>(call, shared.work).run();
       } else {
         Loader<Attention>(call, shared, warp % 4 - 1).run();
       }
@@ -59,8 +66,6 @@ struct Attention {
       grow_registers<256>();
       run_value_warpgroup<Attention>(call, shared);
     }
-    // The other block may still be arriving at this one's barriers.
-    if (call.partials.cluster > 1) sync_cluster();
   }
 };
 

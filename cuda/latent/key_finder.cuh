@@ -1,7 +1,7 @@
 // Finds where a work tile's keys are stored, through its key list and its page table.
 #pragma once
 
-#include "shared_storage.cuh"
+#include "work_tile.cuh"
 
 namespace sdpa::latent {
 

@@ -6,21 +6,26 @@
 
 namespace sdpa::latent {
 
-// All warps load Q and K, unless V is separate: then the last one loads V over K.
+// All warps load K, unless V is separate: then the last one loads V over K. For wgmma they also
+// load Q, and widen an 8-bit cache.
 template <class Config>
 class Loader {
+  using Shared = typename Config::Shared;
+  using Stage = std::remove_extent_t<decltype(Shared::stages)>;
+  using Rows = Gather<Config::kKeySlabs, Stage>;
+
  public:
   SDPA_INLINE Loader(const LatentCall& call, Shared& shared, int warp)
       : call_(call),
         p_(call.params),
         shared_(shared),
-        values_(call.separate_v && warp == kLoaderWarps - 1),
+        values_(separate_v() && warp == kLoaderWarps - 1),
         warp_(values_ ? 0 : warp) {}
 
   SDPA_INLINE void run() {
 #pragma unroll 1
     for (uint32_t index = 0;; ++index) {
-      const WorkTile& work = shared_.await_work(index);
+      const WorkTile& work = shared_.work.await(index);
       if (uniform(!work.exists())) return;
       kv_head_ = uniform(work.rows.kv_head);
       const Interval tiles = {uniform(work.tiles.begin), uniform(work.tiles.end)};
@@ -29,10 +34,10 @@ class Loader {
           uniform(work.asks_for_next) ? max(tiles.begin, tiles.end - kSchedulerTiles) : -1;
       KeyFinder finder(p_, work);
       finder.start(tiles.begin);
-      load_queries(work);
+      if constexpr (Config::kOnWgmma) load_queries(work);
 #pragma unroll 1
       for (int tile = tiles.begin; tile < tiles.end; ++tile) {
-        if (tile == tile_that_asks) shared_.work_wanted.arrive(announces() && !values_);
+        if (tile == tile_that_asks) shared_.work.wanted.arrive(announces() && !values_);
         const TileKeys keys = finder.finish(tile);
         finder.start(tile + 1);
         const uint64_t present = __ballot_sync(kAllLanes, keys.present[0]) |
@@ -41,7 +46,8 @@ class Loader {
         if (present == 0 && !last) continue;
         const TileMetadata metadata = describe(full, tile * kLatentKeys, present, last);
         if (uses_tma()) {
-          if (index == 0 && tile == tiles.begin + kStages && call_.reads_once) prefetch_boxes(keys);
+          if (index == 0 && tile == tiles.begin + Config::kStages && call_.reads_once)
+            prefetch_boxes(keys);
           copy_boxes(keys, metadata);
         } else {
           gather_rows(keys, metadata, [&] {
@@ -50,7 +56,7 @@ class Loader {
         }
         step_.advance();
       }
-      shared_.work_pipeline.release_by_lane(index);
+      shared_.work.release(index);
     }
   }
 
@@ -58,18 +64,23 @@ class Loader {
   // The KV tiles that pass while the scheduler finds a work tile.
   static constexpr int kSchedulerTiles = 5;
 
-  SDPA_INLINE int warps() const { return values_ ? 1 : kLoaderWarps - call_.separate_v; }
+  static constexpr bool kWidens = Config::kBytes && Config::kOnWgmma;
+  static constexpr int kSlabElements = Config::kBytes ? kSlabBytes : kSlabColumns;  // under TMA
+
+  SDPA_INLINE int separate_v() const { return Config::kOnWgmma ? call_.separate_v : 0; }
+  SDPA_INLINE int warps() const { return values_ ? 1 : kLoaderWarps - separate_v(); }
   SDPA_INLINE int slabs() const { return values_ ? kValueSlabs : Config::kKeySlabs; }
   SDPA_INLINE int columns() const { return values_ ? p_.value_dim : p_.key_dim; }
   SDPA_INLINE const CUtensorMap& map() const { return values_ ? call_.v : call_.k; }
-  SDPA_INLINE bool uses_tma() const { return !Config::kBytes && call_.piece_keys; }
+  SDPA_INLINE bool uses_tma() const { return !kWidens && call_.piece_keys; }
   SDPA_INLINE Stage& stage() const { return shared_.stages[step_.stage]; }
   SDPA_INLINE bool announces() const { return warp_ == 0 && lane_id() == 0; }
 
   SDPA_INLINE Barrier& reserve() {
-    auto& pipeline = values_ ? shared_.v_pipeline : shared_.k_pipeline;
-    pipeline.empty[step_.stage].wait(values_ ? step_.phase : step_.phase ^ 1);
-    return pipeline.full[step_.stage];
+    auto* pipeline = &shared_.k_pipeline;
+    if constexpr (Config::kOnWgmma) pipeline = values_ ? &shared_.v_pipeline : pipeline;
+    pipeline->empty[step_.stage].wait(values_ ? step_.phase : step_.phase ^ 1);
+    return pipeline->full[step_.stage];
   }
 
   // With TMA the first warp leaves Q to the others, and goes straight on to K.
@@ -82,7 +93,7 @@ class Loader {
         const char* address = Row(call_.partials.group, work.rows, index).in(p_.q);
         return index < work.rows.count ? address : nullptr;
       };
-      const Gather<Config::kKeySlabs> rows = {
+      const Rows rows = {
           {row(lane_id()), row(32 + lane_id())}, p_.key_dim, slabs(), warp_ - idle, warps() - idle};
       rows.copy(stage());
     }
@@ -112,9 +123,14 @@ class Loader {
     Barrier& landed = announce(metadata, slabs() * sizeof(Slab));
     const uint64_t policy = cache_policy(call_.reads_once);
     for_each_box(keys, [&](void* to, Corner corner) {
-      copy_box_to_cluster(to, map(), corner, landed, call_.partials.cluster, policy);
+      copy_box_to_cluster(to, map(), corner, landed, Config::cluster_size(call_), policy);
     });
-    landed.arrive();
+    if constexpr (Config::kBytes) {
+      copy_scales(keys);
+      arrive_after_copies(landed);
+    } else {
+      landed.arrive();
+    }
   }
 
   // A block is slow over its first KV tile, and memory would be idle once the stages are full.
@@ -127,7 +143,7 @@ class Loader {
   // arrives as zeros.
   template <class Visit>
   SDPA_INLINE void for_each_box(const TileKeys& keys, Visit visit) const {
-    const int cluster = call_.partials.cluster;
+    const int cluster = Config::cluster_size(call_);
     const int rank = static_cast<int>(blockIdx.x) & (cluster - 1);
 #pragma unroll 1
     for (int row = warp_ * call_.piece_keys; row < kLatentKeys; row += warps() * call_.piece_keys) {
@@ -140,7 +156,7 @@ class Loader {
 #pragma unroll 1
         for (int slab = rank; slab < slabs(); slab += cluster) {
           visit(stage().tile.slabs[slab][row],
-                {slab * kSlabColumns, slot.row + packed, kv_head_, slot.block - packed});
+                {slab * kSlabElements, slot.row + packed, kv_head_, slot.block - packed});
         }
       }
       __syncwarp();
@@ -156,11 +172,12 @@ class Loader {
   template <class Prefetch>
   SDPA_INLINE void gather_rows(const TileKeys& keys, const TileMetadata& metadata,
                                Prefetch prefetch_next) {
-    const Gather<Config::kKeySlabs> rows = {
-        {row_at(keys, 0), row_at(keys, 1)}, columns(), slabs(), warp_, warps()};
+    // Bytes that stay bytes are copied as half as many 16-bit elements.
+    const int elements = Config::kBytes && !kWidens ? columns() / 2 : columns();
+    const Rows rows = {{row_at(keys, 0), row_at(keys, 1)}, elements, slabs(), warp_, warps()};
     Barrier& landed = announce(metadata, 0);
-    if constexpr (Config::kBytes) {
-      if (!values_) copy_scales(keys);
+    if (Config::kBytes && !values_) copy_scales(keys);
+    if constexpr (kWidens) {
       rows.copy_bytes(stage());
       prefetch_next();
       if (p_.k.dtype == kFp8) {
@@ -205,7 +222,7 @@ class Loader {
   const bool values_;
   const int warp_;  // among those that load the same tensor
   int kv_head_ = 0;
-  Step step_;
+  Step<Config::kStages> step_;
 };
 
 }  // namespace sdpa::latent

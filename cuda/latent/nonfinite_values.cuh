@@ -4,7 +4,7 @@
 // that has any is added to the outputs of the rows that see it, and its V becomes zeros.
 #pragma once
 
-#include "shared_storage.cuh"
+#include "kv_tile.cuh"
 
 namespace sdpa::latent {
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "nonfinite_values.cuh"
+#include "shared_storage.cuh"
 #include "two_level_sums.cuh"
 
 namespace sdpa::latent {
@@ -96,9 +97,7 @@ class Output {
       for (int slab = 0; slab < kSlabs; ++slab)
         chunks[i][slab] = read<uint4>(first + slab * sizeof(Slab));
     }
-    const int own = first_row + static_cast<int>(thread % 16);
-    const char* own_row = work.slot >= 0 ? partial_output(call_.partials, work.slot, own)
-                                         : Row(call_.partials.group, work.rows, own).in(p_.out);
+    const char* own_row = output_row(call_, work, first_row + static_cast<int>(thread % 16));
     // The fence would wait for the stores, so they come after it.
     fence_async_proxy();
     release();
@@ -131,9 +130,9 @@ class Output {
 
   SDPA_INLINE void move_nonfinite_values(const WorkTile& work) {
     await_values();
-    NonfiniteValues<Operand, kSlabs>(slabs(), shared_.stages[stage()].probabilities(), kGroup)
+    NonfiniteValues<Operand, kSlabs>(slabs(), probabilities_in(shared_.stages[stage()]), kGroup)
         .move_to(sums_, [&](uint64_t (&visible)[2]) {
-          shared_.metadata[stage()].find_visible(call_, work, visible);
+          shared_.metadata[stage()].find_visible(call_, work, fresh_thread(), visible);
         });
   }
 
@@ -155,7 +154,7 @@ class Output {
   const LatentCall& call_;
   const Params& p_;
   Shared& shared_;
-  Step step_;
+  Step<Config::kStages> step_;
   uint32_t tiles_;  // of this work tile so far
   float sums_[kSlabs * kSlabSums];
 };

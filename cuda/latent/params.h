@@ -59,8 +59,8 @@ struct LatentCall {
   float score_factor;
   Divisor rows_per_query;  // with key lists, each query starts a new block
   int32_t most_keys;       // that a sequence's queries see or list
-  int32_t parts;           // of each unit, with a cluster for each; 0: the scheduler decides
-  int32_t reads_once;      // no two clusters read the same keys
+  int32_t parts;       // of each unit, with a cluster for each if several; 0: the scheduler decides
+  int32_t reads_once;  // no two clusters read the same keys
 };
 
 }  // namespace sdpa

@@ -1,9 +1,12 @@
 // A block's Q, in the score warpgroup's registers, and its product with K.
 #pragma once
 
+#include "shared_storage.cuh"
 #include "softmax.cuh"
 
 namespace sdpa::latent {
+
+using Scores = RowLanes<4>::Scores;
 
 template <class Config>
 class Queries {

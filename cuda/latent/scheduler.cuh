@@ -8,16 +8,17 @@
 //   which splits the units at its ends.
 #pragma once
 
-#include "shared_storage.cuh"
+#include "work_tile.cuh"
 
 namespace sdpa::latent {
 
 constexpr int kLeastShare = 2;  // of a cluster, in KV tiles
 
+template <class Config>
 class Scheduler {
  public:
-  SDPA_INLINE Scheduler(const LatentCall& call, Shared& shared)
-      : call_(call), p_(call.params), shared_(shared) {}
+  SDPA_INLINE Scheduler(const LatentCall& call, WorkQueue& queue)
+      : call_(call), p_(call.params), queue_(queue) {}
 
   // Nothing is loaded until the first work tile is known, so the way to it is kept short.
   SDPA_INLINE void run() {
@@ -26,7 +27,7 @@ class Scheduler {
       call_.partials.splits[2 * blockIdx.x + lane_id()].parts = 0;
     if (call_.parts > 0) {
       parts_ = call_.parts;
-      total_ = clusters();
+      total_ = static_cast<int>(p_.batch * sequence_parts());
     } else {
       choose(survey());
     }
@@ -43,6 +44,7 @@ class Scheduler {
   }
 
  private:
+  static constexpr int kRows = Config::kRows;
   // In KV tiles: what a unit takes to start and finish, and what a call takes to combine.
   static constexpr int kUnitCost = 2;
   static constexpr int kCombineCost = 1;
@@ -62,7 +64,7 @@ class Scheduler {
     int unit_size;    // in positions
   };
 
-  SDPA_INLINE int cluster_size() const { return call_.partials.cluster; }
+  SDPA_INLINE int cluster_size() const { return Config::cluster_size(call_); }
   SDPA_INLINE int clusters() const { return static_cast<int>(gridDim.x >> (cluster_size() - 1)); }
   SDPA_INLINE int cluster_index() const {
     return static_cast<int>(blockIdx.x >> (cluster_size() - 1));
@@ -72,8 +74,13 @@ class Scheduler {
   SDPA_INLINE bool draws() const { return share_ == 0 && total_ > clusters(); }
 
   SDPA_INLINE unsigned units_per_head(int queries) const {
-    const int blocks = ceil_div(queries * call_.rows_per_query.value, kLatentRows);
+    const int blocks = ceil_div(queries * call_.rows_per_query.value, kRows);
     return (blocks + cluster_size() - 1) >> (cluster_size() - 1);
+  }
+
+  // Unless the queries are packed.
+  SDPA_INLINE unsigned sequence_parts() const {
+    return units_per_head(p_.queries) * p_.kv_heads * parts_;
   }
 
   SDPA_INLINE Interval tiles_of(Interval keys) const {
@@ -143,7 +150,7 @@ class Scheduler {
   // Positions never fall.
   SDPA_INLINE Place find(unsigned position) {
     if (share_ == 0 && !p_.q_offsets.data) {
-      const unsigned size = units_per_head(p_.queries) * p_.kv_heads * parts_;
+      const unsigned size = sequence_parts();
       return {static_cast<int>(position / size), position % size, parts_};
     }
 #pragma unroll 1
@@ -201,7 +208,7 @@ class Scheduler {
     // Lanes 0 and 1 take the block's first and last row, and lanes 2 and 3 the cluster's.
     const bool last = lane_id() % 2;
     const int block = lane_id() < 2 ? rank() : (last ? cluster_size() - 1 : 0);
-    const unsigned row = (first_block + block) * kLatentRows + (last ? kLatentRows - 1 : 0);
+    const unsigned row = (first_block + block) * kRows + (last ? kRows - 1 : 0);
     const int query = min(static_cast<int>(row) / call_.rows_per_query, sequence.queries - 1);
     const Interval visible = sequence.visible(query);
     const Interval keys = {__shfl_sync(kAllLanes, visible.begin, 2),
@@ -212,7 +219,7 @@ class Scheduler {
       const int head = static_cast<int>(row) - query * call_.rows_per_query.value;
       const int left = (has_lists() ? 1 : sequence.queries - query) * p_.group - head;
       work.rows = {sequence.q_batch, sequence.first_row + query, static_cast<int>(kv_head), head,
-                   clamp(left, 0, kLatentRows)};
+                   clamp(left, 0, kRows)};
       work.keys = keys;
       work.full = full;
       work.tiles = tiles;
@@ -242,34 +249,32 @@ class Scheduler {
   // The cluster's next unit. There is one draw after each unit, so the counter wraps back to 0.
   SDPA_INLINE int draw() {
     const uint32_t index = published_ - 1;
-    const uint32_t stage = shared_.work_pipeline.stage(index);
+    const uint32_t stage = queue_.pipeline.stage(index);
     if (rank() != 0) {
-      if (lane_id() == 0) shared_.drawn_landed[stage].arrive_expecting(sizeof(int));
-      shared_.drawn_landed[stage].wait(shared_.work_pipeline.phase(index));
-      return uniform(shared_.drawn[stage]);
+      if (lane_id() == 0) queue_.drawn_landed[stage].arrive_expecting(sizeof(int));
+      queue_.drawn_landed[stage].wait(queue_.pipeline.phase(index));
+      return uniform(queue_.drawn[stage]);
     }
     // A unit drawn early might wait here while other clusters have nothing to do.
-    shared_.work_wanted.wait(index % 2);
+    queue_.wanted.wait(index % 2);
     int unit = 0;
     if (lane_id() == 0) {
       unit = clusters() + static_cast<int>(atomicInc(call_.tile_counter, total_ - 1));
-      if (cluster_size() > 1) send_word(1, shared_.drawn[stage], unit, shared_.drawn_landed[stage]);
+      if (cluster_size() > 1) send_word(1, queue_.drawn[stage], unit, queue_.drawn_landed[stage]);
     }
     return uniform(unit);
   }
 
   SDPA_INLINE WorkTile& reserve() {
-    shared_.work_pipeline.reserve(published_);
-    return shared_.work[shared_.work_pipeline.stage(published_)];
+    queue_.pipeline.reserve(published_);
+    return queue_.tiles[queue_.pipeline.stage(published_)];
   }
 
-  SDPA_INLINE void publish() {
-    shared_.work_pipeline.full[shared_.work_pipeline.stage(published_++)].arrive();
-  }
+  SDPA_INLINE void publish() { queue_.pipeline.full[queue_.pipeline.stage(published_++)].arrive(); }
 
   const LatentCall& call_;
   const Params& p_;
-  Shared& shared_;
+  WorkQueue& queue_;
   int share_ = 0;        // of each cluster; 0: positions count parts of units, and not their costs
   int parts_ = 1;        // of each unit
   int total_ = 0;        // positions

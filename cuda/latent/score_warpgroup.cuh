@@ -11,27 +11,33 @@ template <class Config>
 class ScoreWarpgroup {
  public:
   SDPA_INLINE ScoreWarpgroup(const LatentCall& call, Shared& shared)
-      : call_(call), p_(call.params), shared_(shared), output_(call, shared) {}
+      : call_(call), shared_(shared), output_(call, shared) {}
 
   SDPA_INLINE void run() {
 #pragma unroll 1
     for (uint32_t index = 0;; ++index) {
-      const WorkTile& work = shared_.await_work(index);
-      if (uniform(!work.exists())) return;
+      const WorkTile& work = shared_.work.await(index);
+      if (uniform(!work.exists())) return await_last_releases();
       load_queries();
       output_.release();
       output_.clear();
       finish(work, attend(work));
-      shared_.work_pipeline.release_by_lane(index);
+      shared_.work.release(index);
     }
   }
 
  private:
-  using State =
-      std::conditional_t<Config::kBytes, ScaledSoftmax, Softmax<typename Config::Operand>>;
+  using State = SoftmaxFor<Config>;
 
   SDPA_INLINE Stage& stage() { return shared_.stages[step_.stage]; }
   SDPA_INLINE void await_stage() { shared_.k_pipeline.full[step_.stage].wait(step_.phase); }
+
+  // An arrival from the cluster's other block would fault if this one had exited.
+  SDPA_INLINE void await_last_releases() {
+#pragma unroll 1
+    for (int i = 0; i < kStages && call_.partials.cluster > 1; ++i, step_.advance())
+      shared_.k_pipeline.empty[step_.stage].wait(step_.phase ^ 1);
+  }
 
   SDPA_INLINE void release_keys() {
     if (call_.separate_v)
@@ -51,18 +57,10 @@ class ScoreWarpgroup {
     pass_on();
   }
 
-  SDPA_INLINE State start_softmax() const {
-    if constexpr (Config::kBytes) {
-      return {};
-    } else {
-      return State(call_.score_factor);
-    }
-  }
-
   // A tile's P·V is held back until the next tile's Q·K is under way, so that it runs under that
   // tile's softmax. The last one is left to finish().
   SDPA_INLINE State attend(const WorkTile& work) {
-    State softmax = start_softmax();
+    State softmax = start_softmax<Config>(call_);
 #pragma unroll 1
     for (bool holds_back = false;; holds_back = true) {
       await_stage();
@@ -106,14 +104,19 @@ class ScoreWarpgroup {
     } else {
       rescale = softmax.update(scores);
     }
-    store_probabilities<typename Config::Operand>(scores, stage().probabilities());
+#pragma unroll
+    for (int step = 0; step < Slab::kSteps; ++step) {
+      const uint32_t to =
+          fragment_address(probabilities_in(stage()), step, threadIdx.x % kWarpgroup);
+      store_packed<typename Config::Operand>(to, scores + 8 * step);
+    }
     shared_.rescale[step_.stage][row_pair()] = rescale;
     return rescale;
   }
 
   SDPA_INLINE void hide(Scores& scores, const WorkTile& work) const {
     uint64_t visible[2];
-    shared_.metadata[step_.stage].find_visible(call_, work, visible);
+    shared_.metadata[step_.stage].find_visible(call_, work, fresh_thread(), visible);
 #pragma unroll
     for (int half = 0; half < 2; ++half) visible[half] >>= 2 * MmaLanes::quad();
 #pragma unroll
@@ -126,38 +129,18 @@ class ScoreWarpgroup {
     output_.issue();
     send(kTurn, output_.stage());
     output_.await();
-    finish_rows(work, softmax);
+    const int thread = fresh_thread();
+    const float factor =
+        finish_row(call_, work, softmax, thread % 2, row_of(thread % 2, thread), thread % 4 < 2);
+    if (thread % 4 < 2) (&shared_.normalizer[output_.stage()][thread / 4].x)[thread % 2] = factor;
     sync_warpgroup(kScoreGroup);
     send(kNormalizer, output_.stage());
     output_.finish(work, output_.normalizer());
   }
 
-  // Writes the log-sum-exp or the partial state, and what normalises the output. The first two
-  // lanes of a quad each take one of its rows.
-  SDPA_INLINE void finish_rows(const WorkTile& work, const State& softmax) {
-    const int thread = fresh_thread();
-    const int half = thread % 2;
-    const SoftmaxState states[2] = {softmax.state(0), softmax.state(1)};
-    SoftmaxState state = half ? states[1] : states[0];
-    const int index = row_of(half, thread);
-    const bool writes = index < work.rows.count && thread % 4 < 2;
-    float factor;
-    if (uniform(work.slot >= 0)) {
-      if (writes) partial_state(call_.partials, work.slot, index) = state;
-      factor = state.sum == 0.0f ? 0.0f : __fdividef(1.0f, state.sum);
-    } else {
-      const Row row(call_.partials.group, work.rows, index);
-      factor = state.finish(p_, row.head);
-      if (writes && p_.lse.data) write(row.in(p_.lse), state.log_sum_exp());
-    }
-    factor *= fast_exp2(half ? -softmax.offset(1) : -softmax.offset(0));
-    if (thread % 4 < 2) (&shared_.normalizer[output_.stage()][thread / 4].x)[half] = factor;
-  }
-
   const LatentCall& call_;
-  const Params& p_;
   Shared& shared_;
-  Step step_;
+  Step<Config::kStages> step_;
   Output<Config, kValueSlabs - 1, 1, kScoreGroup> output_;
   Queries<Config> queries_;
 };

@@ -5,11 +5,39 @@
 
 #include <cfloat>
 
-#include "shared_storage.cuh"
+#include "kv_tile.cuh"
 
 namespace sdpa::latent {
 
-using Scores = float[kLatentKeys / 2];
+// How a warp holds a KV tile's scores. A lane has two rows, and shares them with kLanes - 1 others.
+// Four lanes make a fragment of the tensor cores.
+template <int kLanes>
+struct RowLanes {
+  static constexpr int kScores = 2 * kLatentKeys / kLanes;
+  using Scores = float[kScores];
+
+  // The key of element i, which lies in the row half_of(i).
+  static SDPA_INLINE int key(int i) { return 2 * (lane_id() % kLanes + i / 4 * kLanes) + i % 2; }
+
+  static SDPA_INLINE float max(float x) {
+#pragma unroll
+    for (int distance = 1; distance < kLanes; distance *= 2)
+      x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, distance));
+    return x;
+  }
+
+  static SDPA_INLINE float sum(float x) {
+#pragma unroll
+    for (int distance = 1; distance < kLanes; distance *= 2)
+      x += __shfl_xor_sync(kAllLanes, x, distance);
+    return x;
+  }
+
+  // Each row decides for itself when to raise its max, so its bits do not depend on its neighbours.
+  static SDPA_INLINE bool any(bool condition) {
+    return __ballot_sync(kAllLanes, condition) >> (lane_id() & -kLanes) & ((1U << kLanes) - 1);
+  }
+};
 
 // The state of a lane's two rows. P is 2^offset times the weights exp(logit - max).
 struct RowStates {
@@ -33,42 +61,33 @@ struct RowStates {
   }
 
   // Adds a tile's terms.
-  SDPA_INLINE void add(const Scores& terms) {
+  template <int N>
+  SDPA_INLINE void add(const float (&terms)[N]) {
     float sums[4] = {terms[0], terms[1], terms[2], terms[3]};
 #pragma unroll
-    for (int i = 4; i < kLatentKeys / 2; ++i) sums[i % 4] += terms[i];
+    for (int i = 4; i < N; ++i) sums[i % 4] += terms[i];
     add(0, sums[0] + sums[1]);
     add(1, sums[2] + sums[3]);
   }
 };
 
 // The largest of `of(element)` in each of the lane's two rows.
-template <class Of>
-SDPA_INLINE void find_largest(const Scores& scores, float (&largest)[2], Of of) {
+template <int N, class Of>
+SDPA_INLINE void find_largest(const float (&scores)[N], float (&largest)[2], Of of) {
   float top[4] = {of(scores[0]), of(scores[1]), of(scores[2]), of(scores[3])};
 #pragma unroll
-  for (int i = 4; i < kLatentKeys / 2; ++i) top[i % 4] = fmaxf(top[i % 4], of(scores[i]));
+  for (int i = 4; i < N; ++i) top[i % 4] = fmaxf(top[i % 4], of(scores[i]));
   largest[0] = fmaxf(top[0], top[1]);
   largest[1] = fmaxf(top[2], top[3]);
 }
 
-// Each row decides for itself when to raise its max, so its bits do not depend on its neighbours.
-SDPA_INLINE bool any_in_row(bool condition) {
-  return __ballot_sync(kAllLanes, condition) >> MmaLanes::lane_of(0) & 15;
-}
-
-template <class T>
-SDPA_INLINE void store_probabilities(const Scores& p, Slab& probabilities) {
-#pragma unroll
-  for (int step = 0; step < Slab::kSteps; ++step)
-    store_packed<T>(fragment_address(probabilities, step, threadIdx.x % kWarpgroup), p + 8 * step);
-}
-
 // Over a 16-bit cache. In f16 the offset keeps P near the top of its range. In bf16 it keeps a
 // row's sum under 1, so that P·V cannot overflow.
-template <class T>
+template <class T, class Lanes>
 class Softmax {
  public:
+  using Scores = typename Lanes::Scores;
+
   // A logit is a score times `score_factor`.
   SDPA_INLINE explicit Softmax(float score_factor) : score_factor_(score_factor) {}
 
@@ -83,15 +102,14 @@ class Softmax {
     if (SDPA_RARELY(__any_sync(kAllLanes, too_large(0) | too_large(1))))
       rescale = {raise_max(top[0], 0, too_large(0)), raise_max(top[1], 1, too_large(1))};
 #pragma unroll
-    for (int i = 0; i < kLatentKeys / 2; ++i)
-      scores[i] = fast_exp2(exponent(scores[i], half_of(i)));
+    for (int i = 0; i < Lanes::kScores; ++i) scores[i] = fast_exp2(exponent(scores[i], half_of(i)));
     rows_.add(scores);
     return rescale;
   }
 
   // A row's final state. Called by a whole warp.
   SDPA_INLINE SoftmaxState state(int half) const {
-    const float sum = row_sum(rows_.sum[half]) * fast_exp2(-offset(half));
+    const float sum = Lanes::sum(rows_.sum[half]) * fast_exp2(-offset(half));
     return {sum == 0.0f ? -INFINITY : rows_.max[half] * score_factor_, sum};
   }
 
@@ -108,15 +126,15 @@ class Softmax {
   }
 
   SDPA_INLINE float raise_max(float top, int half, bool lane_asks) {
-    const float max = fmaxf(rows_.max[half], row_max(top));
+    const float max = fmaxf(rows_.max[half], Lanes::max(top));
     float decay = (rows_.max[half] - max) * factor();
     float new_offset = 0.0f;
     if constexpr (!kF16) {
       decay -= rows_.offset[half];
-      const float bound = fmaf(row_sum(rows_.sum[half]), fast_exp2(decay), kLatentKeys);
+      const float bound = fmaf(Lanes::sum(rows_.sum[half]), fast_exp2(decay), kLatentKeys);
       new_offset = static_cast<float>(126 - kHeadroom - (__float_as_int(bound) >> 23));
     }
-    if (!any_in_row(lane_asks)) return 1.0f;
+    if (!Lanes::any(lane_asks)) return 1.0f;
     const float rescale = fast_exp2(decay + new_offset);
     rows_.max[half] = max;
     rows_.offset[half] = new_offset;
@@ -130,8 +148,11 @@ class Softmax {
 
 // Over an 8-bit cache. The scores are logits, and P takes in V's scales, which may have any size:
 // the offset keeps the products near the top of f16's range. The sums are of the plain weights.
+template <class Lanes>
 class ScaledSoftmax {
  public:
+  using Scores = typename Lanes::Scores;
+
   // As Softmax::update(). `scales` are those of the tile's values.
   SDPA_INLINE float2 update(Scores& scores, const float* scales, bool masked) {
     float top[2];
@@ -146,15 +167,15 @@ class ScaledSoftmax {
     uint32_t hidden = 0;
     if (SDPA_RARELY(masked)) {
 #pragma unroll
-      for (int i = 0; i < kLatentKeys / 2; ++i) hidden |= uint32_t{scores[i] == -INFINITY} << i;
+      for (int i = 0; i < Lanes::kScores; ++i) hidden |= uint32_t{scores[i] == -INFINITY} << i;
     }
 #pragma unroll
-    for (int i = 0; i < kLatentKeys / 2; ++i) scores[i] = weight(scores[i], rows_.max[half_of(i)]);
+    for (int i = 0; i < Lanes::kScores; ++i) scores[i] = weight(scores[i], rows_.max[half_of(i)]);
     rows_.add(scores);
     scale_columns(scores, scales, {1.0f, 1.0f});
     if (SDPA_RARELY(masked)) {
 #pragma unroll
-      for (int i = 0; i < kLatentKeys / 2; ++i) scores[i] = hidden >> i & 1 ? 0.0f : scores[i];
+      for (int i = 0; i < Lanes::kScores; ++i) scores[i] = hidden >> i & 1 ? 0.0f : scores[i];
     }
 
     find_largest(scores, top, [](float p) { return fabsf(p); });
@@ -174,15 +195,15 @@ class ScaledSoftmax {
   static SDPA_INLINE void scale_columns(Scores& scores, const float* scales,
                                         const float (&factor)[2]) {
 #pragma unroll
-    for (int i = 0; i < kLatentKeys / 2; i += 2) {
-      const auto pair = read<float2>(scales + 2 * MmaLanes::quad() + column_of(i));
+    for (int i = 0; i < Lanes::kScores; i += 2) {
+      const auto pair = read<float2>(scales + Lanes::key(i));
       scores[i] *= pair.x * factor[half_of(i)];
       scores[i + 1] *= pair.y * factor[half_of(i)];
     }
   }
 
   SDPA_INLINE SoftmaxState state(int half) const {
-    const float sum = row_sum(rows_.sum[half]);
+    const float sum = Lanes::sum(rows_.sum[half]);
     return {sum == 0.0f ? -INFINITY : rows_.max[half], sum};
   }
 
@@ -193,8 +214,8 @@ class ScaledSoftmax {
   static constexpr float kMostOffset = 110.0f;
 
   SDPA_INLINE float raise_max(float top, int half, bool lane_asks) {
-    const float max = row_max(top) + kSlack;
-    if (!any_in_row(lane_asks)) return 0.0f;
+    const float max = Lanes::max(top) + kSlack;
+    if (!Lanes::any(lane_asks)) return 0.0f;
     const float decay = (rows_.max[half] - max) * kLog2e;
     rows_.max[half] = max;
     rows_.scale_sum(half, fast_exp2(decay));
@@ -203,8 +224,8 @@ class ScaledSoftmax {
 
   // Puts the tile's largest P at 2^7, unless the output so far would then grow.
   SDPA_INLINE float move_offset(float top, int half, float decay, bool lane_asks) {
-    const auto fitting = static_cast<float>(127 + 7 - (__float_as_int(row_max(top)) >> 23));
-    if (!any_in_row(lane_asks)) return 1.0f;
+    const auto fitting = static_cast<float>(127 + 7 - (__float_as_int(Lanes::max(top)) >> 23));
+    if (!Lanes::any(lane_asks)) return 1.0f;
     const float before = offset(half);
     rows_.offset[half] = fminf(fminf(floorf(before - decay), kMostOffset), fitting);
     return fast_exp2(decay + (offset(half) - before));
@@ -212,5 +233,39 @@ class ScaledSoftmax {
 
   RowStates rows_;
 };
+
+template <class Config>
+using SoftmaxFor = std::conditional_t<Config::kBytes, ScaledSoftmax<typename Config::Lanes>,
+                                      Softmax<typename Config::Operand, typename Config::Lanes>>;
+
+template <class Config>
+SDPA_INLINE SoftmaxFor<Config> start_softmax(const LatentCall& call) {
+  if constexpr (Config::kBytes) {
+    return {};
+  } else {
+    return SoftmaxFor<Config>(call.score_factor);
+  }
+}
+
+// Returns what normalises the output of one of a lane's rows, which is the block's `index`th. If
+// `writes`, writes its log-sum-exp or its partial state. Called by a whole warp.
+template <class State>
+SDPA_INLINE float finish_row(const LatentCall& call, const WorkTile& work, const State& softmax,
+                             int half, int index, bool writes) {
+  const Params& p = call.params;
+  const SoftmaxState states[2] = {softmax.state(0), softmax.state(1)};
+  SoftmaxState state = half ? states[1] : states[0];
+  writes = writes && index < work.rows.count;
+  float factor;
+  if (uniform(work.slot >= 0)) {
+    if (writes) partial_state(call.partials, work.slot, index) = state;
+    factor = state.sum == 0.0f ? 0.0f : __fdividef(1.0f, state.sum);
+  } else {
+    const Row row(call.partials.group, work.rows, index);
+    factor = state.finish(p, row.head);
+    if (writes && p.lse.data) write(row.in(p.lse), state.log_sum_exp());
+  }
+  return factor * fast_exp2(half ? -softmax.offset(1) : -softmax.offset(0));
+}
 
 }  // namespace sdpa::latent

@@ -3,7 +3,9 @@
 // the accumulators are added to totals in scratch. Shorter rows never touch them.
 #pragma once
 
-#include "shared_storage.cuh"
+#include "common/fragment.cuh"
+#include "instructions.cuh"
+#include "params.h"
 
 namespace sdpa::latent {
 

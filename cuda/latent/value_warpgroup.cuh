@@ -10,7 +10,7 @@ SDPA_INLINE void run_value_warpgroup(const LatentCall& call, Shared& shared) {
   Output<Config, 0, kValueSlabs - 1, kValueGroup> output(call, shared);
 #pragma unroll 1
   for (uint32_t index = 0;; ++index) {
-    const WorkTile& work = shared.await_work(index);
+    const WorkTile& work = shared.work.await(index);
     if (uniform(!work.exists())) return;
     output.skip_queries();
     output.clear();
@@ -26,7 +26,7 @@ SDPA_INLINE void run_value_warpgroup(const LatentCall& call, Shared& shared) {
     }
     await(kNormalizer, output.stage());
     output.finish(work, output.normalizer());
-    shared.work_pipeline.release_by_lane(index);
+    shared.work.release(index);
   }
 }
 

@@ -1,7 +1,7 @@
 //! The Hopper kernels for latent attention and head size 512.
 
 use super::super::declaration::{Architecture, Block, Class, Family, Phase, Template, Tile};
-use super::{COMMON, HALVES};
+use super::{BYTE_CACHES, COMMON, HALVES};
 use crate::feature::Feature::*;
 use crate::feature::Features;
 
@@ -14,9 +14,40 @@ const LATENT: Class = Class {
     block: |_, _| Block { threads: 384, shared_bytes: 232_448 },
 };
 
+const DECODE: Class = Class {
+    header: "latent/decode/kernel.cuh",
+    name: "latent::decode::PlainAttention",
+    options: &[],
+    block: |types, tile| {
+        // Rows of whole slabs, and then P, the factors and scales, the metadata and the barriers.
+        let row_bytes = (tile.key_dim * types.in_shared_memory()[1].size()).next_multiple_of(128);
+        let rest = (tile.stages * 2688 + 768).next_multiple_of(1024);
+        Block { threads: 384, shared_bytes: tile.stages * tile.keys * row_bytes + rest }
+    },
+    ..LATENT
+};
+
 const SUPPORTED: Features = COMMON.with(&[Pages, PagesNotBy16, PagesNotBy8, KeyLists]);
 
 pub const FAMILIES: &[Family] = &[
+    Family {
+        name: "sm90_latent_decode",
+        template: Template::Class(&DECODE),
+        types: HALVES,
+        supports: SUPPORTED,
+        requires: Features::NONE,
+        pads_heads: true,
+        tiles: &[Tile { rows: 16, ..tile(576) }],
+    },
+    Family {
+        name: "sm90_latent_decode",
+        template: Template::Class(&Class { name: "latent::decode::Attention", ..DECODE }),
+        types: BYTE_CACHES,
+        supports: SUPPORTED.with(&[QuantizedCache]),
+        requires: Features::NONE.with(&[QuantizedCache]),
+        pads_heads: true,
+        tiles: &[Tile { rows: 16, stages: 5, ..tile(576) }],
+    },
     Family {
         name: "sm90_latent",
         template: Template::Class(&LATENT),

@@ -12,7 +12,7 @@ mod sm90;
 mod split_f32;
 
 use super::declaration::Type::*;
-use super::declaration::Types::Float;
+use super::declaration::Types::{ByteCache, Float};
 use super::declaration::{Family, Types};
 use crate::feature::Feature::*;
 use crate::feature::Features;
@@ -54,3 +54,5 @@ const ON_COPIES: Features = COMMON
     .with(&[Mask, PerRowMask, UnalignedMask]);
 
 const HALVES: &[Types] = &[Float(F16), Float(Bf16)];
+const BYTE_CACHES: &[Types] =
+    &[ByteCache { out: Half, cache: Int8 }, ByteCache { out: Half, cache: Fp8 }];

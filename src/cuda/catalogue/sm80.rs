@@ -2,9 +2,9 @@
 
 use super::super::declaration::Template::*;
 use super::super::declaration::Type::*;
-use super::super::declaration::Types::{Blocks, ByteCache, Float, Quantized};
-use super::super::declaration::{Family, Tile, Types};
-use super::{ANY_INPUTS, ANY_SCALE, COMMON, HALVES, ON_COPIES};
+use super::super::declaration::Types::{Blocks, Float, Quantized};
+use super::super::declaration::{Family, Tile};
+use super::{ANY_INPUTS, ANY_SCALE, BYTE_CACHES, COMMON, HALVES, ON_COPIES};
 use crate::feature::Feature::*;
 use crate::feature::Features;
 
@@ -22,9 +22,6 @@ const BASE_DECODE: Features = COMMON
     .union(ANY_SCALE)
     .with(&[Pages, PagesNotBy16, PagesNotBy8])
     .with(&[BroadcastInputs, UnalignedOutput]);
-
-const BYTE_CACHES: &[Types] =
-    &[ByteCache { out: Half, cache: Int8 }, ByteCache { out: Half, cache: Fp8 }];
 
 pub const FAMILIES: &[Family] = &[
     Family {

@@ -139,6 +139,20 @@ fn large_heads_get_the_latent_kernels_on_hopper() {
 }
 
 #[test]
+fn few_latent_rows_get_the_decode_kernel_unless_it_would_read_the_cache_too_often() {
+    let family = |batch, group, features: &[Feature]| {
+        let wide = Case { kv_heads: 1, queries: 1, key_dim: 576, value_dim: 512, ..PREFILL };
+        let features = Features::NONE.with(features);
+        let case = Case { batch, group, latent: true, features, ..wide };
+        plan(&case, &device(H100, false)).unwrap().kernels[0].family.name
+    };
+    assert_eq!(family(64, 16, &[]), "sm90_latent_decode");
+    assert_eq!(family(64, 32, &[]), "sm90_latent");
+    assert_eq!(family(64, 32, &[Feature::QuantizedCache]), "sm90_latent_decode");
+    assert_eq!(family(1, 128, &[]), "sm90_latent_decode");
+}
+
+#[test]
 fn a_refusal_names_what_no_kernel_supports() {
     let int8 = Case { precision: Precision::Int8, ..PREFILL };
     let refusal = |case: Case, chip| plan(&case, &device(chip, false)).err().unwrap().to_string();
