@@ -8,7 +8,7 @@ namespace sdpa {
 
 // The row terms come in tiles of this many rows, and each sequence starts a new one.
 constexpr int32_t kTermRows = 128;
-constexpr int32_t kTermThreads = 512;
+constexpr int32_t kMostTermThreads = 1024;
 constexpr int32_t kClearThreads = 256;
 constexpr int32_t kSumThreads = 256;
 

@@ -63,7 +63,7 @@ SDPA_INLINE Interval rows_to_clear(const Params& p, const Clear& c, int index) {
 }  // namespace
 
 // One thread block for each tile of the row terms.
-extern "C" __global__ void __launch_bounds__(kTermThreads)
+extern "C" __global__ void __launch_bounds__(kMostTermThreads)
     find_row_terms(const __grid_constant__ Params p, const __grid_constant__ Backward b) {
   const int heads = p.kv_heads * p.group;
   const int tile = static_cast<int>(blockIdx.x / heads % b.terms.tiles);
@@ -72,7 +72,7 @@ extern "C" __global__ void __launch_bounds__(kTermThreads)
   await_earlier_kernels();
   admit_next_kernel();
 
-  for (unsigned i = threadIdx.x; blockIdx.x == 0 && i <= p.batch * p.kv_heads; i += kTermThreads)
+  for (unsigned i = threadIdx.x; blockIdx.x == 0 && i <= p.batch * p.kv_heads; i += blockDim.x)
     b.terms.redo_flags[i] = 0;
   Interval tokens = {tile * kTermRows, p.queries};
   if (p.q_offsets.data) {
@@ -83,9 +83,9 @@ extern "C" __global__ void __launch_bounds__(kTermThreads)
   }
   bool coarse = false;
   bool nonfinite = false;
-#pragma unroll
-  for (int first = 0; first < kTermRows; first += kTermThreads / kLanesPerRow) {
-    const int row = first + static_cast<int>(threadIdx.x) / kLanesPerRow;
+#pragma unroll 1
+  for (int row = static_cast<int>(threadIdx.x) / kLanesPerRow; row < kTermRows;
+       row += static_cast<int>(blockDim.x) / kLanesPerRow) {
     const int token = tokens.begin + row;
     const bool exists = row < tokens.size();
     const float lse = exists ? read<float>(at(p.lse, batch, head, token)) : -INFINITY;

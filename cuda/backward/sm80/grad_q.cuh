@@ -56,7 +56,22 @@ SDPA_INLINE void add_fragments(float* sums, const float (&fragments)[M][N]) {
   }
 }
 
-// It need not acquire: what follows reads nothing, and its additions are made in the L2 cache.
+// Adds the blocks from `sums` on to M fragments, once the rows' turn has come.
+template <int kTileRows, int M, int N>
+SDPA_INLINE void add_earlier_sums(float (&fragments)[M][N], const float* sums,
+                                  const uint32_t* turn) {
+  uint32_t unused;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(unused) : "l"(turn) : "memory");
+#pragma unroll
+  for (int block = 0; block < M * N / 4; ++block) {
+    const float* own = sums + (block / M * (kTileRows / 16) + block % M) * kBlockFloats;
+#pragma unroll
+    for (int j = 0; j < 4; ++j)
+      fragments[block % M][block / M * 4 + j] += own[place_in_block(lane_id(), j)];
+  }
+}
+
+// It need not acquire: an addition reads nothing, and is made in the L2 cache.
 SDPA_INLINE uint32_t read_turn(const uint32_t* turn) {
   uint32_t value;
   asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(turn) : "memory");

@@ -24,6 +24,7 @@ class Mainloop {
     while (true) {
       __syncthreads();
       if (warp_ == 0) work_.draw_item(call_);
+      await_earlier_kernels();
       __syncthreads();
       if (!uniform(work_.has_item)) return;
       fetch_keys();
@@ -111,9 +112,15 @@ class Mainloop {
     return call_.s.turns + static_cast<unsigned>(step.term) / C::kRows;
   }
 
-  // Lets the next key tile add to the rows of a step.
+  // Lets the next key tile add to the rows of a step, or after the last one the next launch.
   SDPA_INLINE void pass_turn_of(int index) const {
-    if (threadIdx.x == 0 && index >= 0) pass_turn(turn_of(work_.steps[index]), work_.item.tile + 1);
+    if (threadIdx.x != 0 || index < 0) return;
+    const Step step = work_.steps[index];
+    if (step.is_last) {
+      *turn_of(step) = 0;
+    } else {
+      pass_turn(turn_of(step), (call_.s.rotates ? step.turn : work_.item.tile) + 1);
+    }
   }
 
   // The round before the first step only fetches its rows.
@@ -150,6 +157,7 @@ class Mainloop {
       Step next = step_at(index + 1);
       next.kind = uniform(next.kind);
       next.is_doubtful = uniform(next.is_doubtful);
+      next.is_last = uniform(next.is_last);
       if (index >= 0) add_grad_q(step, turn);
       step = next;
     }
@@ -179,10 +187,37 @@ class Mainloop {
       });
       while (__any_sync(kAllLanes, turn < step.turn)) turn = read_turn(turn_of(step));
       float* blocks = grad_q_block(call_.s, C::kRows, step.term, row, column);
-      if (step.turn == 0) {
+      if (SDPA_RARELY(step.is_last)) {
+        if (step.turn != 0) add_earlier_sums<C::kRows>(sums, blocks, turn_of(step));
+        store_grad_q(step, row, column, sums);
+      } else if (step.turn == 0) {
         add_fragments<true, C::kRows>(blocks, sums);
       } else {
         add_fragments<false, C::kRows>(blocks, sums);
+      }
+    }
+  }
+
+  template <int M, int N>
+  SDPA_INLINE void store_grad_q(const Step& step, int row, int column, float (&sums)[M][N]) const {
+    const Params& p = call_.p;
+    const View& grad_q = call_.b.grad_q;
+    const unsigned lane = unhoisted(threadIdx.x) % 32;
+    const int query = step.query + row + static_cast<int>(lane / 4);
+    column += static_cast<int>(lane % 4 * 2);
+    char* const first =
+        at(grad_q, work_.item.sequence.batch, step.head, query) + column * sizeof(T);
+#pragma unroll
+    for (int i = 0; i < M * N; i += 2) {
+      const int rows = i / N * 16 + 8 * half_of(i);
+      const bool exists = query + rows < p.queries && column + column_of(i % N) < p.key_dim;
+      char* const to = first + rows * grad_q.row + column_of(i % N) * sizeof(T);
+      const float2 pair = {sums[i / N][i % N] * p.scale, sums[i / N][i % N + 1] * p.scale};
+      if constexpr (std::is_same_v<T, f32>) {
+        write_if(exists, to, pair);
+      } else {
+        write_if(exists, to,
+                 dtype() == kF16 ? pack<f16>(pair.x, pair.y) : pack<bf16>(pair.x, pair.y));
       }
     }
   }
@@ -205,7 +240,8 @@ struct BackwardKernel {
       C::kHeaderBytes + C::kGroups * C::Group::kBytes + kStages * C::Stage::kBytes;
 
   static SDPA_INLINE void run(const Argument& call) {
-    await_earlier_kernels();
+    // In a short call a block's item follows from the parameters alone.
+    if (call.s.tickets || !call.s.finishes) await_earlier_kernels();
     admit_next_kernel();
     if (call.s.is_redo && !any_redo_flag(call.b.terms)) return;
     Mainloop<C>(call, dynamic_shared()).run();

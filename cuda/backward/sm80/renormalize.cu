@@ -109,8 +109,8 @@ SDPA_INLINE void renormalize_part(const Params& p, const Backward& b, int part) 
 // It also raises the redo flags of the heads that have a marked tile.
 extern "C" __global__ void __launch_bounds__(32 * kRenormalizeWarps)
     renormalize_terms(const __grid_constant__ PortableBackward call, int tiles) {
-  await_earlier_kernels();
   admit_next_kernel();
+  await_earlier_kernels();
   const auto is_marked = [&](unsigned part) -> bool {
     return reinterpret_cast<const int*>(call.b.terms.marks.data)[part / kPartsPerTile] & kRedoMark;
   };

@@ -139,6 +139,17 @@ class ScorePart {
       const int query = step.query + row + MmaLanes::row() + 8 * half;
       visible[half] = query < sequence.queries ? sequence.visible(query) : Interval{};
     }
+    if (!SDPA_RARELY(call_.p.key_scores.data)) {
+      // The keys are then neighbours.
+      const int first = item_.first_key + group_key_ + first_key() + 2 * MmaLanes::quad();
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        const Interval keys = visible[half_of(i)];
+        if (unsigned(first - keys.begin + column_of(i)) >= unsigned(keys.size()))
+          weights[i] = gradients[i] = 0.0f;
+      }
+      return;
+    }
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const KeyTerms key = key_terms(i);
@@ -155,6 +166,15 @@ class ScorePart {
     }
   }
 
+  // Whether a part of a step on an edge hides nothing.
+  SDPA_INLINE bool is_full(const Step& step, int row) const {
+    const Sequence& sequence = item_.sequence;
+    const int query = step.query + row;
+    return !call_.p.key_scores.data && query + 16 * kFragments <= sequence.queries &&
+           sequence.seen_by_all(query, query + 16 * kFragments - 1)
+               .covers(item_.first_key + group_key_ + first_key(), C::kPartKeys);
+  }
+
   // A full step, or one on an edge.
   SDPA_INLINE void plain(const Step& step, typename C::Stage stage, int row) const {
     float weights[kFragments][N] = {};
@@ -164,16 +184,16 @@ class ScorePart {
       differentiate<decltype(type)>(step, stage, row, weights, gradients);
     });
     // Storing twice keeps this branch from parting the first stores from the products.
-    if (step.kind == Step::kFull) return;
-    float sums[N] = {};
+    if (step.kind == Step::kFull || is_full(step, row)) return;
 #pragma unroll
     for (int m = 0; m < kFragments; ++m) {
       hide(step, row + 16 * m, weights[m], gradients[m]);
       store(row + 16 * m, weights[m], gradients[m]);
-#pragma unroll
-      for (int i = 0; i < N; ++i) sums[i] += gradients[m][i];
     }
-    if (call_.s.key_sums) add_key_sums(step, sums);
+    if (!SDPA_RARELY(call_.s.key_sums)) return;
+#pragma unroll
+    for (int i = N; i < kFragments * N; ++i) gradients[0][i % N] += gradients[i / N][i % N];
+    add_key_sums(step, gradients[0]);
   }
 
   // Finds and stores P and dS as if every key were visible.

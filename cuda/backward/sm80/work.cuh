@@ -36,7 +36,8 @@ struct alignas(16) Step {
   int term;  // the first row's, counted through all the heads of the RowTerms
   uint32_t kind : 2;
   uint32_t is_doubtful : 1;  // it hides pairs, and its Q or dO may not be finite
-  uint32_t turn : 29;        // when the rows' turn has reached this, the step may add to dQ
+  uint32_t is_last : 1;      // it writes its rows of dQ out
+  uint32_t turn : 28;        // when the rows' turn has reached this, the step may add to dQ
 };
 
 class Work {
@@ -46,7 +47,10 @@ class Work {
   int queued;
   bool has_item;
 
-  SDPA_INLINE void start() { rounds_left_ = 0; }
+  SDPA_INLINE void start() {
+    rounds_left_ = 0;
+    ticket_ = kNoTicket;
+  }
 
   // Items are drawn in order as blocks become free, so a block waits only for ones that are
   // running.
@@ -58,8 +62,12 @@ class Work {
     __syncwarp();
     do {
       if (rounds_left == 0) {
-        // Each block draws one ticket too many, and the last of those resets the counter.
-        if (lane_id() == 0) ticket = atomicInc(s.tickets, tickets + gridDim.x - 1);
+        if (!s.tickets) {
+          ticket = ticket == kNoTicket ? blockIdx.x : tickets;
+        } else if (lane_id() == 0) {
+          // Each block draws one ticket too many, and the last of those resets the counter.
+          ticket = atomicInc(s.tickets, tickets + gridDim.x - 1);
+        }
         ticket = __shfl_sync(kAllLanes, ticket, 0);
         rounds_left = ceil_div(p.batch, s.batch_step) * ceil_div(p.kv_heads, s.head_step);
       }
@@ -77,14 +85,16 @@ class Work {
   template <int kRows>
   SDPA_INLINE void queue_steps(const PortableBackward& call) {
     const int group = call.p.group;
+    const int all = item.row_tiles.size() * group;
     int first = examined_;
     int count = 0;
     __syncwarp();
-    for (; first < item.row_tiles.size() * group && count <= kQueuedSteps - 32; first += 32) {
-      const int index = first + lane_id();
+    for (; first < all && count <= kQueuedSteps - 32; first += 32) {
+      int index = first + lane_id();
+      const int turn = call.s.rotates && index < all ? rotate(index, all, call.s.key_tiles) : -1;
       const int row_tile = item.row_tiles.end - 1 - index / group;
       Step step = {row_tile * kRows, item.kv_head * group + index % group};
-      const bool is_seen = row_tile >= item.row_tiles.begin && complete<kRows>(call, step);
+      const bool is_seen = row_tile >= item.row_tiles.begin && complete<kRows>(call, step, turn);
       const unsigned seen = __ballot_sync(kAllLanes, is_seen);
       if (is_seen) steps[count + __popc(seen & ((1U << lane_id()) - 1))] = step;
       count += __popc(seen);
@@ -100,6 +110,17 @@ class Work {
   }
 
  private:
+  static constexpr uint32_t kNoTicket = ~0U;
+
+  // Spreads the first steps of a chain's tiles evenly, so that none waits for its first turn.
+  // Returns the turn of the step, which is how many tiles reach it sooner.
+  SDPA_INLINE int rotate(int& index, unsigned steps, unsigned tiles) const {
+    index += static_cast<int>(item.tile * steps / tiles);
+    if (index >= steps) index -= static_cast<int>(steps);
+    const int turn = static_cast<int>(((index + 1) * tiles - 1) / steps) - item.tile;
+    return turn < 0 ? turn + static_cast<int>(tiles) : turn;
+  }
+
   // After offsets that fall, earlier sequences may own some of this one's tiles. Its others would
   // wait for those in vain.
   static SDPA_INLINE bool overlaps_earlier_keys(const Params& p, const Sequence& sequence) {
@@ -177,7 +198,7 @@ class Work {
 
   // Fills in the rest of a step. False if the mask hides all of it.
   template <int kRows>
-  SDPA_INLINE bool complete(const PortableBackward& call, Step& step) const {
+  SDPA_INLINE bool complete(const PortableBackward& call, Step& step, int rotated_turn) const {
     const auto& [p, b, s] = call;
     const Sequence& sequence = item.sequence;
     const int last_query = min(step.query + kRows, sequence.queries) - 1;
@@ -193,7 +214,10 @@ class Work {
     }
     const int heads_before = sequence.q_batch * p.kv_heads * p.group + step.head;
     step.term = heads_before * b.terms.tiles * kTermRows + first_term(p, sequence) + step.query;
-    step.turn = turn;
+    step.turn = s.rotates ? rotated_turn : turn;
+    step.is_last =
+        s.finishes && (s.rotates ? rotated_turn + 1 == s.key_tiles
+                                 : sequence.visible(last_query).end <= item.last_key + 1);
     // An edge step divides the key scores by the scale.
     const bool divides = !p.key_scores.data || (fabsf(p.scale) > 1e-6f && fabsf(p.scale) < 1e6f);
     const bool is_full =

@@ -152,6 +152,29 @@ def test_a_hundred_repeats_give_the_same_bits(cuda, dtype, has_biases):
         assert_same_bits(case.run(), expected)
 
 
+@every_type
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "keys", "heads", "sizes"),
+    [
+        (1, 1000, (3, 1), (40, 24)),
+        (129, 127, (2, 2), (128, 128)),
+        (333, 2500, (6, 2), (72, 72)),
+        (700, 515, (40, 40), (128, 64)),
+        (1100, 300, (1, 1), (200, 256)),
+    ],
+)
+def test_a_dense_batch_whose_last_turns_write_grad_q(
+    cuda, dtype, is_causal, rows, keys, heads, sizes
+):
+    """Each run also finds the turns as the one before left them."""
+    case = Case(cuda, dtype, rows=rows, keys=[keys] * 2, heads=heads, sizes=sizes)
+    expected = case.fill(is_causal=is_causal).run()
+    case.check(expected)
+    for _ in range(5):
+        assert_same_bits(case.run(), expected)
+
+
 def test_a_batch_invariant_call_gives_each_sequence_its_own_bits(cuda):
     case = Case(cuda, torch.bfloat16, rows=2000, keys=[2000] * 9, heads=(4, 2))
     together = case.fill(is_causal=True, batch_invariant=True).run()

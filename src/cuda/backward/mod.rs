@@ -23,6 +23,9 @@ use crate::problem::BackwardProblem;
 use prepass::Terms;
 use sums::RowSums;
 
+/// No partition of the chip has fewer multiprocessors, so this many blocks are sure to run at once.
+const FEWEST_SMS: i32 = 8;
+
 pub struct Plan<'a> {
     pub needs: Needs,
     problem: &'a BackwardProblem<'a>,
@@ -83,7 +86,7 @@ impl Work {
             prepass.select(params, mask.keep, needs)?;
         }
         prepass.summarize(params, needs)?;
-        let terms = Terms::plan(params, needs)?;
+        let terms = Terms::plan(params, device, needs)?;
         let backward = &arguments(problem, &prepass, &terms, Scratch::PLANNED);
         let features = needed_features(&problem.forward, params, &prepass)
             .union(features_of_gradients(params, backward));

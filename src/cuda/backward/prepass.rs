@@ -2,10 +2,11 @@
 
 use super::sums::Shaped;
 use crate::cuda::params::{
-    Backward, CLEAR_THREADS, Clear, EVERY_ROW, Params, RowTerms, TERM_ROWS, TERM_THREADS,
+    Backward, CLEAR_THREADS, Clear, EVERY_ROW, MOST_TERM_THREADS, Params, RowTerms, TERM_ROWS,
     UNOWNED_KEYS, UNOWNED_QUERIES, View,
 };
 use crate::cuda::runtime::compiled::{CLEAR_GRADIENT, FIND_ROW_TERMS};
+use crate::cuda::runtime::device::Device;
 use crate::cuda::runtime::launch::{Queue, Shape, arg};
 use crate::cuda::runtime::scratch::{Needs, Scratch};
 use crate::error::{Result, error};
@@ -21,7 +22,7 @@ pub struct Terms {
 }
 
 impl Terms {
-    pub fn plan(params: &Params, needs: &mut Needs) -> Result<Self> {
+    pub fn plan(params: &Params, device: &Device, needs: &mut Needs) -> Result<Self> {
         let tiles = params.tiles(1, TERM_ROWS as usize);
         let heads = [params.query_batches(), (params.kv_heads * params.group) as usize, 1];
         let rows = heads[0] * heads[1] * tiles * TERM_ROWS as usize;
@@ -38,7 +39,10 @@ impl Terms {
         let marks = reserve(tiles);
         let redo_flags = needs.reserve(4 * (1 + params.all_heads()));
         let terms = RowTerms { log_sums, deltas, shifts, marks, tiles: tiles as i32, redo_flags };
-        let shape = Shape::new(heads[0] * heads[1] * tiles, TERM_THREADS as usize, 0)?;
+        let blocks = heads[0] * heads[1] * tiles;
+        // With a multiprocessor to itself, a block is quickest if no thread has to loop.
+        let threads = MOST_TERM_THREADS as usize / if blocks <= device.sm_count { 1 } else { 2 };
+        let shape = Shape::new(blocks, threads, 0)?;
         Ok(Self { terms, shape })
     }
 

@@ -3,6 +3,7 @@
 mod inputs;
 mod schedule;
 
+use super::FEWEST_SMS;
 use super::prepass::clear;
 use super::sums::Shaped;
 use crate::cuda::catalogue::portable_backward_block;
@@ -73,6 +74,11 @@ fn key_mask(problem: &BackwardProblem) -> Option<Shaped> {
         .filter(|mask| mask.shape[2] == 1 && mask.shape[3] > 1)
 }
 
+/// Whether the kernel can write a gradient itself.
+fn is_direct(gradient: &View, params: &Params) -> bool {
+    gradient.vectorizable != 0 && gradient.dtype == params.out.dtype
+}
+
 impl Plan {
     /// `None` if the variant has no tile for the head sizes that fits the device. With `is_redo`
     /// the kernels take only the heads that have a marked tile.
@@ -109,6 +115,7 @@ impl Plan {
             shares_mask: [0, 1].map(|dim| mask.is_some_and(|mask| mask.shape[dim] == 1)),
             // A redo is rare, and not worth the scratch that segments take.
             is_invariant: is_redo || problem.forward.batch_invariant,
+            may_finish: !backward.mask_blocks.is_present() && is_direct(&backward.grad_q, params),
         };
         let mut schedule = Schedule::new(params, &work)?;
         let heads = (params.kv_heads * params.group) as usize;
@@ -185,14 +192,18 @@ impl Plan {
             }
             mask_copies.iter().try_for_each(|copies| clear(copies, EVERY_ROW, params, queue))?;
 
-            queue.launch(self.function, self.shape, &[arg(&call)])?;
+            // A chain's rotated tiles wait for one another.
+            let is_cooperative = call.s.rotates != 0 && call.s.key_tiles > FEWEST_SMS;
+            queue.launch_as(self.function, self.shape, &[arg(&call)], is_cooperative)?;
 
-            let blocks = if is_redo { *term_tiles.min(sm_count) } else { *term_tiles };
-            // With a multiprocessor to itself, a block is quickest if no thread has to loop.
-            let is_alone = !is_redo && blocks <= *sm_count;
-            let threads = if is_alone { MOST_FINISH_THREADS } else { FINISH_THREADS };
-            let shape = Shape::new(blocks, threads as usize, 0)?;
-            queue.launch(FINISH_GRAD_Q, shape, &[arg(&call), arg(&tiles)])?;
+            if call.s.finishes == 0 {
+                let blocks = if is_redo { *term_tiles.min(sm_count) } else { *term_tiles };
+                // With a multiprocessor to itself, a block is quickest if no thread has to loop.
+                let is_alone = !is_redo && blocks <= *sm_count;
+                let threads = if is_alone { MOST_FINISH_THREADS } else { FINISH_THREADS };
+                let shape = Shape::new(blocks, threads as usize, 0)?;
+                queue.launch(FINISH_GRAD_Q, shape, &[arg(&call), arg(&tiles)])?;
+            }
             if let (Some(copies), Some(mask)) = (mask_copies, full_mask(problem)) {
                 copies.sum_into(&mask, queue)?;
             }
@@ -237,8 +248,13 @@ impl Plan {
         let view = |view: Option<View>| view.map(|view| scratch.place(view));
         let mask = view(mask_copies.map(|copies| copies.view))
             .or(full_mask(problem).map(|mask| mask.view));
+        let KeySchedule { chains, key_tiles, .. } = self.schedule.fields;
         KeySchedule {
-            tickets: scratch.counters,
+            tickets: if (chains * key_tiles) as u32 > self.shape.grid[0] {
+                scratch.counters
+            } else {
+                0
+            },
             turns: scratch.counters + size_of::<u32>() as u64,
             grad_q_sums: scratch.bytes + grad_q,
             lists: view(lists).unwrap_or_default(),
@@ -269,8 +285,8 @@ impl Sums {
             needs.reserve_rows([schedule.runs, kv_heads, 1], bytes)
         });
 
-        let is_direct = |view: &View| view.vectorizable != 0 && view.dtype == params.out.dtype;
-        let writes_keys = is_direct(&backward.grad_k) && is_direct(&backward.grad_v);
+        let writes_keys =
+            is_direct(&backward.grad_k, params) && is_direct(&backward.grad_v, params);
         let partials = (schedule.has_lists || fields.segments > 1 || !writes_keys).then(|| {
             let floats = |dim| (dim as usize).next_multiple_of(SLICE_COLUMNS as usize);
             needs.reserve(4 * places * (floats(params.key_dim) + floats(params.value_dim)))

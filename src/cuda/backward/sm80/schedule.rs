@@ -24,6 +24,8 @@ pub struct Workload {
     pub shares_mask: [bool; 2],
     /// The order of a sequence's sums may not depend on the rest of the batch.
     pub is_invariant: bool,
+    /// No tile is skipped for its mask, and dQ has the layout and the type that the kernel writes.
+    pub may_finish: bool,
 }
 
 /// A schedule without its scratch.
@@ -68,6 +70,7 @@ impl Schedule {
                 // Causality empties half the items, and the rest need more waves to even out.
                 let rows = match params.has_right {
                     0 => rows_for(2, MIN_SEGMENT_ROWS),
+                    _ if 2 * items > resident => rows_for(8, 2 * MIN_SEGMENT_ROWS),
                     _ => rows_for(2, MIN_SEGMENT_ROWS).min(rows_for(8, 2 * MIN_SEGMENT_ROWS)),
                 };
                 (DENSE_RUNS, rows.next_multiple_of(TERM_ROWS as usize), tiles)
@@ -104,7 +107,18 @@ impl Schedule {
         let typical_queries = if packs_queries { queries.div_ceil(batch) } else { queries };
         let steps = typical_queries.min(segment_rows).div_ceil(tile_rows) * group;
         let together = (steps / 4).clamp(1, MAX_TILES_TOGETHER);
-        let sections = (chains / resident.div_ceil(together)).max(1);
+        let waves = (chains * key_tiles).div_ceil(resident);
+        let may_finish = work.may_finish
+            && !work.is_invariant
+            && listed.is_none()
+            && every_row_sees_keys(params);
+        let rotates = may_finish
+            && params.has_right == 0
+            && chains <= waves * (resident / key_tiles)
+            && steps * key_tiles <= i32::MAX as usize;
+        // Otherwise one tile has all the last turns, which take longer than others.
+        let finishes = rotates || (may_finish && (params.has_right != 0 || waves == 1));
+        let sections = if rotates { chains } else { (chains / resident.div_ceil(together)).max(1) };
         let fields = KeySchedule {
             tile_rows: tile_rows as i32,
             tile_keys: tile_keys as i32,
@@ -116,11 +130,25 @@ impl Schedule {
             head_step: head_step as i32,
             chains: chains as i32,
             section: chains.div_ceil(sections) as i32,
+            rotates: rotates.into(),
+            finishes: finishes.into(),
             places: (runs_of(batch) * key_tiles * tile_keys) as i64,
             ..KeySchedule::default()
         };
         Ok(Self { fields, runs: runs_of(batch), has_lists: listed.is_some() })
     }
+}
+
+/// As far as the host can tell.
+fn every_row_sees_keys(params: &Params) -> bool {
+    let start = match params.start_from_length {
+        0 => params.start_pos,
+        _ => i64::from(params.keys - params.queries),
+    };
+    !params.is_ragged()
+        && params.keys > 0
+        && params.has_left == 0
+        && (params.has_right == 0 || start >= 0)
 }
 
 /// A step of about `wanted` through `count` things, whose rounds are as even as can be.

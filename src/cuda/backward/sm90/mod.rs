@@ -2,6 +2,7 @@
 
 mod schedule;
 
+use super::FEWEST_SMS;
 use crate::cuda::declaration::{Template, Tile};
 use crate::cuda::kernel::{Kernel, Variant};
 use crate::cuda::params::{
@@ -17,8 +18,6 @@ use crate::error::Result;
 
 /// Over this sum of the head sizes, dV takes a launch of its own.
 const MAX_FUSED_COLUMNS: usize = 256;
-/// No partition of the chip has fewer multiprocessors, so this many blocks are sure to run at once.
-const FEWEST_SMS: i32 = 8;
 
 pub struct Plan {
     kernel: Kernel,
