@@ -32,6 +32,7 @@ struct SplitKv {
   char* records;      // a SplitRecord for each slot
   float* partials;    // each slot's normalised output: see partial_rows.cuh
   float* states;
+  int32_t slots;
   int32_t slot_rows;
   int32_t row_pieces;
 };

@@ -25,9 +25,9 @@ SDPA_INLINE float& partial_element(const SplitKv& split, unsigned slot, unsigned
   return (&piece.x)[column / 8 % 2 * 2 + column % 2];
 }
 
-// A row's SoftmaxState.
+// A row's SoftmaxState. Those of its parts are neighbours, as the combine reads them together.
 SDPA_INLINE float2& partial_state(const SplitKv& split, unsigned slot, unsigned row) {
-  return reinterpret_cast<float2*>(split.states)[slot * split.slot_rows + row];
+  return reinterpret_cast<float2*>(split.states)[row * split.slots + slot];
 }
 
 }  // namespace sdpa

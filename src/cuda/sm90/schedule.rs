@@ -113,6 +113,7 @@ impl SplitKv {
             records: needs.reserve(slots * size_of::<SplitRecord>()),
             partials: needs.reserve(slots * slot_rows * row_pieces * size_of::<[f32; 4]>()),
             states: needs.reserve(slots * slot_rows * size_of::<[f32; 2]>()),
+            slots: slots as i32,
             slot_rows: slot_rows as i32,
             row_pieces: row_pieces as i32,
         }

@@ -22,6 +22,9 @@ const SPLIT_ROW_CYCLES: usize = 50;
 const MAX_PACK: usize = 16;
 /// With this many blocks on the same keys, memory is no longer the limit.
 const MAX_PARTITION_BLOCKS: usize = 4;
+/// Of more parts the combine reads less than a sector at a time. A call long enough to need them
+/// can afford stream-K.
+const MAX_EVEN_PARTS: usize = 64;
 
 #[derive(Clone, Copy)]
 pub struct Choice {
@@ -160,7 +163,11 @@ impl<'a> Workload<'a> {
         let (params, tile, tokens) = (self.params, choice.kernel.tile, choice.block_tokens);
         let work_tiles = choice.units.checked_mul(params.tiles(1, tokens))?;
         let tiles = |keys| block_keys(params, keys, tokens).div_ceil(tile.keys).max(1);
-        let partitions = self.sm_count.checked_div(work_tiles)?.min(tiles(params.most_keys()));
+        let partitions = self
+            .sm_count
+            .checked_div(work_tiles)?
+            .min(tiles(params.most_keys()))
+            .min(MAX_EVEN_PARTS);
         (partitions > 1).then(|| {
             let step = tile.cycles + tile.cycles / 16;
             let mainloop = tiles(params.most_keys()).div_ceil(partitions) * step;
