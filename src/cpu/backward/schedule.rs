@@ -2,8 +2,9 @@
 //!
 //! A thread takes whole KV heads while there are enough. The others are cut into a grid of *cells*,
 //! by rows and by keys, and run as a wavefront: a cell follows the one with the rows before its own
-//! and the one with the keys after its own. A wave's cells so share no row and no key, and they lie
-//! along the diagonal, where causality and windows leave the work.
+//! and the one with the keys after its own. A wave's cells so share no row and no key. In a long head
+//! each band of rows cuts the keys that it sees evenly, so that causality and windows leave the cells
+//! alike.
 
 use std::ops::Range;
 
@@ -83,6 +84,30 @@ impl Grid {
     pub fn bands_in(&self, wave: usize) -> Range<usize> {
         (wave + 1).saturating_sub(self.columns)..self.bands.min(wave + 1)
     }
+
+    /// The keys of a band's column. No edge between columns falls as the rows rise, so a cell has
+    /// only keys that the earlier bands have finished with.
+    fn keys(&self, sequence: &Sequence, rows: &Range<usize>, column: usize) -> Range<usize> {
+        let all = sequence.keys();
+        // Few bands are sooner done if the first ones have empty cells.
+        let seen = match self.bands >= 4 * self.columns {
+            true => {
+                let [first, last] = [rows.start, rows.end].map(|row| row / sequence.group);
+                sequence.visible.seen_by_any(first..last + 1)
+            }
+            false => all.clone(),
+        };
+        let [low, high] = [seen.start, seen.end].map(|key| key.saturating_sub(all.start));
+        let edge = |column: usize| match column {
+            0 => all.start,
+            _ if column == self.columns => all.end,
+            _ => {
+                let even = (low * (self.columns - column) + high * column) / self.columns;
+                all.end.min(all.start + (even + BLOCK / 4) / BLOCK * BLOCK)
+            }
+        };
+        edge(column)..edge(column + 1)
+    }
 }
 
 /// The KV heads of all sequences, in *chains*. Heads that add to the same elements of the mask's
@@ -156,14 +181,16 @@ impl<'a> Chains<'a> {
 
     /// A grid for one link of each of these chains, fine enough to fill most of its waves.
     pub fn grid(&self, chains: &[usize], link: usize, workers: usize) -> Grid {
-        let (side, mut grid) = (16 * workers / chains.len(), Grid::WHOLE);
-        let per_chain = workers.div_ceil(chains.len());
+        let (per_chain, mut grid) = (workers.div_ceil(chains.len()), Grid::WHOLE);
         for &chain in chains {
             let (sequence, _) = self.link(chain, link);
             let blocks = sequence.keys().len().div_ceil(BLOCK);
-            let columns = (blocks / BLOCKS_PER_CELL / per_chain).max(1) * per_chain;
-            grid.bands = grid.bands.max(sequence.rows().div_ceil(chunk_rows(&sequence)).min(side));
-            grid.columns = grid.columns.max(columns.min(blocks).min(side));
+            let bands = sequence.rows().div_ceil(chunk_rows(&sequence));
+            // Over many bands of one head, a cell for each thread keeps them all busy.
+            let most = if chains.len() == 1 && bands > 4 * workers { 1 } else { 16 };
+            let cells = (blocks / BLOCKS_PER_CELL / per_chain).clamp(1, most);
+            grid.bands = grid.bands.max(bands);
+            grid.columns = grid.columns.max((cells * per_chain).min(blocks));
         }
         if grid.bands.min(grid.columns) == 1 { Grid::WHOLE } else { grid }
     }
@@ -179,15 +206,16 @@ impl<'a> Chains<'a> {
     ) -> Cell<'a> {
         let (sequence, head) = self.link(chain, link);
         let column = grid.columns - 1 - (wave - band);
-        let part = |whole: Range<usize>, unit: usize, nth: usize, parts: usize| {
-            let edge = |nth| whole.len().div_ceil(unit) * nth / parts * unit;
-            whole.start + edge(nth)..whole.end.min(whole.start + edge(nth + 1))
+        let unit = chunk_rows(&sequence);
+        let row = |band: usize| {
+            (sequence.rows().div_ceil(unit) * band / grid.bands * unit).min(sequence.rows())
         };
+        let rows = row(band)..row(band + 1);
         Cell {
             sequence,
             head,
-            rows: part(0..sequence.rows(), chunk_rows(&sequence), band, grid.bands),
-            keys: part(sequence.keys(), BLOCK, column, grid.columns),
+            keys: grid.keys(&sequence, &rows, column),
+            rows,
             starts_rows: column + 1 == grid.columns,
             ends_rows: column == 0,
             starts_keys: band == 0,

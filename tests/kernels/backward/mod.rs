@@ -138,6 +138,9 @@ fn thread_counts_and_repeats_give_the_same_bits() {
         Case { kv_heads: 2, keep: Some(140), ..large },
         Case { kv_heads: 7, tokens: 300, keys: 12, causal: false, ..large },
         Case { keep: Some(60), window: Some(200), mask: FULL_MASK, ..large },
+        // So many bands that each cuts the keys in its own way.
+        Case { tokens: 512, keys: 530, mask: Some([false, false, false, true]), ..large },
+        Case { tokens: 512, keys: 640, window: Some(300), ..large },
     ];
     let wide = |case| Case { head_size: 32, value_size: 28, ..case };
     let path = contexts(1, "generic").last().unwrap().isa().unwrap();
