@@ -120,6 +120,12 @@ SDPA_INLINE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
 }
 
+// Also waits for this thread's stores and arrivals to land.
+SDPA_INLINE void sync_cluster_in_order() {
+  __syncwarp();
+  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+}
+
 SDPA_INLINE uint32_t address_in_block(const void* own, int rank) {
   uint32_t address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(own)), "r"(rank));

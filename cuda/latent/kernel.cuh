@@ -66,6 +66,8 @@ struct Attention {
       grow_registers<256>();
       run_value_warpgroup<Attention>(call, shared);
     }
+    // An arrival from the other block would fault if this one had exited.
+    if (call.partials.cluster > 1) sync_cluster_in_order();
   }
 };
 

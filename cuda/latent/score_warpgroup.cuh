@@ -17,7 +17,7 @@ class ScoreWarpgroup {
 #pragma unroll 1
     for (uint32_t index = 0;; ++index) {
       const WorkTile& work = shared_.work.await(index);
-      if (uniform(!work.exists())) return await_last_releases();
+      if (uniform(!work.exists())) return;
       load_queries();
       output_.release();
       output_.clear();
@@ -31,13 +31,6 @@ class ScoreWarpgroup {
 
   SDPA_INLINE Stage& stage() { return shared_.stages[step_.stage]; }
   SDPA_INLINE void await_stage() { shared_.k_pipeline.full[step_.stage].wait(step_.phase); }
-
-  // An arrival from the cluster's other block would fault if this one had exited.
-  SDPA_INLINE void await_last_releases() {
-#pragma unroll 1
-    for (int i = 0; i < kStages && call_.partials.cluster > 1; ++i, step_.advance())
-      shared_.k_pipeline.empty[step_.stage].wait(step_.phase ^ 1);
-  }
 
   SDPA_INLINE void release_keys() {
     if (call_.separate_v)

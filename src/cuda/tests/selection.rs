@@ -128,7 +128,7 @@ fn large_heads_get_the_latent_kernels_on_hopper() {
         let expect = |features: &[Feature], family: &str| {
             let (features, latent) = (Features::NONE.with(features), true);
             let wide = Case { kv_heads: 1, group: 64, key_dim: 576, value_dim: 512, ..PREFILL };
-            let case = Case { queries, latent, features, ..wide };
+            let case = Case { batch: 64, queries, latent, features, ..wide };
             let kernels = plan(&case, &device(H100, false)).unwrap().kernels;
             assert_eq!(kernels[0].family.name, family, "{features:?}");
         };
