@@ -7,38 +7,41 @@
 
 namespace sdpa::hopper {
 
-// Rewrites a row of Q as f16, with the sign of `sign`. A power of two brings its largest element
-// near the top of the range, so all that matter stay exact. Returns that power's inverse. Called by
-// a whole warp, with a quad for each row.
+// Rewrites a row of Q as f16, with the sign of `sign`. From bf16, a power of two brings its largest
+// element near the top of the range, so all that matter stay exact. Returns that power's inverse.
+// Called by a whole warp, with a quad for each row.
 template <class QueryTile>
 SDPA_INLINE float rewrite_as_f16(QueryTile& q, int row, bool is_bf16, float sign) {
   constexpr int kChunks = 2 * QueryTile::kSlabs;
   const auto chunk = [&](int i) -> uint4& {
     return *static_cast<uint4*>(q.chunk(row, 4 * i + MmaLanes::quad()));
   };
-  const auto floats = [&](uint32_t pair) {
-    return is_bf16 ? unpack<bf16>(pair) : unpack<f16>(pair);
-  };
-  // Magnitudes order as their bits do, in either type.
-  uint32_t largest = 0;
+  const uint32_t signs = __float_as_int(sign) < 0 ? 0x80008000 : 0;
+  if (!is_bf16) {
+#pragma unroll 1
+    for (int i = 0; signs != 0 && i < kChunks; ++i) {
+      const uint4 words = chunk(i);
+      chunk(i) = {words.x ^ signs, words.y ^ signs, words.z ^ signs, words.w ^ signs};
+    }
+    return 1.0f;
+  }
+  __nv_bfloat162 pairs[4 * kChunks];
+  __nv_bfloat162 largest = {};
 #pragma unroll
-  for (int i = 0; i < kChunks; ++i) {
-    const uint4 words = chunk(i);
-    constexpr uint32_t kMagnitudes = 0x7fff7fff;
-    largest = __vimax3_u16x2(largest, words.x & kMagnitudes, words.y & kMagnitudes);
-    largest = __vimax3_u16x2(largest, words.z & kMagnitudes, words.w & kMagnitudes);
-  }
-  const float top = row_max(fmaxf(floats(largest).x, floats(largest).y));
-  const uint32_t exponent = max(__float_as_uint(top) >> 23 & 0xff, 32U);
-  const float factor = copysignf(__uint_as_float((2 * 127 + 14 - exponent) << 23), sign);
-  const auto rewrite = [&](uint32_t pair) {
-    return pack<f16>(floats(pair).x * factor, floats(pair).y * factor);
+  for (int i = 0; i < kChunks; ++i) reinterpret_cast<uint4*>(pairs)[i] = chunk(i);
+#pragma unroll
+  for (const __nv_bfloat162& pair : pairs) largest = __hmax2(largest, __habs2(pair));
+  const float top = row_max(fmaxf(__low2float(largest), __high2float(largest)));
+  const uint32_t exponent = max(__float_as_uint(top) >> 23, 32U);
+  const uint32_t factors = (2 * 127 + 14 - exponent) * 0x00800080 | signs;
+  const auto rewrite = [&](int i) {
+    const __nv_bfloat162 scaled = pairs[i] * read<__nv_bfloat162>(&factors);
+    const float2 values = unpack<bf16>(read<uint32_t>(&scaled));
+    return pack<f16>(values.x, values.y);
   };
-#pragma unroll 2
-  for (int i = 0; i < kChunks; ++i) {
-    const uint4 words = chunk(i);
-    chunk(i) = {rewrite(words.x), rewrite(words.y), rewrite(words.z), rewrite(words.w)};
-  }
+#pragma unroll
+  for (int i = 0; i < kChunks; ++i)
+    chunk(i) = {rewrite(4 * i), rewrite(4 * i + 1), rewrite(4 * i + 2), rewrite(4 * i + 3)};
   return __uint_as_float((exponent - 14) << 23);
 }
 
