@@ -138,6 +138,20 @@ TEST_P(Serving, OneSequenceOfAnyLengthInALargeCache) {
   }
 }
 
+// A GPU gives each of them the same number of blocks: several, one, or one for several.
+TEST_P(Serving, SequencesOfNearlyOneLength) {
+  for (const int64_t batch : {3, 50, 130}) {
+    Case spec = Case::Shaped(batch, 8, 2, 8, batch == 3 ? 9000 : 1300, 64, Dtype::kBf16);
+    for (int64_t b = 0; b < batch; ++b)
+      spec.kv_lens.push_back(b == 1 ? 9 : spec.slots - random_.Between(0, 300));
+    spec.causal = spec.lse = true;
+    spec.page_size = 16;
+    CheckOnEachPath(Build(spec));
+    Quantize(spec);
+    CheckOnEachPath(Build(spec));
+  }
+}
+
 // The host plans for the cache's capacity, and the blocks then share out what the lengths leave.
 TEST_P(Serving, ShortSequencesInACacheOfAnySize) {
   for (const int64_t slots : {400, 1500, 6000}) {

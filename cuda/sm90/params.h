@@ -9,7 +9,11 @@ namespace sdpa {
 
 constexpr int32_t kHopperSharedBytes = 232448;
 constexpr int32_t kCombineThreads = 512;
-constexpr int32_t kMinPartitionTiles = 2;  // under stream-K
+// Under stream-K, in KV tiles: the shortest partition, what it costs to have parts of two work
+// tiles, and what the combine does.
+constexpr int32_t kMinPartitionTiles = 2;
+constexpr int32_t kCutTiles = 2;
+constexpr int32_t kCombineTiles = 2;
 
 // One part of a split work tile, as the combine needs it.
 struct SplitRecord {

@@ -4,6 +4,9 @@
 // The KV tiles of all work tiles are laid end to end, and that line is cut into equal partitions. A
 // work tile that a cut runs through is split, and combine.cu joins its parts. A partition has
 // several thread blocks, for work tiles that read the same keys and so share them in L2.
+//
+// A block is slow to end one work tile and begin another. So where the lengths are alike, the line
+// is padded until no partition has parts of two.
 #pragma once
 
 #include "sm80/instructions.cuh"
@@ -18,6 +21,7 @@ struct StreamK {
   int batch;            // no later than that tile's sequence
   int start;            // where that sequence starts
   int partition_tiles;  // 0 until the line has been measured
+  int round_tiles;      // of every round, if the line is padded; else 0
 
   // Writes the block's next work tile, and returns false if none is left. One without KV tiles is
   // to be skipped.
@@ -26,6 +30,7 @@ struct StreamK {
     const Params& p = call.params;
     const Schedule& s = call.schedule;
     const unsigned partition = static_cast<int>(blockIdx.x) / s.split.partition_blocks;
+    Line line = {};
     // The first call goes through the batch twice: to measure the line, and to find its place.
 #pragma unroll 1
     while (true) {
@@ -33,24 +38,27 @@ struct StreamK {
       if (!measuring && (batch >= p.batch || position >= (partition + 1) * partition_tiles))
         return false;
       const Sequence sequence(p, min(batch + lane_id(), p.batch - 1));
-      const Extent own = extent<kKeys>(call, sequence);
-      const int size = batch + lane_id() < p.batch ? p.kv_heads * own.rounds * own.tiles : 0;
-      const int end = start + inclusive_sum(size);
-      if (measuring && batch + 32 >= p.batch) {
-        const int total = __shfl_sync(kAllLanes, end, 31);
-        partition_tiles = max(ceil_div(total, s.split.partitions), kMinPartitionTiles);
-        // A cut costs more than a few tiles, so where rounds seem equal it is moved to their end.
-        const int round = __shfl_sync(kAllLanes, own.tiles, 0);
-        const int uncut = ceil_div(partition_tiles, round) * round;
-        if (total % round == 0 && uncut - partition_tiles <= min(partition_tiles / 8, kCutTiles))
-          partition_tiles = uncut;
+      Extent own = extent<kKeys>(call, sequence);
+      const int rounds = batch + lane_id() < p.batch ? p.kv_heads * own.rounds : 0;
+      if (measuring) {
+        line = {line.rounds + __reduce_add_sync(kAllLanes, rounds),
+                line.tiles + __reduce_add_sync(kAllLanes, rounds * own.tiles),
+                max(line.longest, __reduce_max_sync(kAllLanes, rounds ? own.tiles : 0))};
+        if (batch + 32 < p.batch) {
+          batch += 32;
+          continue;
+        }
+        cut(line, s.split.partitions);
         position = static_cast<int>(partition * partition_tiles);
         if (batch > 0) {
-          batch = start = 0;
+          batch = 0;
           continue;
         }
       }
-      const unsigned owners = __ballot_sync(kAllLanes, partition_tiles > 0 && end > position);
+      if (round_tiles != 0) own.tiles = round_tiles;
+      const int size = rounds * own.tiles;
+      const int end = start + inclusive_sum(size);
+      const unsigned owners = __ballot_sync(kAllLanes, end > position);
       if (owners == 0) {
         batch += 32;
         start = __shfl_sync(kAllLanes, end, 31);
@@ -66,7 +74,21 @@ struct StreamK {
   }
 
  private:
-  static constexpr int kCutTiles = 6;
+  struct Line {
+    int rounds;
+    int tiles;
+    int longest;  // of the rounds
+  };
+
+  SDPA_INLINE void cut(const Line& line, const Divisor& partitions) {
+    partition_tiles = max(ceil_div(line.tiles, partitions), kMinPartitionTiles);
+    const unsigned parts = static_cast<unsigned>(partitions.value) / max(line.rounds, 1);
+    const int padded = parts == 0 ? line.longest * ceil_div(line.rounds, partitions)
+                                  : max(ceil_div(line.longest, parts), kMinPartitionTiles);
+    if (padded > partition_tiles + kCutTiles + (parts <= 1 ? kCombineTiles : 0)) return;
+    partition_tiles = padded;
+    round_tiles = parts == 0 ? line.longest : ceil_div(line.longest, padded) * padded;
+  }
 
   // A KV head's work tiles are taken `partition_blocks` at a time, in `rounds`. The line has
   // `tiles` for each round. That is an estimate, and a work tile's last part takes whatever it has

@@ -3,7 +3,7 @@
 
 use crate::cuda::declaration::{Sm90Family, Template};
 use crate::cuda::kernel::{Kernel, Variant};
-use crate::cuda::params::{MIN_PARTITION_TILES, Params};
+use crate::cuda::params::{COMBINE_TILES, CUT_TILES, MIN_PARTITION_TILES, Params};
 use crate::cuda::runtime::device::Device;
 
 /// What a work tile's prologue and epilogue add to its mainloop.
@@ -197,12 +197,19 @@ impl<'a> Workload<'a> {
         // The base kernels' step is a little shorter, and blocks that share no keys wait for memory.
         let step = tile.cycles + tile.cycles / if packed { 4 } else { 16 };
         (longest_line <= i32::MAX as usize / 2).then(|| {
-            let share = (rounds * tiles).div_ceil(partitions).max(MIN_PARTITION_TILES as usize);
-            let is_cut = share < tiles && !tiles.is_multiple_of(share);
-            let cycles = share * step
-                + rounds.div_ceil(partitions) * WORK_TILE_CYCLES
-                + STREAM_K_CYCLES
-                + usize::from(is_cut) * CUT_CYCLES;
+            let share = |tiles: usize| tiles.max(MIN_PARTITION_TILES as usize);
+            // As the device decides, in `StreamK::cut`.
+            let (padded, saved) = match partitions / rounds.max(1) {
+                0 | 1 => (share(tiles * rounds.div_ceil(partitions)), CUT_TILES + COMBINE_TILES),
+                parts => (share(tiles.div_ceil(parts)), CUT_TILES),
+            };
+            let cut = share((rounds * tiles).div_ceil(partitions));
+            let mainloop = match padded <= cut + saved as usize {
+                true => padded * step,
+                false => cut * step + CUT_CYCLES,
+            };
+            let cycles =
+                mainloop + rounds.div_ceil(partitions) * WORK_TILE_CYCLES + STREAM_K_CYCLES;
             (cycles, Split { partitions, partition_blocks: blocks, is_even: false })
         })
     }
