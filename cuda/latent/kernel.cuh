@@ -5,8 +5,7 @@
 #pragma once
 
 #include "first_keys.cuh"
-#include "loader.cuh"
-#include "scheduler.cuh"
+#include "producer.cuh"
 #include "score_warpgroup.cuh"
 #include "value_warpgroup.cuh"
 
@@ -50,14 +49,7 @@ struct Attention {
 
     if (warp / 4 == kProducerGroup) {
       shrink_registers<24>();
-      // The other warps touch global memory only for work that has come from these.
-      await_earlier_kernels();
-      admit_next_kernel();
-      if (warp % 4 == 0) {
-        Scheduler<Attention>(call, shared.work).run();
-      } else {
-        Loader<Attention>(call, shared, warp % 4 - 1).run();
-      }
+      run_producer<Attention>(call, shared, warp % 4);
     } else if (warp / 4 == kScoreGroup) {
       grow_registers<224>();
       ScoreWarpgroup<Attention>(call, shared).run();

@@ -7,7 +7,7 @@
 
 namespace sdpa {
 
-constexpr int32_t kLatentRows = 64;      // of a block
+constexpr int32_t kLatentRows = 64;      // of a block on wgmma
 constexpr int32_t kLatentKeys = 64;      // of a KV tile
 constexpr int32_t kLatentColumns = 512;  // of the output
 

@@ -57,49 +57,47 @@ SDPA_INLINE int byte_value_column(int i) {
   return i / 8 * 16 + 4 * MmaLanes::quad() + i % 2 * 2 + i / 4 % 2;
 }
 
+// scores += Q * K', for the 32 dimensions of `k` from `dim` on. `widener(n)` is that of the keys of
+// the nth 8 columns.
+template <int N, class Widener>
+SDPA_INLINE void add_byte_step(float (&scores)[N], const uint4& low, const uint4& high, Tile k,
+                               int dim, int shift, Widener widener) {
+  const auto add = [&](int n, const uint4& a, uint32_t word) {
+    const uint2 b = widener(n).widen(word);
+    mma<f16>(&scores[4 * n], a, b.x, b.y);
+  };
+#pragma unroll
+  for (int n = 0; n < N / 4; n += 2) {
+    const uint4 b = load_matrices(columns_first(k.from(8 * n), dim, shift));
+    add(n, low, b.x);
+    add(n + 1, low, b.z);
+    add(n, high, b.y);
+    add(n + 1, high, b.w);
+  }
+}
+
 template <int32_t kStored, int kDim, int kSlices, int N>
 SDPA_INLINE void add_byte_scores(float (&scores)[N], Tile q, Tile k, int slice) {
   const int row = MmaLanes::row();
   float zeros[N / 4];
 #pragma unroll
   for (int n = 0; n < N / 4; ++n) zeros[n] = k.metadata<KeyMetadata>(row + 8 * n).zero;
-  const auto add = [&](int n, const uint4& a, uint32_t word) {
-    const uint2 b = WordWidener<kStored>(zeros[n], zeros[n]).widen(word);
-    mma<f16>(&scores[4 * n], a, b.x, b.y);
-  };
 #pragma unroll
   for (int dim = 0; dim < kDim; dim += 32 * kSlices) {
-    const uint4 a[2] = {load_matrices(rows_first(q, 2 * dim, 64 * slice)),
-                        load_matrices(rows_first(q, 2 * dim + 32, 64 * slice))};
-#pragma unroll
-    for (int n = 0; n < N / 4; n += 2) {
-      const uint4 b = load_matrices(columns_first(k.from(8 * n), dim, 32 * slice));
-      add(n, a[0], b.x);
-      add(n + 1, a[0], b.z);
-      add(n, a[1], b.y);
-      add(n + 1, a[1], b.w);
-    }
+    const uint4 low = load_matrices(rows_first(q, 2 * dim, 64 * slice));
+    const uint4 high = load_matrices(rows_first(q, 2 * dim + 32, 64 * slice));
+    add_byte_step(scores, low, high, k, dim, 32 * slice,
+                  [&](int n) { return WordWidener<kStored>(zeros[n], zeros[n]); });
   }
 }
 
 // The same for a Q that is in registers, and keys without zero points.
 template <int32_t kStored, int N, int kSteps>
 SDPA_INLINE void add_byte_scores(float (&scores)[N], const uint4 (&q)[kSteps], Tile k) {
-  const auto add = [&](int n, const uint4& a, uint32_t word) {
-    const uint2 b = WordWidener<kStored>().widen(word);
-    mma<f16>(&scores[4 * n], a, b.x, b.y);
-  };
 #pragma unroll
-  for (int step = 0; step < kSteps; step += 2) {
-#pragma unroll
-    for (int n = 0; n < N / 4; n += 2) {
-      const uint4 b = load_matrices(columns_first(k.from(8 * n), 16 * step));
-      add(n, q[step], b.x);
-      add(n + 1, q[step], b.z);
-      add(n, q[step + 1], b.y);
-      add(n + 1, q[step + 1], b.w);
-    }
-  }
+  for (int step = 0; step < kSteps; step += 2)
+    add_byte_step(scores, q[step], q[step + 1], k, 16 * step, 0,
+                  [](int) { return WordWidener<kStored>(); });
 }
 
 template <int32_t kStored, bool kZeroPoints, int kOut, int N>

@@ -55,10 +55,13 @@ impl<'a, V: Vector> Driver<'a, V> {
         }
         let features = problem.features();
         let prefill = Prefill::new(problem, features, target)?;
-        // Prefill's limits keep every row of a call with dropout from decode.
         let decode = Decode::new(problem, features.without(Feature::Dropout), target)?;
         let mut limits = prefill.limits();
-        limits.prefill_from = limits.prefill_from.max(decode.leads_below());
+        limits.prefill_from = match problem.dropout {
+            // Only prefill has dropout.
+            Some(_) => 1,
+            None => limits.prefill_from.max(decode.leads_below()),
+        };
         let planner = Planner { problem, limits };
         let capacity = planner.capacity(host.threads.count());
         let prefix = SharedPrefix::of(problem, features, target)?;

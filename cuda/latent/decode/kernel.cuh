@@ -5,8 +5,7 @@
 #pragma once
 
 #include "latent/first_keys.cuh"
-#include "latent/loader.cuh"
-#include "latent/scheduler.cuh"
+#include "latent/producer.cuh"
 #include "prepass/bytes.cuh"
 #include "score_warp.cuh"
 #include "value_warp.cuh"
@@ -55,14 +54,7 @@ struct Attention {
 
     if (warp / 4 == kProducerGroup) {
       shrink_registers<96>();
-      // The other warps touch global memory only for work that has come from these.
-      await_earlier_kernels();
-      admit_next_kernel();
-      if (warp % 4 == 0) {
-        Scheduler<Attention>(call, shared.work).run();
-      } else {
-        Loader<Attention>(call, shared, warp % 4 - 1).run();
-      }
+      run_producer<Attention>(call, shared, warp % 4);
     } else if (warp / 4 == kScoreGroup) {
       grow_registers<240>();
       ScoreWarp<Attention>(call, shared, warp % 4).run();

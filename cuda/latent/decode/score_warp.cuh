@@ -149,8 +149,8 @@ class ScoreWarp {
   const int first_key_;
   Step<Config::kStages> step_;
   uint32_t queries_[4 * kSteps];
-  float
-      factors_[2];  // over an 8-bit cache: what takes a row's scores to logits, but for K's scales
+  // Over an 8-bit cache: what takes a row's scores to logits, but for K's scales.
+  float factors_[2];
 };
 
 }  // namespace sdpa::latent::decode

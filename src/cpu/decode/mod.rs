@@ -164,7 +164,7 @@ impl<'a, V: Vector> Decode<'a, V> {
     pub fn leads_below(&self) -> usize {
         let fills_registers = |kernel: &&Kernel| kernel.microkernel == Microkernel::FewRegisters;
         let leads = is_avx2::<V>() && self.kernels_for(1).iter().all(fills_registers);
-        if leads && self.problem.dropout.is_none() { few_registers::LEADS_BELOW } else { 0 }
+        if leads { few_registers::LEADS_BELOW } else { 0 }
     }
 
     /// The kernels for Q·K and P·V, with this many rows of each head.

@@ -265,12 +265,11 @@ impl<'a, V: Vector> Prefill<'a, V> {
 
     pub fn limits(&self) -> Limits {
         let packing_pays = self.qk.kernel.min_rows.midpoint(self.pv.kernel.min_rows);
-        let prefill_from = match self.problem.dropout {
-            Some(_) => 1,
-            None if !self.quantizes_keys() => packing_pays,
+        let prefill_from = match self.quantizes_keys() {
+            false => packing_pays,
             // Decode multiplies such keys in integers as they are.
-            None if self.problem.k.values.dtype.is_block_format() => decode::MAX_ROWS,
-            None => (packing_pays + ROWS_PER_QUANTIZING).min(decode::MAX_ROWS),
+            true if self.problem.k.values.dtype.is_block_format() => decode::MAX_ROWS,
+            true => (packing_pays + ROWS_PER_QUANTIZING).min(decode::MAX_ROWS),
         };
         Limits { prefill_from, panel_rows: Self::PANEL_ROWS, prefill_rows: self.task_rows }
     }
