@@ -240,8 +240,8 @@ struct BackwardKernel {
       C::kHeaderBytes + C::kGroups * C::Group::kBytes + kStages * C::Stage::kBytes;
 
   static SDPA_INLINE void run(const Argument& call) {
-    // In a short call a block's item follows from the parameters alone.
-    if (call.s.tickets || !call.s.finishes) await_earlier_kernels();
+    // Without tickets, a block finds its item while the kernel before it finishes.
+    if (call.s.tickets) await_earlier_kernels();
     admit_next_kernel();
     if (call.s.is_redo && !any_redo_flag(call.b.terms)) return;
     Mainloop<C>(call, dynamic_shared()).run();

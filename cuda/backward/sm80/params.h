@@ -38,12 +38,13 @@ struct KeySchedule {
   int32_t batch_step;
   int32_t head_step;
   int32_t chains;
-  int32_t section;    // the chains that start together
-  int32_t rotates;    // a chain's tiles all run at once, and start at different rows
-  int32_t finishes;   // the last tile to add to rows of dQ writes them out
-  uint32_t* tickets;  // null if each block has just the item of its index
-  // For each tile of rows, 1 more than the last key tile that has added to it, or if they rotate
-  // their number. Rows are counted as in the RowTerms.
+  int32_t section;   // the chains that start together
+  int32_t rotates;   // a chain's tiles all run at once, and start at different rows
+  int32_t finishes;  // the last tile to add to rows of dQ writes them out
+  // Null if each block has just the item of its index. That follows from the parameters alone.
+  uint32_t* tickets;
+  // For each tile of rows, 1 more than the last key tile that has added to it. Under rotation, how
+  // many have. Rows are counted as in the RowTerms.
   uint32_t* turns;
   float* grad_q_sums;  // see grad_q.cuh
   int32_t grad_q_columns;

@@ -53,7 +53,7 @@ class Work {
   }
 
   // Items are drawn in order as blocks become free, so a block waits only for ones that are
-  // running.
+  // running, or under rotation about to. Without tickets that rests on blocks starting in order.
   SDPA_INLINE void draw_item(const PortableBackward& call) {
     const auto& [p, b, s] = call;
     const uint32_t tickets = s.chains * s.key_tiles;
@@ -81,7 +81,7 @@ class Work {
   }
 
   // Queues the item's next steps. They go from its last rows to its first, where under causality
-  // the tiles of a chain all have the same start.
+  // the tiles of a chain all have the same start. Rotation moves the start.
   template <int kRows>
   SDPA_INLINE void queue_steps(const PortableBackward& call) {
     const int group = call.p.group;
@@ -91,7 +91,11 @@ class Work {
     __syncwarp();
     for (; first < all && count <= kQueuedSteps - 32; first += 32) {
       int index = first + lane_id();
-      const int turn = call.s.rotates && index < all ? rotate(index, all, call.s.key_tiles) : -1;
+      int turn = 0;
+      if (call.s.rotates && index < all) {
+        index = rotated(index, all, call.s.key_tiles);
+        turn = earlier_tiles(index, all, call.s.key_tiles);
+      }
       const int row_tile = item.row_tiles.end - 1 - index / group;
       Step step = {row_tile * kRows, item.kv_head * group + index % group};
       const bool is_seen = row_tile >= item.row_tiles.begin && complete<kRows>(call, step, turn);
@@ -113,10 +117,13 @@ class Work {
   static constexpr uint32_t kNoTicket = ~0U;
 
   // Spreads the first steps of a chain's tiles evenly, so that none waits for its first turn.
-  // Returns the turn of the step, which is how many tiles reach it sooner.
-  SDPA_INLINE int rotate(int& index, unsigned steps, unsigned tiles) const {
-    index += static_cast<int>(item.tile * steps / tiles);
-    if (index >= steps) index -= static_cast<int>(steps);
+  SDPA_INLINE int rotated(unsigned index, unsigned steps, unsigned tiles) const {
+    index += item.tile * steps / tiles;
+    return static_cast<int>(index < steps ? index : index - steps);
+  }
+
+  // How many of a chain's rotated tiles reach a step before this one does.
+  SDPA_INLINE int earlier_tiles(unsigned index, unsigned steps, unsigned tiles) const {
     const int turn = static_cast<int>(((index + 1) * tiles - 1) / steps) - item.tile;
     return turn < 0 ? turn + static_cast<int>(tiles) : turn;
   }

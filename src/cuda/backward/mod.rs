@@ -23,9 +23,6 @@ use crate::problem::BackwardProblem;
 use prepass::Terms;
 use sums::RowSums;
 
-/// No partition of the chip has fewer multiprocessors, so this many blocks are sure to run at once.
-const FEWEST_SMS: i32 = 8;
-
 pub struct Plan<'a> {
     pub needs: Needs,
     problem: &'a BackwardProblem<'a>,

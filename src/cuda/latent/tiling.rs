@@ -69,8 +69,8 @@ impl Tiling {
             true => !is_tiny(params),
             // Each block reads the keys again, which two can afford over bytes.
             false => {
-                params.value_is_in_key()
-                    && (blocks * params.k.element_size() <= 2 || work.is_short())
+                let most_blocks = if params.k.element_size() == 1 { 2 } else { 1 };
+                params.value_is_in_key() && (blocks <= most_blocks || work.is_short())
             }
         };
         // Without wgmma, half of the blocks keep up with memory.

@@ -29,6 +29,8 @@ pub struct Limits {
 #[derive(Clone, Copy, Debug)]
 pub struct Device {
     pub sm_count: usize,
+    /// No partition of the chip has fewer multiprocessors, so this many blocks are sure to run at once.
+    pub fewest_sms: usize,
     pub l2_bytes: usize,
     /// The most shared memory that a block can have.
     pub shared_bytes: usize,
@@ -60,6 +62,7 @@ impl Device {
         let shared_bytes = chip.shared_bytes.min(limits.shared_bytes.unwrap_or(usize::MAX));
         Ok(Self {
             sm_count,
+            fewest_sms: sm_count.min(if major >= 9 { 8 } else { 4 }),
             l2_bytes,
             shared_bytes,
             has_sm90_kernels: capability == 90

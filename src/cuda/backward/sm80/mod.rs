@@ -3,7 +3,6 @@
 mod inputs;
 mod schedule;
 
-use super::FEWEST_SMS;
 use super::prepass::clear;
 use super::sums::Shaped;
 use crate::cuda::catalogue::portable_backward_block;
@@ -111,6 +110,7 @@ impl Plan {
             tile_rows: tile.rows,
             tile_keys,
             resident,
+            surely_resident: device.fewest_sms,
             listed_keep: lists.then_some(backward.topk.keep as usize),
             shares_mask: [0, 1].map(|dim| mask.is_some_and(|mask| mask.shape[dim] == 1)),
             // A redo is rare, and not worth the scratch that segments take.
@@ -192,9 +192,7 @@ impl Plan {
             }
             mask_copies.iter().try_for_each(|copies| clear(copies, EVERY_ROW, params, queue))?;
 
-            // A chain's rotated tiles wait for one another.
-            let is_cooperative = call.s.rotates != 0 && call.s.key_tiles > FEWEST_SMS;
-            queue.launch_as(self.function, self.shape, &[arg(&call)], is_cooperative)?;
+            queue.launch(self.function, self.shape, &[arg(&call)])?;
 
             if call.s.finishes == 0 {
                 let blocks = if is_redo { *term_tiles.min(sm_count) } else { *term_tiles };
@@ -248,13 +246,10 @@ impl Plan {
         let view = |view: Option<View>| view.map(|view| scratch.place(view));
         let mask = view(mask_copies.map(|copies| copies.view))
             .or(full_mask(problem).map(|mask| mask.view));
-        let KeySchedule { chains, key_tiles, .. } = self.schedule.fields;
+        let KeySchedule { chains, key_tiles, finishes, .. } = self.schedule.fields;
+        let is_short = finishes != 0 && (chains * key_tiles) as u32 == self.shape.grid[0];
         KeySchedule {
-            tickets: if (chains * key_tiles) as u32 > self.shape.grid[0] {
-                scratch.counters
-            } else {
-                0
-            },
+            tickets: if is_short { 0 } else { scratch.counters },
             turns: scratch.counters + size_of::<u32>() as u64,
             grad_q_sums: scratch.bytes + grad_q,
             lists: view(lists).unwrap_or_default(),

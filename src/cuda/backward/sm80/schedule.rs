@@ -18,6 +18,8 @@ pub struct Workload {
     pub tile_keys: usize,
     /// The thread blocks that the device runs at once.
     pub resident: usize,
+    /// The same in the smallest partition of the device.
+    pub surely_resident: usize,
     /// The dynamic mask's `keep`, if all rows choose among the same keys.
     pub listed_keep: Option<usize>,
     /// Whether all batches, and whether all heads, add to one gradient of the mask.
@@ -112,11 +114,12 @@ impl Schedule {
             && !work.is_invariant
             && listed.is_none()
             && every_row_sees_keys(params);
+        // A chain's rotated tiles wait for one another, so they have to run at once.
         let rotates = may_finish
             && params.has_right == 0
-            && chains <= waves * (resident / key_tiles)
-            && steps * key_tiles <= i32::MAX as usize;
-        // Otherwise one tile has all the last turns, which take longer than others.
+            && key_tiles <= work.surely_resident
+            && chains <= waves * (resident / key_tiles);
+        // Last turns take longer than others, and without either of these one tile has them all.
         let finishes = rotates || (may_finish && (params.has_right != 0 || waves == 1));
         let sections = if rotates { chains } else { (chains / resident.div_ceil(together)).max(1) };
         let fields = KeySchedule {

@@ -2,7 +2,6 @@
 
 mod schedule;
 
-use super::FEWEST_SMS;
 use crate::cuda::declaration::{Template, Tile};
 use crate::cuda::kernel::{Kernel, Variant};
 use crate::cuda::params::{
@@ -24,6 +23,8 @@ pub struct Plan {
     shape: Shape,
     /// Its pointers are offsets in the scratch.
     schedule: BackwardSchedule,
+    /// A unit's rotated work tiles wait for one another, and are more than are sure to run at once.
+    is_cooperative: bool,
 }
 
 impl Plan {
@@ -53,7 +54,9 @@ impl Plan {
         let blocks = (device.sm_count / cluster).min(schedule.work_tiles as usize) * cluster;
         let shape = Shape::new(blocks, block.threads, block.shared_bytes)?;
         let shape = Shape { cluster: cluster as u32, ..shape };
-        Ok(Some(Self { kernel, shape, schedule }))
+        let is_cooperative =
+            schedule.rotates != 0 && schedule.unit_tiles as usize > device.fewest_sms;
+        Ok(Some(Self { kernel, shape, schedule, is_cooperative }))
     }
 
     pub fn kernels(&self) -> impl Iterator<Item = Function> {
@@ -92,9 +95,7 @@ impl Plan {
         ];
         for (launch, _) in launches.into_iter().filter(|&(_, is_needed)| is_needed) {
             call.launch = launch;
-            // A unit's rotated work tiles wait for one another.
-            let BackwardSchedule { rotates, unit_tiles, .. } = self.schedule;
-            let is_cooperative = launch == MAIN_LAUNCH && rotates != 0 && unit_tiles > FEWEST_SMS;
+            let is_cooperative = launch == MAIN_LAUNCH && self.is_cooperative;
             let function = self.kernel.function;
             // SAFETY: the caller's promise.
             unsafe { queue.launch_as(function, self.shape, &[arg(&call)], is_cooperative) }?;
