@@ -42,6 +42,14 @@ def without_backward(op: torch._ops.OpOverload, given: dict[str, Any], reason: s
     return results
 
 
+def in_backward(op: torch._ops.OpOverload, *arguments: Any) -> Any:
+    """Calls an op that has no derivative. Its Autograd kernel is slow, and mostly has no work."""
+    if torch.is_grad_enabled() or forward_ad._current_level >= 0:
+        return op(*arguments)
+    with torch._C._AutoDispatchBelowAutograd():
+        return op(*arguments)
+
+
 def _refuse_tangents(op: torch._ops.OpOverload, given: dict[str, Any]) -> None:
     if forward_ad._current_level < 0:
         return
@@ -100,7 +108,8 @@ class _WithBackward(torch.autograd.Function):
         wanted = {name for name, _, is_needed in inputs if is_needed}
         found = ctx.derivative(given, wanted, saved[len(inputs) :], gradients)
         queues = {name: _tensors(found[name]) for name in wanted}
-        own = [queues[name].pop(0).to(x.dtype) if name in wanted else None for name, x, _ in inputs]
+        # Autograd rounds each to its input's type.
+        own = [queues[name].pop(0) if name in wanted else None for name in ctx.names]
         return None, None, None, *own
 
 

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._autograd import in_backward
+
 BIASES = ("attn_mask", "sinks", "key_scores")
 DIFFERENTIABLE = ("query", "key", "value", *BIASES)
 _WITHOUT_GRADIENT = (
@@ -29,9 +31,11 @@ def attention(
 ) -> dict[str, Any]:
     (out, lse), (grad_out, grad_lse) = results, gradients
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
-    found = torch.ops.custom_sdpa.attention_backward.default(
-        grad_out, grad_lse, out, lse, [name in wanted for name in BIASES], *given.values()
+    op, biases = (
+        torch.ops.custom_sdpa.attention_backward.default,
+        [name in wanted for name in BIASES],
     )
+    found = in_backward(op, grad_out, grad_lse, out, lse, biases, *given.values())
     return dict(zip(DIFFERENTIABLE, found, strict=True))
 
 
