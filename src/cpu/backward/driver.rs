@@ -1,5 +1,7 @@
 //! Runs a backward pass: scratch, the zeros that no cell writes, the cells, and the sinks' sums.
 
+use std::ops::Range;
+
 use super::output::{self, CellOutput};
 use super::schedule::{Cell, Chains, Grid};
 use super::softmax::RowTerms;
@@ -76,16 +78,21 @@ impl<'a> Driver<'a> {
         let pairs = self.rows.saturating_mul(self.keys).max(1);
         let per_task = (PAIRS_PER_TASK / pairs).min(whole.len() / (4 * self.slots)).max(1);
         threads.for_each(self.slots, whole.len().div_ceil(per_task), &|worker, task| {
-            let cell =
-                |index, link| Some(chains.cell([*whole.get(index)?, link], Grid::WHOLE, 0, 0));
+            let cell = |index, link, half| {
+                Some(chains.cell([*whole.get(index)?, link, half], Grid::WHOLE, 0, 0))
+            };
             let own = task * per_task..(task + 1) * per_task;
             for index in own.clone() {
                 let next =
                     if index + 1 < own.end { index + 1 } else { (task + self.slots) * per_task };
-                let next = cell(next, 0);
-                for cell in (0..chains.links()).filter_map(|link| cell(index, link)) {
-                    // SAFETY: the chain is this task's alone, and the slot is its worker's.
-                    unsafe { self.run_cell((&cell, next.as_ref()), worker, worker, &buffers) };
+                let (next, halves) = (cell(next, 0, 0), chains.halves(whole[index]));
+                let parts = (0..chains.links() * halves).map(|part| (part / halves, part % halves));
+                // SAFETY: the chain is this task's alone, and the slot is its worker's.
+                unsafe {
+                    for cell in parts.filter_map(|(link, half)| cell(index, link, half)) {
+                        self.run_cell((&cell, next.as_ref()), worker, worker, &buffers);
+                    }
+                    self.join_halves(whole[index], worker, [0, 1], &buffers);
                 }
             }
         })?;
@@ -94,15 +101,25 @@ impl<'a> Driver<'a> {
                 let grid = chains.grid(cut, link, self.workers);
                 for wave in 0..grid.waves() {
                     let bands = grid.bands_in(wave);
-                    threads.for_each(self.workers, cut.len() * bands.len(), &|worker, index| {
-                        let (slot, band) = (index % cut.len(), bands.start + index / cut.len());
-                        let cell = chains.cell([cut[slot], link], grid, band, wave);
-                        // SAFETY: each chain has its slot, and a wave's cells of one head share no
-                        // row and no key.
-                        unsafe { self.run_cell((&cell, None), slot, worker, &buffers) };
+                    let places = cut.len() * self.halves();
+                    threads.for_each(self.workers, places * bands.len(), &|worker, index| {
+                        let (slot, half) = (index % cut.len(), index % places / cut.len());
+                        if half < chains.halves(cut[slot]) {
+                            let band = bands.start + index / places;
+                            let cell = chains.cell([cut[slot], link, half], grid, band, wave);
+                            // SAFETY: each chain has its slot. A wave's cells of one head share no
+                            // row, and those of one half no key.
+                            unsafe { self.run_cell((&cell, None), slot, worker, &buffers) };
+                        }
                     })?;
                 }
             }
+            let parts = if chains.can_halve { self.workers } else { 0 };
+            threads.for_each(self.workers, cut.len() * parts, &|_, index| {
+                let (slot, part) = (index / parts, index % parts);
+                // SAFETY: the cells are done, and each part has keys of its own.
+                unsafe { self.join_halves(cut[slot], slot, [part, parts], &buffers) };
+            })?;
         }
         // SAFETY: the threads are done.
         unsafe { output::write_sinks(problem, buffers.grad_sinks.finish()) };
@@ -113,7 +130,8 @@ impl<'a> Driver<'a> {
     #[inline(never)]
     fn buffers<'s>(&self, arena: &mut Arena<'s>) -> (&'s mut [usize], Buffers<'s>) {
         let (backward, problem) = (&self.backward, self.backward.problem);
-        let (rows, keys) = (self.slots.saturating_mul(self.rows), self.slots * self.keys);
+        let (rows, keys) =
+            (self.slots.saturating_mul(self.rows), self.slots * self.halves() * self.keys);
         let buffers = Buffers {
             terms: arena.share(rows),
             grad_q: arena
@@ -125,11 +143,54 @@ impl<'a> Driver<'a> {
         (arena.take(self.chains.count()), buffers)
     }
 
+    /// The most that a head has.
+    fn halves(&self) -> usize {
+        1 + usize::from(self.chains.can_halve)
+    }
+
+    /// Where a half's dK and dV are, for a cell's keys.
+    fn key_sums(&self, cell: &Cell, slot: usize, half: usize) -> Range<usize> {
+        let first = (slot * self.halves() + half) * self.keys + cell.keys.start
+            - cell.sequence.keys().start;
+        first * self.backward.sums_per_key()
+            ..(first + cell.keys.len()) * self.backward.sums_per_key()
+    }
+
+    /// If the chain's head is in halves, adds up and writes one of so many parts of its dK and dV.
+    ///
+    /// # Safety
+    /// The head's cells are done, and no other thread has this part or another head in this slot.
+    #[inline(never)]
+    unsafe fn join_halves(
+        &self,
+        chain: usize,
+        slot: usize,
+        [part, parts]: [usize; 2],
+        buffers: &Buffers,
+    ) {
+        if self.chains.halves(chain) == 1 {
+            return;
+        }
+        let Backward { problem, vectors, key_vectors, lanes, .. } = self.backward;
+        let cell = &self.chains.cell([chain, 0, 0], Grid { bands: 1, columns: parts }, 0, part);
+        // SAFETY: the caller's promise.
+        unsafe {
+            let [sums, others] =
+                [0, 1].map(|half| buffers.grad_kv.part(self.key_sums(cell, slot, half)));
+            sums.iter_mut().zip(others).for_each(|(sum, other)| *sum += *other);
+            CellOutput::new(problem, cell, vectors).write_keys(
+                sums,
+                self.backward.sums_per_key(),
+                key_vectors * lanes,
+            );
+        }
+    }
+
     /// `next` is the cell that the worker will probably run afterwards.
     ///
     /// # Safety
     /// No other thread has this worker, another head of the cell's chain, another head in this
-    /// slot, or a cell of this head with any of its rows, its keys or its column of the grid.
+    /// slot, or a cell of this head with any of its rows, or in its half its keys or its column.
     #[inline(never)]
     unsafe fn run_cell(
         &self,
@@ -141,7 +202,6 @@ impl<'a> Driver<'a> {
         let (backward, problem, sequence) = (&self.backward, self.backward.problem, &cell.sequence);
         let rows = slot * self.rows + cell.rows.start..slot * self.rows + cell.rows.end;
         let row = |row: usize| row.div_ceil(backward.lanes) * backward.sums_per_micropanel();
-        let key = |key| (slot * self.keys + key - sequence.keys().start) * backward.sums_per_key();
         let sinks = sequence.index * problem.forward.q_heads + cell.head * sequence.group;
         let has_sinks = cell.starts_rows && problem.grad_sinks.is_some();
         let sinks = sinks..sinks + if has_sinks { sequence.group } else { 0 };
@@ -150,7 +210,7 @@ impl<'a> Driver<'a> {
             let sums = Sums {
                 terms: buffers.terms.part(rows.clone()),
                 grad_q: buffers.grad_q.part(row(rows.start)..row(rows.end)),
-                grad_kv: buffers.grad_kv.part(key(cell.keys.start)..key(cell.keys.end)),
+                grad_kv: buffers.grad_kv.part(self.key_sums(cell, slot, cell.half)),
                 grad_sinks: buffers.grad_sinks.part(sinks),
             };
             if cell.starts_keys {

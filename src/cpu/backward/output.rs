@@ -23,7 +23,7 @@ pub struct CellOutput<'a> {
 
 impl<'a> CellOutput<'a> {
     /// # Safety
-    /// No other thread has a cell with any of these rows or keys, or another head of its chain.
+    /// No other thread writes for any of these rows or keys, or has another head of its chain.
     pub unsafe fn new(
         problem: &'a BackwardProblem,
         cell: &'a Cell,

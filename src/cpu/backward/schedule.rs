@@ -5,6 +5,9 @@
 //! and the one with the keys after its own. A wave's cells so share no row and no key. In a long head
 //! each band of rows cuts the keys that it sees evenly, so that causality and windows leave the cells
 //! alike.
+//!
+//! An odd number of KV heads leaves one over. Its rows are in two *halves*, which sum dK and dV apart
+//! and so need no waves between them.
 
 use std::ops::Range;
 
@@ -32,14 +35,29 @@ pub fn chunk_rows(sequence: &Sequence) -> usize {
     eighth.max(2 * STRIP_ROWS).next_multiple_of(STRIP_ROWS).min(most_chunk_rows(sequence.problem))
 }
 
+/// The row before which a head has about half of its work.
+fn middle_row(sequence: &Sequence) -> usize {
+    const PARTS: usize = 32;
+    let mut before = [0; PARTS + 1];
+    for part in 0..PARTS {
+        let token = sequence.tokens * (2 * part + 1) / (2 * PARTS);
+        before[part + 1] = before[part] + sequence.visible.seen_by_any(token..token + 1).len() + 1;
+    }
+    let parts = before.partition_point(|&work| 2 * work < before[PARTS]);
+    (sequence.rows() * parts / PARTS / STRIP_ROWS).max(1) * STRIP_ROWS
+}
+
 /// Some rows of a KV head, against some keys.
 pub struct Cell<'a> {
     pub sequence: Sequence<'a>,
     pub head: usize,
+    /// 0 if the head is not in halves.
+    pub half: usize,
     /// Whole chunks, and whole blocks from the sequence's first visible key.
     pub rows: Range<usize>,
     pub keys: Range<usize>,
-    /// Whether it is the first or the last of the cells that have its rows, or its keys.
+    /// Whether it is the first or the last of the cells that have its rows, or its keys. No half
+    /// ends its keys.
     pub starts_rows: bool,
     pub ends_rows: bool,
     pub starts_keys: bool,
@@ -119,6 +137,7 @@ pub struct Chains<'a> {
     sequences: usize,
     heads: usize,
     can_cut: bool,
+    pub can_halve: bool,
 }
 
 impl<'a> Chains<'a> {
@@ -131,6 +150,10 @@ impl<'a> Chains<'a> {
             sequences: if summed(0) { forward.batch.size.max(1) } else { 1 },
             heads: if summed(1) { forward.kv_heads } else { 1 },
             can_cut: !(has_top_k || summed(3)),
+            // Both halves would add to the biases' gradients.
+            can_halve: forward.kv_heads % 2 == 1
+                && forward.dynamic_mask.is_none()
+                && problem.grad_mask.or(problem.grad_sinks).is_none(),
         }
     }
 
@@ -151,6 +174,13 @@ impl<'a> Chains<'a> {
             Sequence::new(self.forward, sequence),
             chain % per_sequence * self.heads + link % self.heads,
         )
+    }
+
+    /// 1 or 2. That changes the bits, so as with the chunks, only the sequence has a say.
+    pub fn halves(&self, chain: usize) -> usize {
+        let (sequence, head) = self.link(chain, 0);
+        let is_left_over = self.can_halve && head + 1 == self.forward.kv_heads;
+        1 + usize::from(is_left_over && sequence.rows() >= 4 * STRIP_ROWS)
     }
 
     /// The pairs of a row and a key in a chain, before causality and masks.
@@ -181,13 +211,15 @@ impl<'a> Chains<'a> {
 
     /// A grid for one link of each of these chains, fine enough to fill most of its waves.
     pub fn grid(&self, chains: &[usize], link: usize, workers: usize) -> Grid {
-        let (per_chain, mut grid) = (workers.div_ceil(chains.len()), Grid::WHOLE);
+        let halves = chains.iter().map(|&chain| self.halves(chain)).sum();
+        let (per_chain, mut grid) = (workers.div_ceil(halves), Grid::WHOLE);
         for &chain in chains {
             let (sequence, _) = self.link(chain, link);
             let blocks = sequence.keys().len().div_ceil(BLOCK);
-            let bands = sequence.rows().div_ceil(chunk_rows(&sequence));
-            // Over many bands of one head, a cell for each thread keeps them all busy.
-            let most = if chains.len() == 1 && bands > 4 * workers { 1 } else { 16 };
+            let bands = sequence.rows().div_ceil(chunk_rows(&sequence) * self.halves(chain));
+            // Over one head's halves or its many bands, a cell for each thread keeps them all busy.
+            let is_even = chains.len() == 1 && (per_chain == 1 || bands > 4 * per_chain);
+            let most = if is_even { 1 } else { 16 };
             let cells = (blocks / BLOCKS_PER_CELL / per_chain).clamp(1, most);
             grid.bands = grid.bands.max(bands);
             grid.columns = grid.columns.max((cells * per_chain).min(blocks));
@@ -199,7 +231,7 @@ impl<'a> Chains<'a> {
     #[inline(never)]
     pub fn cell(
         &self,
-        [chain, link]: [usize; 2],
+        [chain, link, half]: [usize; 3],
         grid: Grid,
         band: usize,
         wave: usize,
@@ -207,19 +239,23 @@ impl<'a> Chains<'a> {
         let (sequence, head) = self.link(chain, link);
         let column = grid.columns - 1 - (wave - band);
         let unit = chunk_rows(&sequence);
+        let is_whole = self.halves(chain) == 1;
+        let middle = if is_whole { sequence.rows() } else { middle_row(&sequence) };
+        let own = if half == 0 { 0..middle } else { middle..sequence.rows() };
         let row = |band: usize| {
-            (sequence.rows().div_ceil(unit) * band / grid.bands * unit).min(sequence.rows())
+            own.end.min(own.start + own.len().div_ceil(unit) * band / grid.bands * unit)
         };
         let rows = row(band)..row(band + 1);
         Cell {
             sequence,
             head,
+            half,
             keys: grid.keys(&sequence, &rows, column),
             rows,
             starts_rows: column + 1 == grid.columns,
             ends_rows: column == 0,
             starts_keys: band == 0,
-            ends_keys: band + 1 == grid.bands,
+            ends_keys: is_whole && band + 1 == grid.bands,
         }
     }
 }

@@ -141,6 +141,9 @@ fn thread_counts_and_repeats_give_the_same_bits() {
         // So many bands that each cuts the keys in its own way.
         Case { tokens: 512, keys: 530, mask: Some([false, false, false, true]), ..large },
         Case { tokens: 512, keys: 640, window: Some(300), ..large },
+        // The last head is in halves.
+        Case { kv_heads: 3, batch: 2, sinks: false, packing: Packing::Both, ..large },
+        Case { tokens: 400, keys: 400, sinks: false, dropout, ..large },
     ];
     let wide = |case| Case { head_size: 32, value_size: 28, ..case };
     let path = contexts(1, "generic").last().unwrap().isa().unwrap();
