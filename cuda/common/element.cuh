@@ -28,6 +28,10 @@ constexpr float kLn2 = 0.6931471805599453f;
 SDPA_INLINE int lane_id() { return static_cast<int>(threadIdx.x % 32); }
 SDPA_INLINE int warp_id() { return static_cast<int>(threadIdx.x / 32); }
 
+// Tells the compiler that all lanes have the same `x`, so that it can keep what follows from it in
+// uniform registers, and knows that branches on it do not diverge.
+SDPA_INLINE int uniform(int x) { return __shfl_sync(kAllLanes, x, 0); }
+
 // For a >= 0 and b > 0. Unsigned, so that the sum cannot overflow.
 SDPA_INLINE int ceil_div(unsigned a, unsigned b) { return static_cast<int>((a + b - 1) / b); }
 

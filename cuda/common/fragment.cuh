@@ -18,16 +18,17 @@ struct MmaLanes {
 SDPA_INLINE constexpr int half_of(int i) { return i / 2 % 2; }
 SDPA_INLINE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 
-template <class Lanes = MmaLanes>
+// Over the kLanes lanes that share a row.
+template <class Lanes = MmaLanes, int kLanes = 4>
 SDPA_INLINE float row_max(float x) {
-  x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, Lanes::kQuadStride));
-  return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2 * Lanes::kQuadStride));
+  if constexpr (kLanes > 2) x = row_max<Lanes, kLanes / 2>(x);
+  return fmaxf(x, __shfl_xor_sync(kAllLanes, x, kLanes / 2 * Lanes::kQuadStride));
 }
 
-template <class Lanes = MmaLanes>
+template <class Lanes = MmaLanes, int kLanes = 4>
 SDPA_INLINE float row_sum(float x) {
-  x += __shfl_xor_sync(kAllLanes, x, Lanes::kQuadStride);
-  return x + __shfl_xor_sync(kAllLanes, x, 2 * Lanes::kQuadStride);
+  if constexpr (kLanes > 2) x = row_sum<Lanes, kLanes / 2>(x);
+  return x + __shfl_xor_sync(kAllLanes, x, kLanes / 2 * Lanes::kQuadStride);
 }
 
 template <int N>

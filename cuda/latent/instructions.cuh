@@ -42,12 +42,6 @@ SDPA_INLINE int fresh_thread() {
   return static_cast<int>(thread % kWarpgroup);
 }
 
-// Tells the compiler that all lanes have the same value.
-template <class T>
-SDPA_INLINE T uniform(T value) {
-  return __shfl_sync(kAllLanes, value, 0);
-}
-
 SDPA_INLINE int row_of(int half, unsigned thread) {
   return static_cast<int>(thread / 32 * 16 + thread / 4 % 8) + 8 * half;
 }

@@ -19,19 +19,8 @@ struct RowLanes {
   // The key of element i, which lies in the row half_of(i).
   static SDPA_INLINE int key(int i) { return 2 * (lane_id() % kLanes + i / 4 * kLanes) + i % 2; }
 
-  static SDPA_INLINE float max(float x) {
-#pragma unroll
-    for (int distance = 1; distance < kLanes; distance *= 2)
-      x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, distance));
-    return x;
-  }
-
-  static SDPA_INLINE float sum(float x) {
-#pragma unroll
-    for (int distance = 1; distance < kLanes; distance *= 2)
-      x += __shfl_xor_sync(kAllLanes, x, distance);
-    return x;
-  }
+  static SDPA_INLINE float max(float x) { return row_max<MmaLanes, kLanes>(x); }
+  static SDPA_INLINE float sum(float x) { return row_sum<MmaLanes, kLanes>(x); }
 
   // Each row decides for itself when to raise its max, so its bits do not depend on its neighbours.
   static SDPA_INLINE bool any(bool condition) {

@@ -24,10 +24,6 @@ SDPA_INLINE void with_float(int32_t dtype, Visit visit) {
   }
 }
 
-// Tells the compiler that all lanes have the same `x`, so that it can keep what follows from it in
-// uniform registers, and knows that branches on it do not diverge.
-SDPA_INLINE int uniform(int x) { return __shfl_sync(kAllLanes, x, 0); }
-
 // The block's dynamic shared memory. From sm_90 on its address comes from a special register, which
 // the compiler would otherwise read again inside the mainloop.
 SDPA_INLINE char* dynamic_shared() {
