@@ -24,13 +24,13 @@ def is_recorded(given: dict[str, Any]) -> bool:
 def with_backward(derivative: Derivative, op: torch._ops.OpOverload, given: dict[str, Any]) -> Any:
     _refuse_tangents(op, given)
     if not is_recorded(given):
-        return _below_autograd(op, given)
+        return _below_autograd(op, *given.values())
     return _WithBackward.apply(derivative, op, given, *_inputs(given))
 
 
 def without_backward(op: torch._ops.OpOverload, given: dict[str, Any], reason: str = "") -> Any:
     _refuse_tangents(op, given)
-    results = _below_autograd(op, given)
+    results = _below_autograd(op, *given.values())
     if is_recorded(given):
         message = f"{op._schema.name} has no backward pass{reason}"
         sources = [tensor for tensor in _inputs(given) if tensor.requires_grad]
@@ -46,8 +46,7 @@ def in_backward(op: torch._ops.OpOverload, *arguments: Any) -> Any:
     """Calls an op that has no derivative. Its Autograd kernel is slow, and mostly has no work."""
     if torch.is_grad_enabled() or forward_ad._current_level >= 0:
         return op(*arguments)
-    with torch._C._AutoDispatchBelowAutograd():
-        return op(*arguments)
+    return _below_autograd(op, *arguments)
 
 
 def _refuse_tangents(op: torch._ops.OpOverload, given: dict[str, Any]) -> None:
@@ -57,9 +56,9 @@ def _refuse_tangents(op: torch._ops.OpOverload, given: dict[str, Any]) -> None:
         raise NotImplementedError(f"{op._schema.name} has no forward derivative")
 
 
-def _below_autograd(op: torch._ops.OpOverload, given: dict[str, Any]) -> Any:
+def _below_autograd(op: torch._ops.OpOverload, *arguments: Any) -> Any:
     with torch._C._AutoDispatchBelowAutograd():
-        return op(*given.values())
+        return op(*arguments)
 
 
 def _inputs(given: dict[str, Any]) -> list[Tensor]:
@@ -88,7 +87,7 @@ class _WithBackward(torch.autograd.Function):
         given: dict[str, Any],
         *inputs: Tensor,
     ) -> Any:
-        results = _below_autograd(op, given)
+        results = _below_autograd(op, *given.values())
         ctx.derivative = derivative
         ctx.names = [name for name, _ in named_inputs(given)]
         ctx.constants = given | dict.fromkeys(ctx.names)

@@ -31,10 +31,8 @@ def attention(
 ) -> dict[str, Any]:
     (out, lse), (grad_out, grad_lse) = results, gradients
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
-    op, biases = (
-        torch.ops.custom_sdpa.attention_backward.default,
-        [name in wanted for name in BIASES],
-    )
+    op = torch.ops.custom_sdpa.attention_backward.default
+    biases = [name in wanted for name in BIASES]
     found = in_backward(op, grad_out, grad_lse, out, lse, biases, *given.values())
     return dict(zip(DIFFERENTIABLE, found, strict=True))
 
