@@ -8,7 +8,7 @@ from torch import Tensor
 from .._attention import Precision, scaled_dot_product_attention
 from ._masks import pattern_of
 from ._models import NAME, masks_for
-from ._sparse import Blocks, key_lists
+from ._sparse import Blocks, hide_unlisted, key_lists
 
 # Models pass on whatever they were called with. These keywords leave the attention as it is.
 _BYSTANDERS = frozenset(
@@ -46,7 +46,7 @@ def attention_forward(
     """Takes [B,H,S,D] and returns [B,S,H,D], as transformers' attention functions do.
 
     `s_aux` is a sink for each head, and `sinks` one for each row, [B,H,S,1]. `indices` are the keys
-    that each row sees, which a sparse model also puts into its mask.
+    that each row may see. They and the mask both apply, as some models keep them apart.
     """
     # Bare block indices would leave the padding unknown.
     bare = None if isinstance(block_indices, Blocks) else block_indices
@@ -61,7 +61,9 @@ def attention_forward(
         else:
             mask = block_indices.as_mask(query.shape[1], key.shape[2])
     elif indices is not None and (mask is None or _takes_lists(query, key, value, s_aux)):
-        mask, is_causal, lists = None, False, key_lists(indices, key.shape[2])
+        mask, is_causal, lists = None, False, key_lists(indices, key.shape[2], mask)
+    elif indices is not None and mask is not None:
+        mask, is_causal = hide_unlisted(mask, indices, key.shape[2]), False
     elif mask is None:
         # A single row is a decode step that follows all the keys, and more rows start at key 0 of
         # what may be a longer, static cache.

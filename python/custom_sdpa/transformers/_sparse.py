@@ -45,10 +45,26 @@ class Blocks(NamedTuple):
         return mask if (key_mask := self.key_mask(keys)) is None else mask & key_mask
 
 
-def key_lists(indices: Tensor, keys: int) -> Tensor:
-    """From [B,Sq,n] or [B,H,Sq,n]. transformers takes any index outside the cache for none."""
+def key_lists(indices: Tensor, keys: int, mask: Tensor | None = None) -> Tensor:
+    """From [B,Sq,n] or [B,H,Sq,n], without the keys that the mask hides.
+
+    transformers takes any index outside the cache for none.
+    """
     lists = indices.masked_fill((indices < 0) | (indices >= keys), -1)
-    return lists if lists.ndim == 4 else lists[:, None]
+    lists = lists if lists.ndim == 4 else lists[:, None]
+    if mask is None:
+        return lists
+    seen = mask.take_along_dim(lists.clamp_min(0).long(), 3)
+    if seen.is_floating_point():
+        seen = seen > torch.finfo(seen.dtype).min
+    return torch.where(seen, lists, -1)
+
+
+def hide_unlisted(mask: Tensor, indices: Tensor, keys: int) -> Tensor:
+    lists = key_lists(indices, keys).long()
+    listed = lists.new_zeros((*lists.shape[:3], keys + 1), dtype=torch.bool)
+    listed = listed.scatter(3, lists + 1, True)[..., 1:]
+    return mask & listed if mask.dtype == torch.bool else torch.where(listed, mask, -torch.inf)
 
 
 def adapt_indexers() -> None:
@@ -73,13 +89,14 @@ def _returning_blocks(forward: Callable[..., Any]) -> Callable[..., Any]:
         attention_mask: Tensor,
         *others: Any,
         **named: Any,
-    ) -> tuple[Any, Any]:
-        blocks, keys = forward(
-            self, hidden_states, position_embeddings, attention_mask, *others, **named
-        )
-        if (self.config._attn_implementation or "").startswith(NAME):
-            blocks = Blocks(blocks, self.block_size, attention_mask)
-        return blocks, keys
+    ) -> Any:
+        chosen = forward(self, hidden_states, position_embeddings, attention_mask, *others, **named)
+        # Earlier versions of transformers return the indices alone, which attention refuses.
+        is_ours = (self.config._attn_implementation or "").startswith(NAME)
+        if not is_ours or not isinstance(chosen, tuple):
+            return chosen
+        blocks, keys = chosen
+        return Blocks(blocks, self.block_size, attention_mask), keys
 
     adapted.returns_blocks = True  # type: ignore[attr-defined]
     return adapted

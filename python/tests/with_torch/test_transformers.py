@@ -10,7 +10,7 @@ from transformers.models.doge import modeling_doge
 import custom_sdpa
 import custom_sdpa.transformers
 import model_sweep
-from custom_sdpa.transformers import _forward
+from custom_sdpa.transformers import _forward, _sparse
 from reference import assert_close
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -192,6 +192,35 @@ def test_a_sparse_model_trains_through_its_mask(listed, model_type):
     expected, actual = built_in_and_ours(model, gradient)
     assert_close(actual, expected, 1e-4)
     assert not listed
+
+
+@pytest.mark.parametrize("is_additive", [False, True])
+@pytest.mark.parametrize("trains", [False, True])
+def test_indices_and_a_mask_that_differ_both_apply(trains, is_additive):
+    """So DeepSeek V3.2 passes them in transformers 5.17."""
+    query, key, value = (torch.randn(2, 4, 12, 8, requires_grad=trains) for _ in range(3))
+    causal = torch.ones(1, 1, 12, 12, dtype=torch.bool).tril()
+    scores = torch.rand(2, 12, 12) + torch.eye(12)
+    chosen = scores.topk(5)
+    seen = causal & (scores >= chosen.values[..., -1:])[:, None]
+    logits = (query.double() @ key.double().mT / 8**0.5).masked_fill(~seen, -torch.inf)
+    expected = (logits.softmax(3) @ value.double()).transpose(1, 2)
+    mask = torch.where(causal, 0.0, torch.finfo().min) if is_additive else causal
+    with torch.enable_grad():
+        actual, _ = _forward.attention_forward(
+            torch.nn.Module(), query, key, value, mask, indices=chosen.indices
+        )
+    assert_close(actual.detach(), expected.detach())
+
+
+@pytest.mark.parametrize("attention", ["eager", _forward.NAME])
+def test_an_indexer_that_returns_indices_alone_is_left_as_it_is(attention):
+    """So does MiniMax M3's in transformers 5.17. A batch of 2 would unpack as a pair."""
+    indices = torch.zeros(2, 1, 3, 2, dtype=torch.long)
+    indexer = torch.nn.Module()
+    indexer.config, indexer.block_size = transformers.LlamaConfig(), 4
+    indexer.config._attn_implementation = attention
+    assert _sparse._returning_blocks(lambda *_: indices)(indexer, None, None, None) is indices
 
 
 def test_gemma4_with_global_heads_of_512(device):
