@@ -1,4 +1,5 @@
-// A server's steps on a short cache, which the base decode kernels take in tiles of 16 rows.
+// A server's steps on a short cache, which the base decode kernels take in tiles of 16 rows,
+// unless the Hopper decode kernels do.
 #include "support/garbage.h"
 #include "tests/fixture.h"
 
@@ -32,7 +33,7 @@ class ShortSteps : public OnDevice {
     if (!Run(call)) return;
     const std::string kernel = runner().KernelName(call);
     Record(kernel, call, Reference(call));
-    EXPECT_TRUE(kernel.rfind("sm80_base_decode", 0) == 0 ||
+    EXPECT_TRUE(kernel.rfind("sm80_base_decode", 0) == 0 || kernel.rfind("sm90_decode", 0) == 0 ||
                 kernel.rfind("sm80_multi_token", 0) == 0)
         << kernel << " took " << call.Describe();
   }

@@ -1,6 +1,7 @@
 // The instructions that these kernels need beyond those of cuda/sm90.
 #pragma once
 
+#include "common/cluster.cuh"
 #include "sm90/tma.cuh"
 #include "sm90/wgmma.cuh"
 
@@ -118,12 +119,6 @@ SDPA_INLINE void sync_cluster() {
 SDPA_INLINE void sync_cluster_in_order() {
   __syncwarp();
   asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
-}
-
-SDPA_INLINE uint32_t address_in_block(const void* own, int rank) {
-  uint32_t address;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(own)), "r"(rank));
-  return address;
 }
 
 // Each lane arrives at this barrier, and one at that of the cluster's other block, if there is one.

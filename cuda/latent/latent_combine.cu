@@ -9,6 +9,7 @@ namespace {
 template <class T>
 class SplitRows {
  public:
+  using Element = T;
   static constexpr int kColumns = 8;
   const int rows;
   const int parts;
@@ -29,12 +30,6 @@ class SplitRows {
 
   SDPA_INLINE uint4 piece(int part, int row, int piece) const {
     return reinterpret_cast<const uint4*>(partial_output(partials_, slot_of(part), row))[piece];
-  }
-
-  static SDPA_INLINE void add(const uint4& piece, float share, float (&mean)[kColumns]) {
-#pragma unroll
-    for (int i = 0; i < kColumns; ++i)
-      mean[i] = fmaf(reinterpret_cast<const T*>(&piece)[i], share, mean[i]);
   }
 
   SDPA_INLINE int head(int row) const { return Row(partials_.group, split_.rows, row).head; }

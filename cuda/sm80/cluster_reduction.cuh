@@ -4,6 +4,7 @@
 #pragma once
 
 #include "common/barrier.cuh"
+#include "common/cluster.cuh"
 
 namespace sdpa {
 
@@ -19,43 +20,26 @@ struct alignas(16) ClusterBuffer {
 
   SDPA_INLINE float* floats() { return reinterpret_cast<float*>(this + 1); }
 
-  // Every thread of the cluster calls this, and then await_opening() before it sends or receives.
+  // Every thread of the cluster calls this, and then await_cluster() before it sends or receives.
   SDPA_INLINE void open() {
     if (threadIdx.x == 0) {
       landed.init(1);
       Barrier::publish();
     }
     __syncwarp();
-    asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
-  }
-
-  static SDPA_INLINE void await_opening() {
-    asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+    arrive_in_cluster();
   }
 
   // Writes `x` into the buffer of the cluster's block `block`, at the place that `to` has in this
   // one.
   SDPA_INLINE void send(int block, float* to, float4 x) {
-    asm volatile(
-        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
-        "[%5];" ::"r"(in_block(block, to)),
-        "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w), "r"(in_block(block, &landed))
-        : "memory");
+    sdpa::send(address_in_block(to, block), x, address_in_block(&landed, block));
   }
 
   // Waits until `bytes` have landed. The whole block calls this together.
   SDPA_INLINE void receive(int bytes) {
     if (threadIdx.x == 0) landed.arrive_expecting(bytes);
     landed.wait(0);
-  }
-
- private:
-  static SDPA_INLINE uint32_t in_block(int block, const void* own) {
-    uint32_t address;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;"
-        : "=r"(address)
-        : "r"(shared_address(own)), "r"(block));
-    return address;
   }
 };
 

@@ -113,7 +113,7 @@ class Combiner {
     const auto parts_of = [&](int row) {
       return cluster_buffer_.floats() + (row >> log_owners) * parts * kPitch;
     };
-    cluster_buffer_.await_opening();
+    await_cluster();
     for_each_piece(job, 0, 1, [&](int row, int column) {
       const Part part = of_warps(job, row, column);
       float* to = parts_of(row) + job.own_part * kPitch;

@@ -7,15 +7,17 @@
 #pragma once
 
 #include "byte_products.cuh"
+#include "common/nonfinite.cuh"
 
 namespace sdpa {
 
 template <class S>
 class NonfiniteValues {
   using T = typename S::Type;
-  static constexpr int kBits = S::kBytes ? 8 : 8 * sizeof(T);  // of an element of V
-  static constexpr int kRowBytes = S::kColumns * kBits / 8;    // of the warp's slice of V
-  static constexpr int kLaneWords = kRowBytes / 16;  // of a row of V, in one lane's columns
+  using Words = NonfiniteWords<S::kCache>;
+  static constexpr int kBits = Words::kBits;                 // of an element of V
+  static constexpr int kRowBytes = S::kColumns * kBits / 8;  // of the warp's slice of V
+  static constexpr int kLaneWords = kRowBytes / 16;          // of a row of V, in one lane's columns
   static constexpr int kMarkWords = (kLaneWords + kBits - 1) / kBits;
 
  public:
@@ -40,12 +42,12 @@ class NonfiniteValues {
         for (int i = 0; i < 4; ++i) sums[i] = __hfma2(read<Pair>(&words[i]), Pair{}, sums[i]);
       });
       const Pair sum = __hadd2(__hadd2(sums[0], sums[1]), __hadd2(sums[2], sums[3]));
-      result = signs_of_nonfinite(read<uint32_t>(&sum)) != 0;
+      result = Words::signs(read<uint32_t>(&sum)) != 0;
     } else if constexpr (S::kCache != kInt8) {
       uint32_t signs = 0;
       for_each_piece<kKeys, kStride>(v, first, [&](uint32_t (&words)[4]) {
 #pragma unroll
-        for (const uint32_t word : words) signs |= signs_of_nonfinite(word);
+        for (const uint32_t word : words) signs |= Words::signs(word);
       });
       result |= signs != 0;
     }
@@ -62,10 +64,7 @@ class NonfiniteValues {
     if constexpr (S::kCache != kInt8) {
       for_each_piece<kKeys, kStride, true>(v, first, [](uint32_t (&words)[4]) {
 #pragma unroll
-        for (uint32_t& word : words) {
-          const uint32_t signs = signs_of_nonfinite(word);
-          word &= ~(signs | (signs - (signs >> (kBits - 1))));
-        }
+        for (uint32_t& word : words) word = Words::cleared(word);
       });
     }
   }
@@ -133,12 +132,6 @@ class NonfiniteValues {
   static constexpr int kPerWord = 32 / kBits;
   static constexpr int kTogether = kBits == 16 ? 2 : 4;  // neighbouring columns that a lane has
 
-  // For all the elements of a word: the lowest bit, the sign, and the lowest bit of the field that
-  // is all ones unless the element is finite.
-  static constexpr uint32_t kLowest = kAllLanes / (kAllLanes >> (32 - kBits));
-  static constexpr uint32_t kSigns = kLowest << (kBits - 1);
-  static constexpr uint32_t kField = kSigns >> (S::kBytes ? 7 : (std::is_same_v<T, f16> ? 5 : 8));
-
   // Read afresh, or the compiler would hoist these paths' addresses out of the mainloop, which has
   // no registers for them.
   static SDPA_INLINE int lane() {
@@ -160,16 +153,6 @@ class NonfiniteValues {
   }
 
   static SDPA_INLINE float& scale(Tile v, int key) { return v.metadata<KeyMetadata>(key).scale; }
-
-  // The sign bit of each element that is not finite: adding 1 to its field carries into the sign.
-  static SDPA_INLINE uint32_t signs_of_nonfinite(uint32_t word) {
-    return ((word & (kSigns - kField)) + kField) & kSigns;
-  }
-
-  // The sign bit of each NaN. e4m3 has no infinity.
-  static SDPA_INLINE uint32_t signs_of_nan(uint32_t word) {
-    return S::kBytes ? signs_of_nonfinite(word) : ((word & ~kSigns) + (kField - kLowest)) & kSigns;
-  }
 
   // Visits this lane's 16-byte pieces. The swizzle only reorders a row's, so it can be ignored.
   template <int kKeys, int kStride, bool kWrites = false, class Visit>
@@ -232,8 +215,8 @@ class NonfiniteValues {
         const unsigned element = (part * kBits + i) * kPerWord;
         const int first = first_column + element / kTogether * 4 * kTogether + element % kTogether;
         const auto word = read<uint32_t>(v.at(key, first * (kBits / 8)));
-        marks.x |= (signs_of_nan(word) | (signs_of_nonfinite(word) & ~word)) >> i;
-        marks.y |= (signs_of_nan(word) | (signs_of_nonfinite(word) & word)) >> i;
+        marks.x |= (Words::signs_of_nan(word) | (Words::signs(word) & ~word)) >> i;
+        marks.y |= (Words::signs_of_nan(word) | (Words::signs(word) & word)) >> i;
       }
     }
     return marks;

@@ -55,6 +55,17 @@ class SplitKvScheduler {
     // Unless the lengths are in memory, the split can be worked out while the kernel before
     // finishes.
     if (is_ragged(p_)) await_earlier_kernels();
+    for_each_known(group, [&](const auto&... split) {
+      visit(split...);
+      if (split_.splits_per_sequence.value == 0) __syncthreads();
+      return true;
+    });
+  }
+
+  // The same for a warp on its own, with the lengths as they are now. It stops once `visit` returns
+  // false.
+  template <class Visit>
+  SDPA_INLINE void for_each_known(int group, Visit visit) {
     const bool by_sequence = split_.splits_per_sequence.value > 0;
     KvSplit kv_split = {partition_ / split_.splits_per_sequence};
     while (by_sequence || next_balanced(kv_split)) {
@@ -65,9 +76,7 @@ class SplitKvScheduler {
       const unsigned last = min(kv_split.granules.end * unsigned{kGranule}, unsigned(end - begin));
       kv_iter.steps = {begin + kv_split.granules.begin * kGranule, begin + static_cast<int>(last)};
       if (kGathers) kv_iter.full.end = min(kv_iter.full.end, kv_iter.steps.end);
-      visit(rows, kv_iter, kv_split);
-      if (by_sequence) return;
-      __syncthreads();
+      if (!visit(rows, kv_iter, kv_split) || by_sequence) return;
     }
   }
 
@@ -114,7 +123,8 @@ class SplitKvScheduler {
       const int count = granules(batch_ + lane_id());
       const int end = position_ + inclusive_sum(count > 0 ? count + gap_before(count) : 0);
       sequences_ += __popc(__ballot_sync(kAllLanes, count > 0));
-      if (partition_granules_ == 0) longest_ = max(longest_, __reduce_max_sync(kAllLanes, count));
+      // Under a uniform condition, ptxas 13.0 can give this reduction the wrong predicate.
+      longest_ = max(longest_, __reduce_max_sync(kAllLanes, count));
       const int from = max(end - count, partition_ * partition_granules_);
       const int to = min(end, (partition_ + 1) * partition_granules_);
       const unsigned mine = __ballot_sync(kAllLanes, from < to);

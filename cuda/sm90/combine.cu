@@ -8,7 +8,7 @@ namespace {
 // As Combiner needs it.
 class SplitWorkTile {
  public:
-  static constexpr int kColumns = 4;
+  using Element = float;
   const int rows;
   const int parts;
   const int pieces;
@@ -30,17 +30,11 @@ class SplitWorkTile {
     return read<uint4>(&partial_piece(schedule_.split, slot_of(part), row, piece));
   }
 
-  static SDPA_INLINE void add(const uint4& piece, float share, float (&mean)[kColumns]) {
-#pragma unroll
-    for (int i = 0; i < kColumns; ++i)
-      mean[i] = fmaf(reinterpret_cast<const float*>(&piece)[i], share, mean[i]);
-  }
-
   SDPA_INLINE int head(int row) const {
     return record_.first_head + row - token_in_block(row) * schedule_.pack;
   }
 
-  SDPA_INLINE void store(int row, int piece, float (&mean)[kColumns], SoftmaxState state) const {
+  SDPA_INLINE void store(int row, int piece, float (&mean)[4], SoftmaxState state) const {
     const int token = record_.first_token + token_in_block(row);
     uint32_t pairs[2];
     round_mean(p_.out.dtype, mean, pairs);

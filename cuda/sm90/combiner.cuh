@@ -27,11 +27,21 @@ SDPA_INLINE void round_mean(int32_t dtype, float (&mean)[N], uint32_t (&pairs)[N
         dtype == kF16 ? pack<f16>(mean[i], mean[i + 1]) : pack<bf16>(mean[i], mean[i + 1]);
 }
 
+// An infinity reaches the rows that see it, however small its weight.
+SDPA_INLINE float nonzero_share(float share) { return share == 0.0f ? 0x1p-149f : share; }
+
+// Adds 16 bytes of a part, whose elements have type T.
+template <class T, int N>
+SDPA_INLINE void add_piece(const uint4& piece, float share, float (&mean)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) mean[i] = fmaf(reinterpret_cast<const T*>(&piece)[i], share, mean[i]);
+}
+
 // Finishes a job: some neighbouring pieces of one row, each of 16 bytes in every part. Of the lanes
 // that share a piece, each takes kLaneParts. `Split` is a thread block's view of the split rows:
 //
-// - `rows`, `parts`, the `pieces` of a row, and the kColumns of a piece
-// - state(part, row) and piece(part, row, piece), and add(piece, share, mean)
+// - `rows`, `parts`, the `pieces` of a row, and the type of their Element
+// - state(part, row) and piece(part, row, piece)
 // - head(row), and store(row, piece, mean, state)
 // - release(part, row, piece), once the 128 bytes from that piece on have been read
 template <class Split>
@@ -65,9 +75,9 @@ class Combiner {
     }
     float shares[kLaneParts];
     const SoftmaxState whole = find_shares(states, row, shares);
-    float mean[Split::kColumns] = {};
+    float mean[sizeof(uint4) / sizeof(Element)] = {};
 #pragma unroll
-    for (int i = 0; i < kLaneParts; ++i) split_.add(pieces[i], shares[i], mean);
+    for (int i = 0; i < kLaneParts; ++i) add_piece<Element>(pieces[i], shares[i], mean);
     among_sharers([&](auto other) {
 #pragma unroll
       for (float& column : mean) column += other(column);
@@ -83,6 +93,8 @@ class Combiner {
   }
 
  private:
+  using Element = typename Split::Element;
+
   // A warp so has a part for each multiprocessor of any Hopper chip.
   static constexpr int kLaneParts = 5;
 
@@ -111,11 +123,7 @@ class Combiner {
     among_sharers([&](auto other) { whole.sum += other(whole.sum); });
     const float factor = whole.finish(p_, split_.head(row));
 #pragma unroll
-    for (float& share : shares) {
-      share *= factor;
-      // An infinity reaches the rows that see it, however small its weight.
-      if (share == 0.0f) share = 0x1p-149f;
-    }
+    for (float& share : shares) share = nonzero_share(share * factor);
     return whole;
   }
 

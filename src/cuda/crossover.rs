@@ -22,6 +22,8 @@ const MOST_QUICK_ROWS: usize = 256;
 const LEAST_SPLIT_KEYS: usize = 512;
 /// The portable prefill kernels spread more keys than this over more blocks than decode would.
 const MOST_SMALL_KEYS: usize = 4096;
+/// With more rows for a KV head, a call is no step but a prefill.
+const MOST_STEP_ROWS: usize = 1024;
 
 /// The most queries that fit one tile of the decode kernels.
 pub fn few_queries(params: &Params) -> i32 {
@@ -42,6 +44,52 @@ fn is_quick(params: &Params, keys: usize) -> bool {
     };
     let keys = keys.div_ceil(density(params));
     keys <= CLUSTER_KEYS && keys.saturating_mul(reads) <= FEW_KEYS
+}
+
+/// On pages or an 8-bit cache the other kernels start later.
+fn is_plain(params: &Params) -> bool {
+    params.page_size == 0 && density(params) == 1
+}
+
+/// Whether the Hopper decode kernels can be the quickest. They pad smaller heads to 128. On a plain
+/// cache, the base decode kernels are as quick with half a tile of rows, and the base prefill kernels
+/// with a few tiles of keys.
+pub fn suits_hopper_decode(params: &Params) -> bool {
+    let (rows, is_unpadded) =
+        (params.most_rows(), params.key_dim == 128 && params.value_dim == 128);
+    let has_rival = match rows {
+        ..=8 => is_unpadded,
+        9..=16 => false,
+        17..=32 => is_unpadded && params.most_keys() <= 256,
+        _ => params.most_keys() <= 256,
+    };
+    params.key_dim.min(params.value_dim) > 64
+        && (1..=MOST_STEP_ROWS).contains(&rows)
+        && !(is_plain(params) && has_rival)
+}
+
+/// What the Hopper prefill kernels take on an H200, where they are rivals of the decode kernels.
+/// They start later, but read K and V once for 128 rows, and overlap their work tiles.
+pub fn hopper_prefill_microseconds(params: &Params, device: &Device) -> f32 {
+    let rows = params.most_rows();
+    let share = match rows {
+        ..=48 => return f32::INFINITY,
+        49..=64 => 0.7,
+        _ => 1.0,
+    };
+    let waves = params.all_heads() as f32 * rows.div_ceil(128) as f32 / device.sm_count as f32;
+    let steps = params.most_keys().div_ceil(128) as f32;
+    let step = if density(params) == 1 { 1.67 } else { 1.98 };
+    let computing = share * (waves * steps * step + (waves - 1.0).max(0.0) * 2.55);
+    let start = if (0.75..=1.0).contains(&waves) { 7.0 } else { 10.0 };
+    let reading = params.cache_bytes() / 4.8e6;
+    let split = start + computing.max(reading);
+    if !is_plain(params) {
+        return split;
+    }
+    // A step is shorter where tiles of 64 rows can all run at once.
+    let whole = waves.ceil() * steps * if waves <= 0.5 { 1.0 } else { 1.3 };
+    (split - 2.0).min(3.3 + whole.max(reading))
 }
 
 /// The Hopper kernels split keys themselves, so they leave decode at most one tile of rows.
@@ -72,7 +120,7 @@ fn hopper_combines_sooner(params: &Params, keys: usize, device: &Device) -> bool
 /// does so only while its quicker start makes up for each tile reading the keys again.
 pub fn suits_base_decode(demand: &Demand, keys: usize) -> Result<bool> {
     let Demand { params, device, .. } = *demand;
-    let is_plain = params.page_size == 0 && density(params) == 1;
+    let is_plain = is_plain(params);
     let starts_slowly = device.has_sm90_kernels && !is_plain;
     let rows =
         FEW_ROWS as usize + 1..=if starts_slowly { MOST_QUICK_ROWS } else { MAX_DECODE_ROWS };

@@ -90,6 +90,8 @@ pub enum Phase {
     Whole,
     /// The same, where they all have few keys.
     Short,
+    /// The same, where they all have few tiles of rows.
+    Step,
     Backward,
 }
 

@@ -1,7 +1,7 @@
 //! Joins the catalogue's declarations to the functions that the build compiled from them.
 
 use super::catalogue::families;
-use super::declaration::{Family, Tile, Types};
+use super::declaration::{Block, Family, Template, Tile, Types};
 use super::params::Params;
 use super::runtime::compiled::{CATALOGUE, Function};
 
@@ -12,6 +12,16 @@ pub struct Kernel {
     pub types: Types,
     pub tile: &'static Tile,
     pub function: Function,
+}
+
+impl Kernel {
+    /// Of a kernel whose template is a class.
+    pub fn block(&self) -> Block {
+        match self.family.template {
+            Template::Class(class) => (class.block)(self.types, self.tile),
+            _ => unreachable!("other templates' blocks are sized by their planners"),
+        }
+    }
 }
 
 /// A family's kernels for one choice of types: one for each tile.

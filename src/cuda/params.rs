@@ -226,6 +226,16 @@ impl Params {
         self.batch as usize * self.kv_heads as usize
     }
 
+    /// Of one key and its value, unless they are in block formats.
+    pub fn key_bytes(&self) -> usize {
+        (self.key_dim + self.value_dim) as usize * self.k.element_size()
+    }
+
+    /// The most bytes of K and V that the queries can see, for estimates of cost.
+    pub fn cache_bytes(&self) -> f32 {
+        self.all_heads() as f32 * self.most_keys() as f32 * self.key_bytes() as f32
+    }
+
     /// Whether there are several sequences, and some may have more work than others.
     pub fn is_uneven(&self) -> bool {
         self.batch > 1 && self.is_ragged()

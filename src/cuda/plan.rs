@@ -39,6 +39,8 @@ enum Prefill {
     Class(sm80::ClassPrefill),
     /// It takes the short sequences too.
     Latent(latent::Plan),
+    /// So does this.
+    Step(sm90::Decode),
 }
 
 /// Sequences with many rows go to a prefill kernel, and those with few to a decode kernel. Only a
@@ -149,6 +151,10 @@ impl Plan {
         let few_queries = crossover::few_queries(params);
         self.decode_queries = if packed { few_queries } else { 0 };
         let splits = exact && !invariant && problem.dynamic_mask.is_none();
+        if splits && self.choose_prefill(&Demand { phase: Phase::Step, ..demand }, invariant)? {
+            self.decode_queries = -1;
+            return Ok(());
+        }
         let decode = Demand { phase: Phase::Decode, ..demand };
         let is_small = splits && !packed && crossover::suits_base_decode(&decode, keys)?;
         if splits
@@ -292,6 +298,9 @@ impl Plan {
                 _ if template.phase() == Phase::Whole => {
                     latent::Plan::new(variant, params, device, needs).map(Prefill::Latent)
                 }
+                _ if template.phase() == Phase::Step => {
+                    sm90::Decode::plan(variant, params, device, needs).map(Prefill::Step)
+                }
                 Template::Class(_) => {
                     sm80::ClassPrefill::plan(variant, params, device).map(Prefill::Class)
                 }
@@ -315,10 +324,12 @@ impl Plan {
             Some(Prefill::Sm80(plan)) => (Some(plan.function), plan.quantizer.as_ref()),
             Some(Prefill::Class(plan)) => (Some(plan.function), None),
             Some(Prefill::Latent(plan)) => (Some(plan.function), None),
+            Some(Prefill::Step(plan)) => (Some(plan.function), None),
             None => (None, None),
         };
         let combine = match &self.prefill {
             Some(Prefill::Latent(plan)) => plan.combine(),
+            Some(Prefill::Step(plan)) => plan.combine_kernel(),
             _ => None,
         };
         let attention = prefill
@@ -385,6 +396,7 @@ impl Launches for Plan {
                     }
                     Prefill::Class(plan) => plan.launch(params, prepass, queue, scratch)?,
                     Prefill::Latent(plan) => plan.launch(params, queue, scratch)?,
+                    Prefill::Step(plan) => plan.launch(params, queue, scratch)?,
                 }
             }
             if let Some(plan) = &self.decode {

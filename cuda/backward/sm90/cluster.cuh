@@ -4,6 +4,7 @@
 #pragma once
 
 #include "common/barrier.cuh"
+#include "common/cluster.cuh"
 
 namespace sdpa::hopper::backward {
 
@@ -20,11 +21,7 @@ SDPA_INLINE void sync_cluster() {
 
 // The address of what lies in the same place of the partner's shared memory.
 SDPA_INLINE uint32_t at_partner(const void* own) {
-  uint32_t address;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;"
-      : "=r"(address)
-      : "r"(shared_address(own)), "r"(cluster_rank() ^ 1));
-  return address;
+  return address_in_block(own, cluster_rank() ^ 1);
 }
 
 // Stores 16 bytes at the partner, and counts them on its barrier `landed`.

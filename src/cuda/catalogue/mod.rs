@@ -5,6 +5,7 @@
 
 mod backward_sm80;
 mod backward_sm90;
+mod decode_sm90;
 mod latent;
 mod short;
 mod sm80;
@@ -22,10 +23,11 @@ pub use backward_sm80::portable_backward_block;
 
 /// Cheapest first: a call gets the first family of its phase that can take it.
 pub fn families() -> impl Iterator<Item = &'static Family> + Clone {
-    const GROUPS: [&[Family]; 7] = [
+    const GROUPS: [&[Family]; 8] = [
         latent::FAMILIES,
         short::FAMILIES,
         split_f32::FAMILIES,
+        decode_sm90::FAMILIES,
         sm90::FAMILIES,
         sm80::FAMILIES,
         backward_sm90::FAMILIES,

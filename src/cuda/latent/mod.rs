@@ -3,7 +3,6 @@
 
 mod tiling;
 
-use super::declaration::Template;
 use super::kernel::Variant;
 use super::params::{
     BF16, COMBINE_THREADS, Divisor, LATENT_COLUMNS, LATENT_TILES_PER_FLUSH, LATENT_TOTALS,
@@ -67,10 +66,9 @@ impl Plan {
             return None;
         }
         let kernel = variant.kernels_for(params).next()?;
-        let Template::Class(class) = kernel.family.template else { return None };
         let tiling = Tiling::new(params, kernel.tile, device)?;
         let Tiling { cluster, clusters, .. } = tiling;
-        let (blocks, block) = (clusters * cluster, (class.block)(kernel.types, kernel.tile));
+        let (blocks, block) = (clusters * cluster, kernel.block());
         let shape = Shape::new(blocks, block.threads, block.shared_bytes).ok()?;
         needs.counters = needs.counters.max(usize::from(tiling.units > clusters));
         // Keys that start within a KV tile reach into one more.

@@ -1,6 +1,6 @@
 //! The portable prefill kernels that are classes: those for f32 and for short sequences.
 
-use crate::cuda::declaration::{Block, Phase, Template};
+use crate::cuda::declaration::{Block, Phase};
 use crate::cuda::kernel::{Kernel, Variant};
 use crate::cuda::params::{Divisor, Params, TiledCall, Tiling};
 use crate::cuda::prepass::Prepass;
@@ -34,7 +34,7 @@ impl ClassPrefill {
     /// A block for each tile of rows.
     fn by_block(variant: Variant, params: &Params, device: &Device) -> Option<Self> {
         let kernel = variant.kernels_for(params).next()?;
-        let Block { threads, shared_bytes } = block(&kernel);
+        let Block { threads, shared_bytes } = kernel.block();
         // Where shared memory is short, some warps get no rows and only help to load K and V.
         let (warps, warp_bytes) = (threads / 32, kernel.query_bytes(kernel.tile.rows));
         let idle = shared_bytes.saturating_sub(device.shared_bytes).div_ceil(warp_bytes);
@@ -64,7 +64,7 @@ impl ClassPrefill {
             return None;
         }
         let (tiling, tiles) = tile(params, &kernel, kernel.tile.rows);
-        let threads = block(&kernel).threads;
+        let threads = kernel.block().threads;
         let shape = Shape::new(tiles.div_ceil(threads / 32), threads, 0).ok()?;
         (tiles < 1 << 30).then_some(Self { function: kernel.function, shape, tiling })
     }
@@ -82,13 +82,6 @@ impl ClassPrefill {
         let call = TiledCall { params: *params, tiling };
         // SAFETY: the caller's promise.
         unsafe { queue.launch(self.function, self.shape, &[arg(&call)]) }
-    }
-}
-
-fn block(kernel: &Kernel) -> Block {
-    match kernel.family.template {
-        Template::Class(class) => (class.block)(kernel.types, kernel.tile),
-        _ => unreachable!("only classes are planned here"),
     }
 }
 

@@ -62,6 +62,19 @@ impl BlockRows {
 }
 
 impl Tiling {
+    /// What `RowTile` and `PageLookup` need.
+    pub fn of_rows(params: &Params, tile_rows: usize) -> Self {
+        let page_size = if params.page_size > 0 { params.page_size } else { i32::MAX };
+        Self {
+            tile_rows: tile_rows as i32,
+            row_tiles: Divisor::new(params.row_tiles(params.most_queries(), tile_rows)),
+            groups_per_kv_head: Divisor::new(params.group as usize / params.tile_group()),
+            group: Divisor::new(params.tile_group()),
+            page_size: Divisor::new(page_size as usize),
+            ..Self::default()
+        }
+    }
+
     pub(super) fn new(params: &Params, kernel: &Kernel, tile_rows: usize) -> Self {
         let Tile { key_dim, value_dim, .. } = *kernel.tile;
         let as_stored = |view: &View| kernel.keeps_stored_type(view);
@@ -77,13 +90,7 @@ impl Tiling {
             [params.key_scores, params.k_zero, params.v_zero].iter().any(View::is_present)
                 || !as_stored(&params.k)
                 || !as_stored(&params.v);
-        let page_size = if params.page_size > 0 { params.page_size } else { i32::MAX };
         Self {
-            tile_rows: tile_rows as i32,
-            row_tiles: Divisor::new(params.row_tiles(params.most_queries(), tile_rows)),
-            groups_per_kv_head: Divisor::new(params.group as usize / params.tile_group()),
-            group: Divisor::new(params.tile_group()),
-            page_size: Divisor::new(page_size as usize),
             whole_granules: whole_granules.into(),
             has_extras: has_extras.into(),
             scales_by_key: (params.scales_vary(&params.k_scale)
@@ -98,7 +105,7 @@ impl Tiling {
             k_blocks: BlockRows::new(&params.k, params.key_dim, kernel),
             v_blocks: BlockRows::new(&params.v, params.value_dim, kernel),
             value_in_key: kernel.reads_value_in_key(params).into(),
-            ..Self::default()
+            ..Self::of_rows(params, tile_rows)
         }
     }
 

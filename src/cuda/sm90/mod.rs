@@ -1,10 +1,12 @@
 //! Plans and launches the prefill kernels for compute capability 9.0.
 
+mod schedule;
 mod tile_choice;
 mod tma;
 
-mod schedule;
+mod decode;
 
+pub use decode::Decode;
 pub use schedule::{can_fold, value_dtype};
 pub use tma::{can_map_inputs, can_map_mask, input_layouts};
 

@@ -171,7 +171,10 @@ impl Case {
         }
         let eight_bit = [Precision::Int8, Precision::Int8Fp8, Precision::Fp8];
         let latent = key_dim >= 512 && rng.bool();
+        // Only a step that fills the chip gets the largest tiles of Hopper's decode.
+        let fills = key_dim == 128 && features.contains(QuantizedCache) && fp8 && rng.bool();
         let (kv_heads, group) = match latent {
+            _ if fills => (48, rng.choice([3, 4]).unwrap()),
             true => (1, rng.choice([3, 16, 40]).unwrap()),
             false => (rng.choice([1, 2, 4]).unwrap(), rng.choice([1, 3, 4]).unwrap()),
         };
@@ -183,11 +186,13 @@ impl Case {
             dtype: rng.choice(DType::INDICES).unwrap(),
         };
         Self {
-            batch: rng.choice([1, 3, 5]).unwrap(),
+            batch: if fills { 5 } else { rng.choice([1, 3, 5]).unwrap() },
             kv_heads,
             group,
-            queries: rng.choice([1, 5, 70, 300, 570]).unwrap(),
-            keys: rng.choice([304, 608, 1520]).unwrap(),
+            queries: *rng
+                .choice(if fills { &[10, 20][..] } else { &[1, 5, 70, 300, 570] })
+                .unwrap(),
+            keys: if fills { 304 } else { rng.choice([304, 608, 1520]).unwrap() },
             key_dim,
             value_dim,
             dtype,
@@ -198,7 +203,7 @@ impl Case {
             precision: *eight_bit.get(rng.usize(..12)).unwrap_or(&Precision::Exact),
             features,
             bool_mask: rng.bool() && !features.contains(MaskOfOtherType),
-            head_scales: rng.usize(..3) == 0,
+            head_scales: fills || rng.usize(..3) == 0,
         }
     }
 

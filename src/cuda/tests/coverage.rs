@@ -17,6 +17,8 @@ const SEEDS: u64 = 40_000;
 
 pub struct Planned {
     pub kernels: Vec<Kernel>,
+    /// Those, and the pre-passes and combines.
+    pub launches: usize,
     /// As [`crate::cuda::plan::Plan::features`].
     features: [Features; 2],
     /// What the call needs before any copy is made.
@@ -54,7 +56,12 @@ pub fn plan(case: &Case, device: &Device) -> Result<Planned> {
     let plan = planner.plan(&problem, &params, device)?;
     let declared = |function| every_kernel().find(|kernel| kernel.function == function);
     let kernels = plan.kernels().filter_map(declared).collect();
-    Ok(Planned { kernels, features: plan.features, convertible: convert::features_of(&params) })
+    Ok(Planned {
+        kernels,
+        launches: plan.kernels().count(),
+        features: plan.features,
+        convertible: convert::features_of(&params),
+    })
 }
 
 pub fn seeded_plans(device: &Device) -> impl Iterator<Item = (Case, Result<Planned>)> {

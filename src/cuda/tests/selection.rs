@@ -93,11 +93,13 @@ fn common_calls_get_the_cheapest_family() {
     expect(H100, 570, &[Pages, PagesNotBy8], "sm90_paged");
     expect(H100, 570, &[Pages, QuantizedCache], "sm90_widening");
     expect(H100, 570, &[Mask, PerRowMask, UnalignedMask], "sm90_general");
-    expect(H100, 8, &[RightBound, Lengths], "sm90_paged");
+    expect(H100, 8, &[RightBound, Lengths], "sm90_decode");
+    expect(H100, 8, &[Pages, PagesNotBy16], "sm90_paged");
     expect(H100, 570, &[UnalignedInputs], "sm80_prefill");
     expect(A100, 570, &[RightBound, PackedQueries, PackedKeys], "sm80_base_prefill");
     expect(A100, 570, &[Softcap], "sm80_prefill");
-    expect(H100, 1, &[Lengths, Pages], "sm80_base_decode");
+    expect(H100, 1, &[Lengths], "sm80_base_decode");
+    expect(H100, 1, &[Lengths, Pages], "sm90_decode");
     expect(H100, 1, &[Lengths, Pages, QuantizedCache], "sm80_multi_token_decode");
     expect(H100, 1, &[QuantizedCache, ZeroPoints], "sm80_decode");
     expect(H100, 1, &[Softcap], "sm80_decode");
@@ -111,7 +113,8 @@ fn common_calls_get_the_cheapest_family() {
 fn a_few_rows_go_to_the_kernel_that_combines_sooner() {
     let family = |batch, queries, keys| {
         let features = Features::NONE.with(&[Feature::RightBound, Feature::Lengths]);
-        let case = Case { batch, kv_heads: 8, queries, keys, features, ..PREFILL };
+        let small = Case { key_dim: 64, value_dim: 64, ..PREFILL };
+        let case = Case { batch, kv_heads: 8, queries, keys, features, ..small };
         plan(&case, &device(H100, false)).unwrap().kernels[0].family.name
     };
     assert_eq!(family(2, 4, 512), "sm80_multi_token_decode");
@@ -119,6 +122,25 @@ fn a_few_rows_go_to_the_kernel_that_combines_sooner() {
     assert_eq!(family(2, 4, 8192), "sm90_paged");
     assert_eq!(family(2, 1, 8192), "sm80_base_decode");
     assert_eq!(family(64, 4, 8192), "sm80_multi_token_decode");
+}
+
+#[test]
+fn a_step_on_hopper_gets_a_tile_for_its_rows_and_is_balanced_if_it_can_be_long() {
+    use Feature::*;
+    let launches = |batch, queries, keys| {
+        let features = Features::NONE.with(&[RightBound, Lengths, Pages, QuantizedCache]);
+        let fp8 = Case { byte_dtype: DType::E4m3, head_scales: true, features, ..PREFILL };
+        let planned = plan(&Case { batch, queries, keys, ..fp8 }, &device(H100, false)).unwrap();
+        (planned.kernels[0].family.name, planned.kernels[0].tile.rows, planned.launches)
+    };
+    assert_eq!(launches(32, 1, 1024), ("sm90_decode", 16, 1));
+    assert_eq!(launches(32, 10, 1024), ("sm90_decode", 48, 1));
+    assert_eq!(launches(48, 20, 1024), ("sm90_decode", 80, 1));
+    assert_eq!(launches(14, 20, 3072), ("sm90_decode", 80, 1));
+    assert_eq!(launches(10, 20, 6000), ("sm90_decode", 80, 2));
+    assert_eq!(launches(32, 10, 16384), ("sm90_decode", 48, 2));
+    assert_eq!(launches(200, 10, 16384), ("sm90_widening", 64, 2));
+    assert_eq!(launches(32, 128, 16384), ("sm90_widening", 128, 2));
 }
 
 #[test]
