@@ -52,13 +52,13 @@ fn is_plain(params: &Params) -> bool {
 }
 
 /// Whether the Hopper decode kernels can be the quickest. They pad smaller heads to 128. On a plain
-/// cache, the base decode kernels are as quick with half a tile of rows, and the base prefill kernels
-/// with a few tiles of keys.
+/// cache, the portable decode kernels are as quick with half a tile of rows, if their base kernels
+/// take the call or it is many tiny ones. So are the base prefill kernels with a few tiles of keys.
 pub fn suits_hopper_decode(params: &Params) -> bool {
     let (rows, is_unpadded) =
         (params.most_rows(), params.key_dim == 128 && params.value_dim == 128);
     let has_rival = match rows {
-        ..=8 => is_unpadded,
+        ..=8 => is_unpadded || (params.most_keys() <= 64 && params.all_heads() > 256),
         9..=16 => false,
         17..=32 => is_unpadded && params.most_keys() <= 256,
         _ => params.most_keys() <= 256,
@@ -81,7 +81,8 @@ pub fn hopper_prefill_microseconds(params: &Params, device: &Device) -> f32 {
     let steps = params.most_keys().div_ceil(128) as f32;
     let step = if density(params) == 1 { 1.67 } else { 1.98 };
     let computing = share * (waves * steps * step + (waves - 1.0).max(0.0) * 2.55);
-    let start = if (0.75..=1.0).contains(&waves) { 7.0 } else { 10.0 };
+    // Work tiles that nearly fill the chip once are not split.
+    let start = if (0.7..=1.0).contains(&waves) { 7.0 } else { 10.0 };
     let reading = params.cache_bytes() / 4.8e6;
     let split = start + computing.max(reading);
     if !is_plain(params) {

@@ -69,6 +69,8 @@ pub struct Plan {
 /// Keeps a context's last plan, since the layers of a model make the same call on other memory.
 #[derive(Default)]
 pub struct Planner {
+    /// Most sequences will have no keys, which the Hopper decode kernels are slow to pass over.
+    pub expects_no_keys: bool,
     plan: Plan,
     /// The parameters that the plan was made for.
     params: Params,
@@ -96,7 +98,7 @@ impl Planner {
         (last.v.data, last.out.data) = (params.v.data, params.out.data);
         if self.options != options || last != params || last_placement != placement(params) {
             (self.options, self.params) = (None, *params);
-            self.plan.choose(problem, *params, device)?;
+            self.plan.choose(problem, *params, self.expects_no_keys, device)?;
             self.options = options;
         }
         self.plan.dropout = Dropout::new(problem);
@@ -109,6 +111,7 @@ impl Plan {
         &mut self,
         problem: &AttentionProblem,
         mut params: Params,
+        expects_no_keys: bool,
         device: &Device,
     ) -> Result<()> {
         let params = &mut params;
@@ -151,7 +154,8 @@ impl Plan {
         let few_queries = crossover::few_queries(params);
         self.decode_queries = if packed { few_queries } else { 0 };
         let splits = exact && !invariant && problem.dynamic_mask.is_none();
-        if splits && self.choose_prefill(&Demand { phase: Phase::Step, ..demand }, invariant)? {
+        let step = Demand { phase: Phase::Step, ..demand };
+        if splits && !expects_no_keys && self.choose_prefill(&step, invariant)? {
             self.decode_queries = -1;
             return Ok(());
         }

@@ -74,6 +74,7 @@ impl SharedPrefix {
         let mut needs = Needs::default();
         let prefix = Prefix::new(params, keys, &mut needs);
         let [first, second, third] = &mut self.0;
+        third.expects_no_keys = true;
         let passes = prefix.placed(Scratch::PLANNED).passes(params);
         let plans = [
             first.plan(problem, &passes[0], device)?,

@@ -83,7 +83,7 @@ class SplitRows {
       }
       __syncwarp();
     });
-    signal(kScalesWritten);
+    await(kScalesWritten);
     if (work_.destination != kCluster) return;
     arrive_in_cluster();
     cluster_.weigh_parts(call_, rows_);
