@@ -55,17 +55,17 @@ class SplitKvScheduler {
     // Unless the lengths are in memory, the split can be worked out while the kernel before
     // finishes.
     if (is_ragged(p_)) await_earlier_kernels();
-    for_each_known(group, [&](const auto&... split) {
+    const auto visit_all = [&](const auto&... split) {
       visit(split...);
-      if (split_.splits_per_sequence.value == 0) __syncthreads();
       return true;
-    });
+    };
+    for_each_known(group, visit_all, [] { __syncthreads(); });
   }
 
   // The same for a warp on its own, with the lengths as they are now. It stops once `visit` returns
-  // false.
-  template <class Visit>
-  SDPA_INLINE void for_each_known(int group, Visit visit) {
+  // false, and calls `after` behind each split that may not be the last.
+  template <class Visit, class After>
+  SDPA_INLINE void for_each_known(int group, Visit visit, After after) {
     const bool by_sequence = split_.splits_per_sequence.value > 0;
     KvSplit kv_split = {partition_ / split_.splits_per_sequence};
     while (by_sequence || next_balanced(kv_split)) {
@@ -77,6 +77,7 @@ class SplitKvScheduler {
       kv_iter.steps = {begin + kv_split.granules.begin * kGranule, begin + static_cast<int>(last)};
       if (kGathers) kv_iter.full.end = min(kv_iter.full.end, kv_iter.steps.end);
       if (!visit(rows, kv_iter, kv_split) || by_sequence) return;
+      after();
     }
   }
 

@@ -29,7 +29,7 @@ struct Attention {
       for (int stage = 0; stage < kStages; ++stage) {
         shared.landed[stage][0].init(4);
         shared.landed[stage][1].init(4);
-        shared.freed[stage].init(1);
+        shared.freed[stage].init(kWarpgroup);
       }
       shared.exchange.states_landed.init(1);
       shared.exchange.parts_landed.init(1);
@@ -80,7 +80,7 @@ struct Attention {
       mainloop.run();
       epilogue<Shape, T>(call.params, shared, mainloop.out);
       if (is_even(call)) return;
-      signal(kWorkDone);
+      await(kWorkDone);
     }
   }
 

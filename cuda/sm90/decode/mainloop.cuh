@@ -89,15 +89,12 @@ class Mainloop {
   SDPA_INLINE bool publish(bool exceeds) {
     fence_async_proxy();
     if (SDPA_RARELY(any_at(kConsumers, exceeds))) return false;
-    shared_.freed[position_.stage].arrive(threadIdx.x == 0);
+    shared_.freed[position_.stage].arrive();
     softmax_.keep();
     return true;
   }
 
-  SDPA_INLINE bool has_boosts() const {
-    const auto [x, y, z, w] = read<uint4>(shared_.rows.has_boosts);
-    return Config::kWidens && (x | y | z | w) != 0;
-  }
+  SDPA_INLINE bool has_boosts() const { return Config::kWidens && shared_.rows.has_boosts.any(); }
 
   SDPA_INLINE auto& probabilities(int ahead) const { return shared_.p[(tile_ + ahead) & 1]; }
   SDPA_INLINE bool is_full() const {
@@ -129,7 +126,8 @@ class Mainloop {
 
   SDPA_INLINE void clean_values() {
     if (__all_sync(kAllLanes, shared_.work.clean_tiles.contains(tile_))) return;
-    if (SDPA_RARELY(any_at(kValuesScanned, false)))
+    await(kValuesScanned);
+    if (SDPA_RARELY(uniform(shared_.has_nonfinite[position_.stage].any())))
       set_aside_nonfinite<Config>(landed(position_, true), first_key(), shared_.rows, out);
   }
 

@@ -29,11 +29,14 @@ class Producer {
       const Params p = reading(call_.params, shared_.lengths, first_sequence());
       bool holds = has_waited_;
       SplitKvScheduler<false>(p, call_.tiling, call_.split, partition, block % row_tiles)
-          .for_each_known(block / row_tiles, [&](const auto&... split) {
-            holds = serve(split...);
-            has_served_ = holds;
-            return holds;
-          });
+          .for_each_known(
+              block / row_tiles,
+              [&](const auto&... split) {
+                holds = serve(split...);
+                has_served_ = holds;
+                return holds;
+              },
+              [] { await(kWorkDone); });
       if (holds) break;
       // A block without a split has yet to wait, and then looks again.
       await_inputs();
@@ -91,7 +94,6 @@ class Producer {
       if (tile < tiles) position_ = position_.next();
     }
     split.finish();
-    if (!is_even(call_)) await(kWorkDone);
     return true;
   }
 
@@ -127,8 +129,10 @@ class Producer {
     const int first = work.first_key() + tile * kKeys;
     shared_.landed[position.stage][1].wait(position.phase);
     auto& v = shared_.cache[position.stage][1];
-    any_at(kValuesScanned,
-           has_nonfinite_values<Config>(v, {work.keys.begin - first, work.keys.end - first}));
+    const bool found =
+        has_nonfinite_values<Config>(v, {work.keys.begin - first, work.keys.end - first});
+    shared_.has_nonfinite[position.stage].set(__any_sync(kAllLanes, found));
+    await(kValuesScanned);
   }
 
   const DecodeCall& call_;

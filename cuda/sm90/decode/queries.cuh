@@ -102,7 +102,7 @@ class QueryLoader {
     if constexpr (Config::kWidens) {
       factor = converter.factor();
       overflows = __any_sync(kAllLanes, convert(pairs, converter));
-      shared_.rows.has_boosts[warp_id()] = overflows;
+      shared_.rows.has_boosts.set(overflows);
     }
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) store(pairs[pass], pass);

@@ -7,6 +7,16 @@
 
 namespace sdpa::hopper::decode {
 
+// A flag for each warp of a warpgroup.
+struct alignas(16) WarpFlags {
+  uint32_t flags[4];
+
+  SDPA_INLINE void set(bool flag) {
+    if (lane_id() == 0) flags[warp_id() % 4] = flag;
+  }
+  SDPA_INLINE bool any() const { return (flags[0] | flags[1] | flags[2] | flags[3]) != 0; }
+};
+
 // What a row's output is multiplied by, in this order.
 struct RowScale {
   float inverse_sum;
@@ -24,7 +34,7 @@ struct alignas(16) RowState {
   float rescale[kRows];          // what the latest rise of the max asks of the sums
   float rescale_totals[kRows];   // all that the rises have asked since the sums were last flushed
   uint64_t destinations[kRows];  // addresses, as Work::destination has it
-  uint32_t has_boosts[4];        // for each warp's rows of Q
+  WarpFlags has_boosts;
   float factor;
 };
 
@@ -76,9 +86,10 @@ struct Shared {
   Lengths lengths;
   RowState<kRows> rows;
   Exchange<kRows> exchange;
-  Barrier landed[kStages][2];   // K, then V
-  Barrier freed[kStages];       // its K, and V of the stage before
-  uint32_t absent[kStages][4];  // whether each granule of K is past the end or on no page
+  Barrier landed[kStages][2];        // K, then V
+  Barrier freed[kStages];            // its K, and V of the stage before
+  uint32_t absent[kStages][4];       // whether each granule of K is past the end or on no page
+  WarpFlags has_nonfinite[kStages];  // in V, if it has been scanned
 
   union {
     struct {
