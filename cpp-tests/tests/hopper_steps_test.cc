@@ -108,6 +108,23 @@ TEST_P(HopperSteps, VeryUnequalLengths) {
   }
 }
 
+TEST_P(HopperSteps, MoreSequencesThanCanBeBalanced) {
+  Case spec = Step(300, 4, 3, 96, std::nullopt);
+  for (int64_t& length : spec.kv_lens) length = random_.Between(0, spec.slots);
+  CheckEachRow(Build(spec));
+}
+
+// The second key has e^-14 of the first's weight, and all of the result.
+TEST_P(HopperSteps, ASmallWeightOfALargeValueInAShortSequence) {
+  Case spec = With(Step(1, 4, 1, 16, std::nullopt), &Case::dtype, Dtype::kF16);
+  spec.kv_lens = {2};
+  const Call call = Build(With(spec, &Case::scale, 1.0));
+  call.q.Fill([](Index at) { return at.d == 0 ? 1 : 0; });
+  call.k.Fill([](Index at) { return at.s == 0 ? 14 : 0; });
+  call.v.Fill([](Index at) { return at.s == 0 ? 0 : 60000; });
+  if (Run(call)) ExpectAll(call.out, [](Index) { return 60000 * std::exp(-14.0); }, 2e-3);
+}
+
 TEST_P(HopperSteps, PagesOutsideThePoolAreHidden) {
   ForEachPath([&](const Case& spec) {
     const Call call = Build(spec);

@@ -167,7 +167,7 @@ SDPA_INLINE void copy_async(void* to, const void* from, bool present = true) {
 }
 
 // Programmatic dependent launch lets a kernel start while the one before it on the stream is
-// finishing. Every kernel calls this before it touches global memory.
+// finishing. Every kernel calls this before it writes global memory, or relies on what it read.
 SDPA_INLINE void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

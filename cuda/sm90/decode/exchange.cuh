@@ -61,7 +61,7 @@ class ClusterRows {
     const float2 own = exists ? place : float2{-INFINITY, 0.0f};
     const auto over_parts = [&](float x, auto reduce) {
 #pragma unroll
-      for (int distance = 1; distance < kMaxDecodeCluster; distance *= 2) {
+      for (int distance = 1; distance < kMaxCluster; distance *= 2) {
         if (distance < parts_) x = reduce(x, __shfl_xor_sync(kAllLanes, x, distance));
       }
       return x;

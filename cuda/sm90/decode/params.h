@@ -7,7 +7,6 @@
 
 namespace sdpa {
 
-constexpr int32_t kMaxDecodeCluster = 16;  // blocks
 constexpr int32_t kPartRowBytes = 512;
 
 // A balanced split needs a copy of every sequence's length.

@@ -64,7 +64,7 @@ struct Work {
 // What a block needs to finish some of its cluster's rows. Row r of part p has place r * parts + p.
 template <int kRows>
 struct Exchange {
-  static constexpr int kPlaces = kRows + kMaxDecodeCluster;
+  static constexpr int kPlaces = kRows + kMaxCluster;
 
   Barrier states_landed;
   Barrier parts_landed;

@@ -58,7 +58,7 @@ struct Exponents {
     const int bits = 32 - __clz(work.keys.size());
     constexpr bool kIsF16 = std::is_same_v<typename Config::Operand, f16>;
     limit = kIsF16 ? 15 : -bits;
-    at_max = kIsF16 ? min(bits - 8, 7) : limit - 12;
+    at_max = kIsF16 ? clamp(bits - 8, 4, 7) : limit - 12;
   }
 };
 

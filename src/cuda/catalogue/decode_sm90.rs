@@ -51,8 +51,7 @@ pub const FAMILIES: &[Family] = &[
     },
 ];
 
-/// `cycles` are those of a step in both blocks. On 16 rows one block already keeps up with memory, so
-/// a second is charged for what it only adds.
+/// `cycles` are those of a step in both blocks, as fitted. A second block gains little on 16 rows.
 const fn tile(rows: usize, stages: usize, cycles: usize) -> Tile {
     Tile { key_dim: 128, value_dim: 128, rows, keys: 64, stages, cycles }
 }

@@ -192,11 +192,6 @@ impl Queue<'_> {
                 CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                 dynamic_bytes
             ))?;
-            // The Hopper decode kernels have clusters of 16 blocks, of which two share a multiprocessor.
-            if self.launcher.context.device.has_sm90_kernels {
-                let large_clusters = CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED;
-                call!(cuFuncSetAttribute(function, large_clusters, 1))?;
-            }
         }
         Ok(Loaded {
             handle: function,

@@ -2,9 +2,7 @@
 //! blocks. Its times are in microseconds, and are fitted to the quickest choices on an H200.
 
 use crate::cuda::kernel::{Kernel, Variant};
-use crate::cuda::params::{
-    Divisor, GRANULE, MAX_BALANCED_BATCH, MAX_DECODE_CLUSTER, Params, Split,
-};
+use crate::cuda::params::{Divisor, GRANULE, MAX_BALANCED_BATCH, MAX_CLUSTER, Params, Split};
 use crate::cuda::runtime::device::Device;
 
 /// A time, and what each row of a tile adds to it.
@@ -16,10 +14,10 @@ const START: ByRows = (2.6, 0.014);
 const NEXT_SPLIT: ByRows = (2.8, 0.014);
 /// A step of a block that has its multiprocessor to itself. The catalogue has the others'.
 const LONE_STEP: ByRows = (0.43, 0.0056);
+/// In a microsecond.
 const CYCLES: f32 = 1755.0;
-/// What a combine, a cluster of over 8 blocks and a balanced split add to a call.
+/// What a combine and a balanced split add to a call.
 const COMBINE: f32 = 2.0;
-const LARGE_CLUSTER: f32 = 0.5;
 const BALANCING: f32 = 1.25;
 /// What a row of parts adds, if every multiprocessor has one to pass on.
 const PART_ROW: f32 = 0.03;
@@ -34,7 +32,7 @@ const MAX_UNBALANCED_STEPS: usize = 24;
 /// Starting a sequence takes a block about as long as this many granules of keys.
 const SEQUENCE_GRANULES: usize = 16;
 /// Other sizes leave more of a GPC's multiprocessors unused.
-const CLUSTER_SIZES: [usize; 6] = [2, 3, 4, 6, 8, MAX_DECODE_CLUSTER as usize];
+const CLUSTER_SIZES: [usize; 5] = [2, 3, 4, 6, MAX_CLUSTER as usize];
 
 #[derive(Clone, Copy)]
 enum Schedule {
@@ -108,9 +106,7 @@ impl<'a> Workload<'a> {
 
     fn schedules(&self) -> impl Iterator<Item = Schedule> {
         let steps = self.granules.div_ceil(self.step_granules);
-        // The producers have a thread for each part of a block's rows, and for some to spare.
-        let largest = steps.min(if self.rows > 64 { 8 } else { usize::MAX });
-        let clusters = CLUSTER_SIZES.into_iter().filter(move |&size| size <= largest);
+        let clusters = CLUSTER_SIZES.into_iter().filter(move |&size| size <= steps);
         // With one block on each multiprocessor, and with two.
         let filling = [1, 2].into_iter().flat_map(move |resident| {
             let partitions = resident * self.sm_count / self.partition_blocks();
@@ -173,11 +169,10 @@ impl<'a> Workload<'a> {
         let blocks = partitions.saturating_mul(self.partition_blocks());
         // A cluster lies within one GPC, so large ones cannot fill the chip.
         let usable = match schedule {
-            Schedule::Cluster(9..) => sm_count * 2 / 3,
             Schedule::Cluster(3..) => sm_count * 7 / 8,
             _ => sm_count,
         };
-        if usable < sm_count && blocks > 2 * (sm_count * 7 / 8) {
+        if usable < sm_count && blocks > 2 * usable {
             return None;
         }
         let rest = blocks % (2 * sm_count);
@@ -193,8 +188,7 @@ impl<'a> Workload<'a> {
 
         let passing = PART_ROW * (parts * self.rows) as f32 * blocks as f32 / sm_count as f32;
         let combining = match schedule {
-            Schedule::Whole | Schedule::Cluster(..=8) => 0.0,
-            Schedule::Cluster(_) => LARGE_CLUSTER,
+            Schedule::Whole | Schedule::Cluster(_) => 0.0,
             Schedule::Even(_) => COMBINE,
             Schedule::Balanced(_) => COMBINE + BALANCING,
         };

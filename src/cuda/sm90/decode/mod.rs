@@ -44,7 +44,8 @@ impl Decode {
     ) -> Option<Self> {
         let scales_vary = [&params.k_scale, &params.v_scale].map(|it| params.scales_vary(it));
         if scales_vary.contains(&true)
-            || !(1..=MAX_COUNT).contains(&params.keys)
+            // The loader looks 32 tiles ahead.
+            || !(1..=MAX_COUNT / 2).contains(&params.keys)
             || !crossover::suits_hopper_decode(params)
         {
             return None;
