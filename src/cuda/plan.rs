@@ -33,6 +33,7 @@ pub trait Launches {
     -> Result<()>;
 }
 
+#[allow(clippy::large_enum_variant, reason = "planning must not allocate: boxing could abort")]
 enum Prefill {
     Sm90(sm90::Prefill),
     Sm80(sm80::Prefill),
