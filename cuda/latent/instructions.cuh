@@ -20,17 +20,9 @@ struct ValueProduct;
   "86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
 #define SDPA_SUMS_96(c) SDPA_SUMS_64(c), SDPA_16(c, 64), SDPA_16(c, 80)
 
-#define SDPA_VALUE_PRODUCT(T, n, ...)                                                    \
-  template <>                                                                            \
-  struct ValueProduct<T, n> {                                                            \
-    SDPA_FROM_SHARED(#n "k16.f32." #T "." #T, ", 1, 1, 0, 1", "+f", __VA_ARGS__, unused) \
-  };
-#define SDPA_VALUE_PRODUCTS(...) \
-  SDPA_VALUE_PRODUCT(f16, __VA_ARGS__) SDPA_VALUE_PRODUCT(bf16, __VA_ARGS__)
-
-SDPA_VALUE_PRODUCTS(64, 32, 32, 33, 34)
-SDPA_VALUE_PRODUCTS(192, 96, 96, 97, 98)
-SDPA_VALUE_PRODUCTS(256, 128, 128, 129, 130)
+SDPA_SHARED_PRODUCTS(ValueProduct, "0, 1", 64, 32, 32, 33, 34)
+SDPA_SHARED_PRODUCTS(ValueProduct, "0, 1", 192, 96, 96, 97, 98)
+SDPA_SHARED_PRODUCTS(ValueProduct, "0, 1", 256, 128, 128, 129, 130)
 
 template <class T>
 using Pair = std::conditional_t<std::is_same_v<T, f16>, __half2, __nv_bfloat162>;
@@ -92,13 +84,7 @@ SDPA_INLINE void sync_warpgroup(int group) {
 }
 
 SDPA_INLINE bool any_in_warpgroup(int group, bool condition) {
-  uint32_t any;
-  asm volatile(
-      "{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\nbar.red.or.pred p, %2, %3, p;\n"
-      "selp.b32 %0, 1, 0, p;\n}"
-      : "=r"(any)
-      : "r"(int{condition}), "r"(1 + group), "n"(kWarpgroup)
-      : "memory");
+  const bool any = any_at_barrier(1 + group, kWarpgroup, condition);
   return __any_sync(kAllLanes, any);  // tells the compiler that the lanes agree
 }
 

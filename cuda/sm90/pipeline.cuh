@@ -117,18 +117,22 @@ SDPA_INLINE void sync_warpgroup(int group) {
   asm volatile("bar.sync %0, %1;" ::"r"(kConsumersBarrier + 1 + group), "n"(kWarpgroup) : "memory");
 }
 
-// Synchronises the consumers, and returns whether any of them met the condition.
-template <int kThreads>
-SDPA_INLINE bool any_consumer(bool condition) {
+// Waits for `threads` at named barrier `id`, and returns whether any of them met the condition.
+SDPA_INLINE bool any_at_barrier(int id, int threads, bool condition) {
   uint32_t any;
-  __syncwarp();
   asm volatile(
       "{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\nbar.red.or.pred p, %2, %3, p;\n"
       "selp.b32 %0, 1, 0, p;\n}"
       : "=r"(any)
-      : "r"(int{condition}), "n"(kConsumersBarrier), "n"(kThreads)
+      : "r"(int{condition}), "r"(id), "r"(threads)
       : "memory");
   return any;
+}
+
+template <int kThreads>
+SDPA_INLINE bool any_consumer(bool condition) {
+  __syncwarp();
+  return any_at_barrier(kConsumersBarrier, kThreads, condition);
 }
 
 template <int kRegisters>

@@ -92,6 +92,17 @@ struct Product;
 
 #define SDPA_PRODUCTS_16(...) SDPA_PRODUCT_16(f16, __VA_ARGS__) SDPA_PRODUCT_16(bf16, __VA_ARGS__)
 
+// Specialises `Name` for operands in shared memory. `transposes` has a flag for A and one for B.
+#define SDPA_SHARED_PRODUCT(Name, transposes, T, n, ...)                                        \
+  template <>                                                                                   \
+  struct Name<T, n> {                                                                           \
+    SDPA_FROM_SHARED(#n "k16.f32." #T "." #T, ", 1, 1, " transposes, "+f", __VA_ARGS__, unused) \
+  };
+
+#define SDPA_SHARED_PRODUCTS(Name, transposes, ...)       \
+  SDPA_SHARED_PRODUCT(Name, transposes, f16, __VA_ARGS__) \
+  SDPA_SHARED_PRODUCT(Name, transposes, bf16, __VA_ARGS__)
+
 // int8 sums are int32 values in the bits of the floats.
 #define SDPA_AS_INTEGER(sum) "+r"(reinterpret_cast<int32_t&>(sum))
 

@@ -31,13 +31,7 @@ SDPA_INLINE void signal(NamedBarrier id) {
 
 // As await(), and returns whether the condition holds in any thread.
 SDPA_INLINE bool any_at(NamedBarrier id, bool condition) {
-  uint32_t any;
-  asm volatile(
-      "{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\nbar.red.or.pred p, %2, %3, p;\n"
-      "selp.b32 %0, 1, 0, p;\n}"
-      : "=r"(any)
-      : "r"(int{condition}), "r"(int{id}), "r"(threads_of(id))
-      : "memory");
+  const bool any = any_at_barrier(id, threads_of(id), condition);
   return __any_sync(kAllLanes, any);  // tells the compiler that the lanes agree
 }
 

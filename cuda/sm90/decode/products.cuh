@@ -26,18 +26,10 @@ SDPA_PRODUCT_16(f16, 80, 40, 40, 41, 42, 43, 44, 45)
 template <class T, int kColumns>
 struct TransposedProduct;
 
-#define SDPA_TRANSPOSED_PRODUCT(T, n, ...)                                               \
-  template <>                                                                            \
-  struct TransposedProduct<T, n> {                                                       \
-    SDPA_FROM_SHARED(#n "k16.f32." #T "." #T, ", 1, 1, 1, 0", "+f", __VA_ARGS__, unused) \
-  };
-#define SDPA_TRANSPOSED_PRODUCTS(...) \
-  SDPA_TRANSPOSED_PRODUCT(f16, __VA_ARGS__) SDPA_TRANSPOSED_PRODUCT(bf16, __VA_ARGS__)
-
-SDPA_TRANSPOSED_PRODUCTS(16, 8, 8, 9, 10)
-SDPA_TRANSPOSED_PRODUCTS(32, 16, 16, 17, 18)
-SDPA_TRANSPOSED_PRODUCTS(48, 24, 24, 25, 26)
-SDPA_TRANSPOSED_PRODUCTS(64, 32, 32, 33, 34)
+SDPA_SHARED_PRODUCTS(TransposedProduct, "1, 0", 16, 8, 8, 9, 10)
+SDPA_SHARED_PRODUCTS(TransposedProduct, "1, 0", 32, 16, 16, 17, 18)
+SDPA_SHARED_PRODUCTS(TransposedProduct, "1, 0", 48, 24, 24, 25, 26)
+SDPA_SHARED_PRODUCTS(TransposedProduct, "1, 0", 64, 32, 32, 33, 34)
 
 namespace decode {
 

@@ -42,7 +42,7 @@ impl ClassPrefill {
             return None;
         }
         let (mut tiling, tiles) = tile(params, &kernel, (warps - idle) * kernel.tile.rows);
-        let key_bytes = (params.key_dim + params.value_dim) as usize * params.k.element_size();
+        let key_bytes = params.key_bytes();
         let heads_in_l2 = device.l2_bytes * 2 / 3 / (params.typical_keys() * key_bytes).max(1);
         tiling.section = heads_in_l2.clamp(1, heads(params)) as i32;
         let shape = Shape::new(tiles, threads, shared_bytes - idle * warp_bytes).ok()?;

@@ -48,7 +48,7 @@ impl Prefill {
         };
         let threads = 32 * WARPS * kernel.tile.sm80_slices();
         let shape = Shape::new(heads * row_tiles, threads, shared_bytes)?;
-        let key_bytes = (params.key_dim + params.value_dim) as usize * params.k.element_size();
+        let key_bytes = params.key_bytes();
         let heads_in_l2 = device.l2_bytes * 2 / 3 / (params.typical_keys() * key_bytes).max(1);
         tiling.row_tiles = Divisor::new(row_tiles);
         tiling.section =

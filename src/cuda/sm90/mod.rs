@@ -1,10 +1,9 @@
 //! Plans and launches the prefill kernels for compute capability 9.0.
 
+mod decode;
 mod schedule;
 mod tile_choice;
 mod tma;
-
-mod decode;
 
 pub use decode::Decode;
 pub use schedule::{can_fold, value_dtype};
