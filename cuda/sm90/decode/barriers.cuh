@@ -11,9 +11,7 @@ enum NamedBarrier {
   kConsumers = 1,
   kProducers,
   // Between the two, in the order in which a split comes to them.
-  kWorkAnnounced,
   kValuesScanned,
-  kSumsWritten,
   kScalesWritten,
   kPartsWeighed,
   kWorkDone,

@@ -31,6 +31,8 @@ struct Attention {
         shared.landed[stage][1].init(4);
         shared.freed[stage].init(kWarpgroup);
       }
+      shared.work_announced.init(kThreads);
+      shared.sums_written.init(kWarpgroup);
       shared.exchange.states_landed.init(1);
       shared.exchange.parts_landed.init(1);
       Barrier::publish();
@@ -58,8 +60,10 @@ struct Attention {
     return *reinterpret_cast<Shared<Shape>*>(dynamic_shared());
   }
 
-  static SDPA_INLINE bool await_work(const Shared<Shape>& shared) {
-    await(kWorkAnnounced);
+  // The consumers also wait for one another here.
+  static SDPA_INLINE bool await_work(Shared<Shape>& shared, uint32_t phase) {
+    shared.work_announced.arrive();
+    shared.work_announced.wait(phase);
     return uniform(shared.work.destination) != kNowhere;
   }
 
@@ -67,13 +71,13 @@ struct Attention {
     if (call.split.cluster_buffer != 0) await_cluster();
     Position<kStages> position;
 #pragma unroll 1
-    while (true) {
+    for (uint32_t phase = 0;; phase ^= 1) {
       // Under an even split Q can be loaded before the keys are known.
-      if (!is_even(call) && !await_work(shared)) return;
+      if (!is_even(call) && !await_work(shared, phase)) return;
       QueryLoader<Shape>(call, shared, query_rows(call, shared)).run();
       if (!is_even(call)) {
         await(kConsumers);
-      } else if (!await_work(shared)) {
+      } else if (!await_work(shared, 0)) {
         return;
       }
       Mainloop<Shape> mainloop(shared, position);

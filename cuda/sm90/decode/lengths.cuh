@@ -45,10 +45,11 @@ class OwnLengths {
   PendingIndex start_;
 };
 
-// `p`, with the copy of the sequences from `first` on in place of the originals.
-SDPA_INLINE Params reading(Params p, Lengths& copy, int first) {
+// `p`, with the copy in place of the originals. A block that has one sequence finds it first in the
+// copy, whatever its index.
+SDPA_INLINE Params reading(Params p, Lengths& copy, bool has_one_sequence) {
   const auto point = [&](View& view, int64_t* from) {
-    view = {view.data ? reinterpret_cast<char*>(from - first) : nullptr, sizeof(int64_t)};
+    view = {view.data ? reinterpret_cast<char*>(from) : nullptr, has_one_sequence ? 0 : 8};
     view.dtype = kInt64;
   };
   point(p.kv_lens, copy.lengths);

@@ -41,7 +41,7 @@ class Mainloop {
         flush(&totals, tile_, is_last, out, softmax_, shared_.rows);
       if (is_last) {
         spread_rows(softmax_.sums, probabilities(1));
-        await(kSumsWritten);
+        shared_.sums_written.arrive();
       }
       auto& v = landed(position_, true);
       products_.issue_values(out, v, probabilities(0));

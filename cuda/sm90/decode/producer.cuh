@@ -26,26 +26,21 @@ class Producer {
     while (true) {
       OwnLengths(call_.params, first_sequence()).save(call_.params, shared_.lengths);
       await(kProducers);
-      const Params p = reading(call_.params, shared_.lengths, first_sequence());
+      const Params p = reading(call_.params, shared_.lengths, is_even(call_));
       bool holds = has_waited_;
       SplitKvScheduler<false>(p, call_.tiling, call_.split, partition, block % row_tiles)
           .for_each_known(
-              block / row_tiles,
-              [&](const auto&... split) {
-                holds = serve(split...);
-                has_served_ = holds;
-                return holds;
-              },
+              block / row_tiles, [&](const auto&... split) { return holds = serve(split...); },
               [] { await(kWorkDone); });
       if (holds) break;
       // A block without a split has yet to wait, and then looks again.
       await_inputs();
       await(kProducers);
     }
-    if (has_served_ && is_even(call_)) return;
+    if (splits_served_ > 0 && is_even(call_)) return;
     clear_records();
     if (thread_in_group() == 0) shared_.work.destination = kNowhere;
-    signal(kWorkAnnounced);
+    shared_.work_announced.arrive();
   }
 
  private:
@@ -59,7 +54,7 @@ class Producer {
 
   // Tells the combine that this block has no parts, until it records some.
   SDPA_INLINE void clear_records() const {
-    if (call_.records && !has_served_ && thread_in_group() == 0)
+    if (call_.records && splits_served_ == 0 && thread_in_group() == 0)
       part_record(call_, 0).parts = part_record(call_, 1).parts = 0;
   }
 
@@ -93,7 +88,8 @@ class Producer {
       if (tile <= tiles) loader.fetch(tile, position_);
       if (tile < tiles) position_ = position_.next();
     }
-    split.finish();
+    split.finish(splits_served_ % 2);
+    ++splits_served_;
     return true;
   }
 
@@ -103,7 +99,7 @@ class Producer {
     const bool is_early = !has_waited_;
     loader.locate();
     await_inputs();
-    if (!is_early) signal(kWorkAnnounced);
+    if (!is_early) shared_.work_announced.arrive();
     const OwnLengths lengths(p, first_sequence());
     const PageLookup pages = loader.look_up_again();
     loader.fetch_first(position_.stage);
@@ -121,7 +117,7 @@ class Producer {
       }
       return false;
     }
-    signal(kWorkAnnounced);
+    shared_.work_announced.arrive();
     return true;
   }
 
@@ -140,7 +136,7 @@ class Producer {
   const GridPosition grid_position_;
   Position<Config::kStages> position_;
   bool has_waited_ = false;
-  bool has_served_ = false;
+  uint32_t splits_served_ = 0;
 };
 
 }  // namespace sdpa::hopper::decode

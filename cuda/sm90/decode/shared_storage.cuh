@@ -86,6 +86,9 @@ struct Shared {
   Lengths lengths;
   RowState<kRows> rows;
   Exchange<kRows> exchange;
+  // These two have a phase for each split. As named barriers, racecheck would overlook them.
+  Barrier work_announced;
+  Barrier sums_written;
   Barrier landed[kStages][2];        // K, then V
   Barrier freed[kStages];            // its K, and V of the stage before
   uint32_t absent[kStages][4];       // whether each granule of K is past the end or on no page

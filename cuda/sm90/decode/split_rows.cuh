@@ -53,14 +53,14 @@ class SplitRows {
   }
 
   // Adds up the rows' sums under the last product, and leaves the scales that normalise them.
-  SDPA_INLINE void finish() const {
+  SDPA_INLINE void finish(uint32_t phase) const {
     const Params& p = call_.params;
     const float v_scale =
         Config::kWidens ? read<float>(at(p.v_scale, work_.batch, rows_.kv_head)) : 1.0f;
     if (work_.destination == kScratch && thread_in_group() == 0)
       part_record(call_, part_) = {work_.batch, rows_.first_head, rows_.first, rows_.count,
                                    part_,       work_.parts};
-    await(kSumsWritten);
+    shared_.sums_written.wait(phase);
     in_thread_pairs<Config::kRows>([&](int index) {
       const float sum =
           reduce_row(shared_.p[work_.tiles() & 1], index, [](float a, float b) { return a + b; });
