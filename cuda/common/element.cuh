@@ -138,6 +138,14 @@ SDPA_INLINE void prefetch_l1(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
+// L2 is coherent, so this may come before await_earlier_kernels().
+SDPA_INLINE void prefetch_into_l2(const void* address, bool condition = true) {
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\n@p prefetch.global.L2 [%0];\n}" ::"l"(address),
+      "r"(int{condition})
+      : "memory");
+}
+
 // Tells L2 whether what a copy reads should be the first to go.
 SDPA_INLINE uint64_t cache_policy(bool read_once) {
   uint64_t once;

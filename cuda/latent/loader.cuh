@@ -212,7 +212,7 @@ class Loader {
       const char* row = row_at(keys, half);
 #pragma unroll 1
       for (int byte = 128 * warp_; row && byte < columns(); byte += 128 * warps())
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(row + byte));
+        prefetch_into_l2(row + byte);
     }
   }
 

@@ -36,6 +36,13 @@ class BaseLoader {
             __ballot_sync(kAllLanes, found.exists(p_)) & kAllKeys, first < unsigned(steps_.end)};
   }
 
+  // The lanes that share a key each take a part of its rows.
+  SDPA_INLINE void prefetch(const Source& from, bool condition) const {
+    const int byte = lane_id() / S::kKeys * (S::kKeyBytes * S::kKeys / 32);
+    for (const char* row : {from.k, from.v})
+      prefetch_into_l2(row + byte, condition && from.present >> lane_id() % S::kKeys & 1);
+  }
+
   // Loads a tile of K or V, always as one cp.async group. Absent keys become zeros.
   SDPA_INLINE void fetch(Tile to, bool is_v, const Source& from) const {
     const char* row = is_v ? from.v : from.k;

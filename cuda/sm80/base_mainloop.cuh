@@ -50,6 +50,11 @@ class BaseMainloop {
       load_queries(queries);
     }
     Source now = loader.locate(found, first);
+    // Without a use here, ptxas would also work these addresses out after the wait.
+    if (!S::kBytes && p_.page_size == 0) {
+      loader.prefetch(now, is_short_call());
+      for (const char* query : queries) prefetch_into_l2(query);
+    }
     await_earlier_kernels();
     fetch(0, false, now);
     if constexpr (!S::kBytes) load_queries(queries);
@@ -59,31 +64,30 @@ class BaseMainloop {
 
     typename Nonfinite::Marks marks;
     Nonfinite nonfinite(marks);
-    typename TwoLevelSums<S>::Totals totals;
-    TwoLevelSums<S> sums(totals, kv_iter_.steps.begin);
+    typename Sums::Totals totals;
+    Sums sums(totals, kv_iter_.steps.begin);
     Source next = loader.locate(second, first + kStride);
     PageLookup later = loader.look_up(first + 2 * kStride);
+    int stage = 0;
+    // A jump over the flush misses the instruction cache, so a short call makes it only once. On
+    // bytes the outer loop would spill registers.
 #pragma unroll 1
-    for (int stage = 0; first < end; first += kStride, stage ^= 1) {
-      fetch(stage ^ 1, false, next);
-      fetch(stage ^ 1, true, next);
-      const unsigned present = now.present;
-      now = next;
-      if (first + kStride < end) {
-        next = loader.locate(later, first + 2 * kStride);
-        later = loader.look_up(first + 3 * kStride);
+    do {
+      const unsigned stop = S::kBytes ? end : min(end, first + Sums::kStepsPerFlush);
+#pragma unroll 1
+      for (; first < stop; first += kStride, stage ^= 1) {
+        fetch(stage ^ 1, false, next);
+        fetch(stage ^ 1, true, next);
+        const unsigned present = now.present;
+        now = next;
+        if (first + kStride < end) {
+          next = loader.locate(later, first + 2 * kStride);
+          later = loader.look_up(first + 3 * kStride);
+        }
+        if (S::kBytes && sums.due_before(first)) flush(sums, false);
+        attend(stage, first, present, nonfinite);
       }
-      if (sums.due_before(first)) {
-        if (has_key_scales()) scale_rows(out[0], out_units);
-        sums.flush(out, softmax);
-      }
-      attend(stage, first, present, nonfinite);
-    }
-    if (SDPA_RARELY(has_key_scales() && sums.has_totals())) {
-      scale_rows(out[0], out_units);
-      out_units[0] = out_units[1] = 1.0f;
-    }
-    sums.finish(out, softmax);
+    } while (SDPA_RARELY(first < end || sums.has_totals()) && flush(sums, first >= end));
     nonfinite.apply(out);
     if (has_head_scales()) apply_head_scale();
   }
@@ -91,6 +95,7 @@ class BaseMainloop {
  private:
   using T = typename S::Type;
   using Nonfinite = NonfiniteValues<S>;
+  using Sums = TwoLevelSums<S>;
   using Loader = BaseLoader<S>;
   using Source = typename Loader::Source;
   static constexpr unsigned kStride = kBaseDecodeWarps * S::kKeys;
@@ -142,6 +147,25 @@ class BaseMainloop {
     };
     q_scales_[0] *= convert(&uint4::x, &uint4::z);
     if (rows_.count > 8) q_scales_[1] *= convert(&uint4::y, &uint4::w);
+  }
+
+  // A longer call is bound by memory, and loses up to 0.6 µs by a prefetch.
+  SDPA_INLINE bool is_short_call() const {
+    constexpr uint64_t kShortBytes = 15 << 20;
+    const unsigned keys = kv_iter_.steps.end - kv_iter_.steps.begin;
+    return uint64_t{keys} * gridDim.x <= kShortBytes / (2 * S::kKeyBytes);
+  }
+
+  // Returns whether more keys follow. After the last, the accumulators have the whole sums.
+  SDPA_INLINE bool flush(Sums& sums, bool is_last) {
+    if (has_key_scales()) scale_rows(out[0], out_units);
+    if (is_last) {
+      out_units[0] = out_units[1] = 1.0f;
+      sums.finish(out, softmax);
+    } else {
+      sums.flush(out, softmax);
+    }
+    return !is_last;
   }
 
   // Leaves the sums with the headroom that the epilogue expects.

@@ -17,6 +17,7 @@ template <class S>
 class TwoLevelSums {
  public:
   static constexpr int kOut = S::kColumns / 2;
+  static constexpr unsigned kStepsPerFlush = 16384;  // whose truncations add up to about 2.4e-4
   using Out = float[S::kFragments][kOut];
 
   // One row's totals in a lane, relative to the row max at the last flush.
@@ -96,7 +97,6 @@ class TwoLevelSums {
  private:
   static constexpr bool kF32 = std::is_same_v<typename S::Type, f32>;
   static constexpr unsigned kKeysPerF32Flush = 128;  // whose roundings add up to 7.6e-6 at worst
-  static constexpr unsigned kStepsPerFlush = 16384;  // whose truncations add up to about 2.4e-4
 
   // An offset that the compiler cannot see through keeps the totals out of the registers.
   SDPA_INLINE Total* in_memory() const { return totals_ + uniform(0); }

@@ -41,7 +41,7 @@ class SplitRows {
     const Row row = rows_.row(call_.tiling, index);
     // Q is fetched into L2 now, or its loads would wait behind those of K and V.
     for (const int byte : {0, 2 * call_.params.key_dim - 1})
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(rows_.in(call_.params.q, row) + byte));
+      prefetch_into_l2(rows_.in(call_.params.q, row) + byte);
     const Interval visible = rows_.sequence.visible(row.query);
     shared_.rows.visible[index] = {max(visible.begin, work_.keys.begin),
                                    min(visible.end, work_.keys.end)};

@@ -13,8 +13,10 @@ const MAX_SLICED_SPLITS: usize = 144;
 /// A split of up to this many granules takes less time than combining outside a cluster would add.
 /// It may be twice as long where the base kernel reads bytes, or over 16 rows are combined.
 const SHORT_SPLIT: usize = 16;
-/// How long a step of the base kernel takes where blocks share a multiprocessor.
-const SHARED_STEP_PERCENT: usize = 130;
+/// How long a step of the base kernel takes where blocks share a multiprocessor. On 16 bits the two
+/// also wait for each other's copies.
+const SHARED_STEP_PERCENT: usize = 150;
+const SHARED_BYTE_STEP_PERCENT: usize = 130;
 /// Batch-invariant splits may not depend on the batch, so they are sized for a batch of one.
 const INVARIANT_SPLITS: usize = 16;
 const INVARIANT_GRANULES: usize = 32;
@@ -99,10 +101,15 @@ impl Grid<'_> {
     fn fewest_steps(&self, most: usize) -> Option<Split> {
         let step_granules = self.block.step_granules();
         let time = |&(splits, _): &(usize, Split)| {
+            let (blocks, sm_count) = (self.blocks(splits), self.device.sm_count);
             let percent = match splits {
-                _ if self.blocks(splits) <= self.device.sm_count => 100,
-                // On 16 bits, whole sequences then keep up with memory already.
-                2 if !self.block.is_base_on_bytes() => 200,
+                _ if self.block.is_base_on_bytes() && blocks > sm_count => SHARED_BYTE_STEP_PERCENT,
+                _ if self.block.is_base_on_bytes() => 100,
+                // A cluster lies within one GPC, so large ones leave some multiprocessors unused.
+                4.. if 8 * blocks > 7 * sm_count => SHARED_STEP_PERCENT,
+                _ if blocks <= sm_count => 100,
+                // Whole sequences then keep up with memory already.
+                2 => 200,
                 _ => SHARED_STEP_PERCENT,
             };
             self.granules.div_ceil(splits).div_ceil(step_granules) * percent
