@@ -41,8 +41,6 @@ class Combiner {
   SDPA_INLINE void run(const RowTile& rows, const KvSplit& kv_split, WarpRows warps) const {
     Job job = {rows, kv_split, warps, position_.partition - kv_split.first_partition};
     __syncthreads();
-    // After a sliced head's named barriers, racecheck at times overlooks the first block barrier.
-    if (kIsSliced) __syncthreads();
     if (kv_split.parts > 1) {
       if constexpr (kHasClusters) {
         if (split_.cluster_buffer != 0) return through_cluster(job);
@@ -61,7 +59,7 @@ class Combiner {
   using Part = Partial<kColumns>;
   static constexpr int kPitch = Part::kPitch;
 
-  static constexpr bool kIsSliced = kColumns > kMaxColumns;
+  static constexpr bool kWide = kColumns > kMaxColumns;
   static constexpr int kGroupParts = 16;  // that a thread reads from global memory at once
 
   struct Job {
@@ -159,7 +157,7 @@ class Combiner {
     __syncthreads();
   }
 
-  // A sliced head's parts are too many bytes for one block, so the last of each group of parts
+  // A wide head's parts are too many bytes for one block, so the last of each group of parts
   // first sums its group.
   SDPA_INLINE void finish_many_parts(const Job& job) const {
     const auto sum = [&](int count, int row, int column, auto place_of) {
@@ -168,7 +166,7 @@ class Combiner {
           [](auto* from) { return __ldcg(from); });
     };
     const int parts = job.kv_split.parts;
-    const bool in_groups = kIsSliced && parts > kGroupParts;
+    const bool in_groups = kWide && parts > kGroupParts;
     if (in_groups) {
       const int group = job.own_part / kGroupParts;
       const int first = group * kGroupParts;

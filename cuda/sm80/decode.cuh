@@ -22,8 +22,6 @@ SDPA_INLINE void decode(const Params& p, const Tiling& t, const Split& split, ch
       [&](const RowTile& rows, const KvTileIterator& kv_iter, const KvSplit& kv_split) {
         const int log_row_teams = 32 - __clz((rows.count - 1) / S::kRows);
         Mainloop<S, S::kKeys> mainloop(p, t, rows, teams, 1 << log_row_teams, shared);
-        await_earlier_kernels();
-        admit_next_kernel();
         mainloop.run(kv_iter);
         __syncthreads();
         // The partial rows take the mainloop's place in shared memory.
@@ -33,6 +31,8 @@ SDPA_INLINE void decode(const Params& p, const Tiling& t, const Split& split, ch
         save_fragment<S>(parts.at(mainloop.first_row(), mainloop.team() >> log_row_teams), kPitch,
                          rows.count - mainloop.first_row(), mainloop.softmax[0], mainloop.out[0],
                          mainloop.out_units, mainloop.slice());
+        // After the teams' named barriers, racecheck at times overlooks a single block barrier.
+        __syncthreads();
         combiner.run(rows, kv_split, parts);
       });
 }

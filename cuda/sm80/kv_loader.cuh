@@ -23,7 +23,7 @@ SDPA_INLINE bool gathers_mask(const Params& p, const Tiling& t) {
 
 template <class S>
 SDPA_INLINE bool value_is_in_key(const Tiling& t) {
-  return S::kSlices > 1 && t.value_in_key;
+  return S::kWide && t.value_in_key;
 }
 
 template <class S>

@@ -1,6 +1,6 @@
 // The mainloop of the prefill and decode kernels that take every feature.
 //
-// A team is a warp, or the two that share a wide head's slices. Shared memory holds Q, the
+// A team is a warp, or the two that share a large head's slices. Shared memory holds Q, the
 // pipeline's stages, each a tile of K and a tile of V, and the slices' partial scores. Every team
 // loads kTeamKeys keys of each tile. The teams split the rows among them, and if there are more
 // teams than the rows need, the keys of each tile too.
@@ -41,7 +41,11 @@ class Mainloop {
   SDPA_INLINE int slice() const { return static_cast<unsigned>(warp_) % S::kSlices; }
   SDPA_INLINE int first_row() const { return (team() & (row_teams_ - 1)) * S::kRows; }
 
+  // Decode awaits the earlier kernels here, as late as it can: a short call lasts as long as the
+  // instructions after that.
   SDPA_INLINE void run(const KvTileIterator& kv_iter) {
+    const bool reads_tables = p_.page_size > 0 || t_.mask_blocks.data || kv_iter.listed > 0;
+    if (kIsDecode && reads_tables) await_earlier_kernels();
     const int own = warp_ * kWarpKeys;
     const bool has_rows = first_row() < rows_.count;
     const bool owns_rows = has_rows && team() < row_teams_ && slice() == 0;
@@ -49,7 +53,14 @@ class Mainloop {
     MaskedTileIterator tiles(p_, t_, rows_, kv_iter, tile_keys_);
     KeyTile next = tiles.next();
     PageLookup next_keys = loader.look_up(next.first + own);
-    if (owns_rows) fetch_queries<S>(p_, t_, rows_, first_row(), q_.from(first_row()));
+    const QueryRows queries(p_, t_, rows_, first_row());
+    if constexpr (kIsDecode) {
+      // Without a use here, ptxas would work the address out after the wait.
+      prefetch_into_l2(queries.address, owns_rows);
+      await_earlier_kernels();
+      admit_next_kernel();
+    }
+    if (owns_rows) queries.fetch<S>(p_, q_.from(first_row()));
 
     typename TwoLevelSums<S>::Totals totals;
     TwoLevelSums<S> sums(totals, kv_iter.steps.begin);
@@ -102,7 +113,7 @@ class Mainloop {
                has_nonfinite, nonfinite, sums);
         const bool more = key + S::kKeys < end || kv_iter.steps.end - tile.first > tile_keys_;
         if (more && sums.due_by_count()) sums.flush(out, softmax);
-        if (kTeamKeys < S::kKeys) break;  // it took the whole tile
+        if (!kIsDecode) break;  // it took the whole tile
       }
       synchronize(false);
     }
@@ -123,9 +134,13 @@ class Mainloop {
   using Nonfinite = NonfiniteValues<S>;
   using Scores = float[S::kFragments][S::kKeys / 2];
   static constexpr int kWarpKeys = kTeamKeys / S::kSlices;
-  // Named barriers: set_aside() has one for each team, and after those each team has its own.
+  // Decode's teams each load whole steps of keys.
+  static constexpr bool kIsDecode = kTeamKeys == S::kKeys;
+  // Named barriers: set_aside() has one for each team. Slices also meet between its calls, and so
+  // have others.
   static constexpr int kSetAsideBarriers = 1;
-  static constexpr int kTeamBarriers = kSetAsideBarriers + 8;
+  static constexpr int kTeamBarriers =
+      kSetAsideBarriers + (S::kSlices > 1 ? kMaxDecodeWarps / S::kSlices : 0);
 
   SDPA_INLINE int value_bytes() const { return value_is_in_key<S>(t_) ? 0 : S::kValueBytes; }
 
@@ -162,13 +177,8 @@ class Mainloop {
     return kWarpKeys % 8 == 0 ? tile.from(warp_ * kWarpKeys) : tile.from_any(warp_ * kWarpKeys);
   }
 
-  SDPA_INLINE void synchronize_team() const {
-    if constexpr (S::kSlices > 1) {
-      named_barrier(kTeamBarriers + team(), S::kSlices);
-    } else {
-      __syncwarp();
-    }
-  }
+  // After a mere __syncwarp(), ptxas would test for divergence at every shuffle of the loop.
+  SDPA_INLINE void synchronize_team() const { named_barrier(kTeamBarriers + team(), S::kSlices); }
 
   // If one team spans the rows, each team uses just the keys that it loaded, and waits for no
   // other.
@@ -241,15 +251,14 @@ class Mainloop {
     }
   }
 
-  // Decode, whose teams each load whole steps of keys, is compiled without it.
   SDPA_INLINE bool has_dropout() const {
-    return kTeamKeys < S::kKeys && SDPA_RARELY(t_.dropout.threshold != 0);
+    return !kIsDecode && SDPA_RARELY(t_.dropout.threshold != 0);
   }
 
   // Marks and clears the elements of V that are not finite. The warps that have rows and share
   // these keys call this together.
   SDPA_INLINE void set_aside(Nonfinite& nonfinite, const Scores& logits, Tile v) const {
-    const int barrier = kSetAsideBarriers + (kTeamKeys < S::kKeys ? 0 : team() & -row_teams_);
+    const int barrier = kSetAsideBarriers + (kIsDecode ? team() & -row_teams_ : 0);
     const int warps = ceil_div(rows_.count, S::kRows) * S::kSlices;
     nonfinite.mark_logits(v, logits);
     named_barrier(barrier, warps);

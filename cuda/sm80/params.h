@@ -9,7 +9,7 @@ namespace sdpa {
 // In shared memory each row of Q, K and V has metadata, of an odd number of 16-byte pieces.
 constexpr int32_t kKeyMetadataBytes = 16;
 constexpr int32_t kQueryMetadataBytes = 48;
-constexpr int32_t kMaxColumns = 256;  // of V, in one warp: wider heads are sliced between two
+constexpr int32_t kMaxColumns = 256;  // of V, in one warp: a wide head has more
 constexpr int32_t kGranule = 16;      // keys are split among blocks in multiples of this
 constexpr int32_t kStateFloats = 4;   // the softmax state after a partial row, padded
 constexpr int32_t kPrefillWarps = 4;

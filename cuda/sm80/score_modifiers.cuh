@@ -19,15 +19,21 @@ struct alignas(16) QueryMetadata {
 };
 static_assert(sizeof(QueryMetadata) == kQueryMetadataBytes);
 
-// A warp starts copying its rows of Q, from the tile's row `first` on.
-template <class S>
-SDPA_INLINE void fetch_queries(const Params& p, const Tiling& t, const RowTile& rows, int first,
-                               Tile q) {
-  const Row row = rows.row(t, first + lane_id());
-  const unsigned present = __ballot_sync(kAllLanes, first + lane_id() < rows.count);
-  copy_rows<S::kRows, S::kQueryBytes>(q, p.q, rows.in(p.q, row), present,
-                                      p.key_dim * element_size(p.q.dtype));
-}
+// A warp's rows of Q, from the tile's row `first` on. Lane i has the i-th.
+struct QueryRows {
+  const char* address;
+  unsigned present;
+
+  SDPA_INLINE QueryRows(const Params& p, const Tiling& t, const RowTile& rows, int first)
+      : address(rows.in(p.q, rows.row(t, first + lane_id()))),
+        present(__ballot_sync(kAllLanes, first + lane_id() < rows.count)) {}
+
+  template <class S>
+  SDPA_INLINE void fetch(const Params& p, Tile to) const {
+    copy_rows<S::kRows, S::kQueryBytes>(to, p.q, address, present,
+                                        p.key_dim * element_size(p.q.dtype));
+  }
+};
 
 template <class S>
 SDPA_INLINE void write_query_metadata(const Params& p, const Tiling& t, const RowTile& rows,

@@ -11,10 +11,10 @@ constexpr int swizzled_bytes(int bytes) { return bytes < 128 ? bytes : (bytes + 
 // Heads are padded with zeros to kDim and kValueDim. A warp takes kRows rows and kKeys keys at a
 // time. If kCache is an 8-bit type, K and V stay so in shared memory, and are widened in registers.
 //
-// A warp has registers for kMaxColumns of the output, so wider values take two warps. Each of these
-// slices has half of Q·K's dimensions, and half of V's columns.
+// Large heads take two warps. Each of these slices has half of Q·K's dimensions, and half of V's
+// columns.
 template <class T, int kDim_, int kRows_, int kKeys_, int kStages_, int32_t kCache_ = kDtype<T>,
-          int kValueDim = kDim_>
+          int kValueDim = kDim_, int kSlices_ = 1>
 struct Shape {
   using Type = T;
   static constexpr int kDim = kDim_;
@@ -27,7 +27,8 @@ struct Shape {
   using Operand = std::conditional_t<kBytes, f16, T>;
 
   static constexpr int kFragments = kRows / 16;
-  static constexpr int kSlices = kValueDim > kMaxColumns ? 2 : 1;
+  static constexpr int kSlices = kSlices_;
+  static constexpr bool kWide = kValueDim > kMaxColumns;
   static constexpr int kColumns = kValueDim / kSlices;  // of a slice
   // The keys' dimensions beyond the values', which are skipped for heads that have none.
   static constexpr int kExtraDim = kDim - kValueDim;

@@ -78,7 +78,7 @@ class Prefill {
     MaskedTileIterator tiles(p_, t_, rows_, kv_iter, kKeys);
     KeyTile tile = tiles.next();
     PageLookup page = look_up(tile.first, keys.end);
-    if (has_rows) fetch_queries<S>(p_, t_, rows_, first_row(), q_);
+    if (has_rows) QueryRows(p_, t_, rows_, first_row()).fetch<S>(p_, q_);
     commit_copies();
     fetch_keys(page);
     if (has_rows) {

@@ -99,16 +99,20 @@ fn definition(name: &str, template: Template, types: Types, tile: &Tile) -> Stri
     };
     let prefill = |parameters: &[&str], call: &str| {
         global(
-            &format!("32 * kPrefillWarps * {}", tile.sm80_slices()),
+            &format!("32 * kPrefillWarps * {}", tile.sm80_slices(template)),
             parameters,
-            sm80_shape(types, tile) + call,
+            sm80_shape(template, types, tile) + call,
         )
     };
     let decode = |bounds: &str, function: &str| {
         let call = format!(
             "extern __shared__ __align__(128) char shared[];\n{function}(p, t, split, shared);"
         );
-        global(bounds, &["Params p", "Tiling t", "Split split"], sm80_shape(types, tile) + &call)
+        global(
+            bounds,
+            &["Params p", "Tiling t", "Split split"],
+            sm80_shape(template, types, tile) + &call,
+        )
     };
     match (template, types) {
         (Template::Sm90Prefill(family), _) => global(
@@ -169,7 +173,7 @@ fn sm90_config(family: Sm90Family, types: Types, tile: &Tile) -> String {
 }
 
 /// Defines `S`, and asserts the sizes from which the host works out a block's shared memory.
-fn sm80_shape(types: Types, tile: &Tile) -> String {
+fn sm80_shape(template: Template, types: Types, tile: &Tile) -> String {
     let (float, cache, rows_of_k) = match types {
         Types::Float(float) | Types::Widened(float) => (float, float, "S"),
         Types::Blocks(float) => return block_shape(float, tile),
@@ -179,15 +183,16 @@ fn sm80_shape(types: Types, tile: &Tile) -> String {
     let Tile { key_dim, value_dim, rows, keys, stages, .. } = *tile;
     let [query_bytes, key_bytes, value_bytes] = tile.sm80_row_bytes(types);
     let mut text = format!(
-        "using S = Shape<{}, {key_dim}, {rows}, {keys}, {stages}, k{cache:?}, {value_dim}>;\n",
-        cpp_type(float)
+        "using S = Shape<{}, {key_dim}, {rows}, {keys}, {stages}, k{cache:?}, {value_dim}, {}>;\n",
+        cpp_type(float),
+        tile.sm80_slices(template)
     );
     if !matches!(types, Types::Quantized { .. }) {
         text += &assertion("S::kQueryBytes", query_bytes);
     }
     text + &assertion(&format!("{rows_of_k}::kKeyBytes"), key_bytes)
         + &assertion("S::kValueBytes", value_bytes)
-        + &assertion("S::kSlices", tile.sm80_slices())
+        + &assertion("S::kWide", tile.is_wide().into())
 }
 
 fn block_shape(float: Type, tile: &Tile) -> String {

@@ -214,9 +214,16 @@ impl Tile {
         16 * 48 + self.keys * (2 * 16 + self.key_dim.next_power_of_two() / 32 * 6) + 128
     }
 
-    /// The sm80 warps among which a row's channels are sliced.
-    pub fn sm80_slices(&self) -> usize {
-        self.value_dim.div_ceil(256)
+    /// Whether a row's output has more columns than an sm80 warp has registers for.
+    pub fn is_wide(&self) -> bool {
+        self.value_dim > 256
+    }
+
+    /// The sm80 warps among which a row's channels are sliced. Beside a whole output of 256 columns,
+    /// the state of `Sm80Decode` would spill.
+    pub fn sm80_slices(&self, template: Template) -> usize {
+        let spills = matches!(template, Template::Sm80Decode) && self.value_dim > 128;
+        if self.is_wide() || spills { 2 } else { 1 }
     }
 
     /// The shared memory of one row of Q, K and V on sm80, without its metadata.

@@ -46,7 +46,7 @@ impl Prefill {
             (true, false) => tiling.row_tiles.value as usize,
             (true, true) => params.tiles(tiling.lists.tiles.value as usize, 1),
         };
-        let threads = 32 * WARPS * kernel.tile.sm80_slices();
+        let threads = 32 * WARPS * kernel.slices();
         let shape = Shape::new(heads * row_tiles, threads, shared_bytes)?;
         let key_bytes = params.key_bytes();
         let heads_in_l2 = device.l2_bytes * 2 / 3 / (params.typical_keys() * key_bytes).max(1);

@@ -11,6 +11,11 @@ use crate::cuda::runtime::scratch::Scratch;
 
 /// Shared memory, as cuda/sm80/mainloop.cuh lays it out.
 impl Kernel {
+    /// The warps of a team.
+    pub(super) fn slices(&self) -> usize {
+        self.tile.sm80_slices(self.family.template)
+    }
+
     /// Of Q, with its metadata.
     pub(super) fn query_bytes(&self, rows: usize) -> usize {
         rows * (self.tile.sm80_row_bytes(self.types)[0] + QUERY_METADATA_BYTES as usize)
@@ -25,7 +30,7 @@ impl Kernel {
 
     /// Of the slots in which the warps that have so many rows exchange their slices' scores.
     pub(super) fn exchange_bytes(&self, rows: usize) -> usize {
-        match self.tile.sm80_slices() {
+        match self.slices() {
             1 => 0,
             slices => slices * rows * self.tile.keys * size_of::<f32>(),
         }
@@ -43,7 +48,7 @@ impl Kernel {
 
     /// Widening gives V its scales and K none, so it needs a tile for each.
     fn reads_value_in_key(&self, params: &Params) -> bool {
-        self.tile.sm80_slices() > 1 && params.value_is_in_key() && self.keeps_stored_type(&params.k)
+        self.tile.is_wide() && params.value_is_in_key() && self.keeps_stored_type(&params.k)
     }
 }
 

@@ -101,7 +101,7 @@ impl Block {
 
     /// As many teams of warps as fit, and then as many rows.
     fn largest(kernel: Kernel, params: &Params, work: Work, device: &Device) -> Option<Self> {
-        let (tile, slices) = (kernel.tile, kernel.tile.sm80_slices());
+        let (tile, slices) = (kernel.tile, kernel.slices());
         let block = |teams: usize, rows: usize| {
             let mainloop = kernel.query_bytes(rows)
                 + kernel.pipeline_bytes(params, teams * tile.keys)
@@ -114,7 +114,7 @@ impl Block {
         };
         let rows = work.rows.next_power_of_two().clamp(tile.rows, MAX_DECODE_ROWS);
         // A wide head's Q is as large as the keys of several teams.
-        let fewest_rows = if slices > 1 { tile.rows } else { rows };
+        let fewest_rows = if tile.is_wide() { tile.rows } else { rows };
         // Where sequences are many, small blocks work while their neighbours start and finish.
         let most = MAX_DECODE_WARPS as usize / slices;
         let teams = match 2 * work.units / device.sm_count {
@@ -140,8 +140,7 @@ impl Block {
 
     /// The granules of keys in one tile of the mainloop.
     pub fn step_granules(&self) -> usize {
-        let tile = self.kernel.tile;
-        (self.warps / tile.sm80_slices() * tile.keys).div_ceil(GRANULE as usize)
+        (self.warps / self.kernel.slices() * self.kernel.tile.keys).div_ceil(GRANULE as usize)
     }
 
     /// The buffer in which one block of a cluster receives every split of the rows that it finishes,

@@ -8,8 +8,8 @@ use crate::cuda::runtime::device::Device;
 const SEQUENCE_GRANULES: usize = 32;
 /// Beyond this many splits, one block takes longer to combine them than more of them would save.
 const MAX_SPLITS: usize = 64;
-/// The same for sliced heads, which are combined in two levels.
-const MAX_SLICED_SPLITS: usize = 144;
+/// The same for wide heads, which are combined in two levels.
+const MAX_WIDE_SPLITS: usize = 144;
 /// A split of up to this many granules takes less time than combining outside a cluster would add.
 /// It may be twice as long where the base kernel reads bytes, or over 16 rows are combined.
 const SHORT_SPLIT: usize = 16;
@@ -155,7 +155,7 @@ impl Grid<'_> {
     }
 
     fn max_splits(&self) -> usize {
-        if self.block.kernel.tile.sm80_slices() > 1 { MAX_SLICED_SPLITS } else { MAX_SPLITS }
+        if self.block.kernel.tile.is_wide() { MAX_WIDE_SPLITS } else { MAX_SPLITS }
     }
 
     fn short_split(&self) -> usize {
