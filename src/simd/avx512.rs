@@ -169,7 +169,10 @@ impl Vector for Avx512 {
 
     #[inline(always)]
     unsafe fn load_f16(from: *const u8) -> Self {
-        Self(unsafe { _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())) })
+        // The compiler folds the load into this form of the conversion alone.
+        Self(unsafe {
+            _mm512_cvt_roundph_ps::<_MM_FROUND_CUR_DIRECTION>(_mm256_loadu_si256(from.cast()))
+        })
     }
 
     #[inline(always)]

@@ -104,12 +104,7 @@ unsafe fn dots<V: Vector, F: BlockFormat>(job: Dots) {
                 let job = job.of_step::<V>(head, first_key, step.rows);
                 clear_scores::<V>(job);
                 for block in 0..step.blocks {
-                    for column in 0..KEYS / V::LANES {
-                        let words = step.key_column::<V, F>(block, column, false, &mut tile.scales);
-                        for word in 0..WORDS {
-                            tile.set(column, word, words[word]);
-                        }
-                    }
+                    step.load_keys::<V, F>(block, false, &mut tile);
                     for_row_tiles!(job.rows, |row, ROWS| {
                         dot_tile::<V, F, ROWS>(job, step, &tile, block, row)
                     })
@@ -138,23 +133,21 @@ unsafe fn dot_tile<V: Vector, F: BlockFormat, const ROWS: usize>(
                 break;
             }
             let mut sums = [[V::zero(); 4]; ROWS];
-            for half in 0..2 {
-                if first_row + part == 0 {
-                    step.prefetch::<F>(block, 2 + half);
+            for word in 0..WORDS {
+                if first_row + part + word % (WORDS / 2) == 0 {
+                    step.prefetch::<F>(block, 2 + word / (WORDS / 2));
                 }
-                for word in half * WORDS / 2..(half + 1) * WORDS / 2 {
-                    for byte in 0..4 {
-                        let mut codes = [V::zero(); 4];
-                        for i in 0..width {
-                            let words = tile.column::<V>(part * width + i)[word];
-                            codes[i] = words.top_byte(byte).ints_to_floats();
-                        }
-                        add_products(&mut sums, codes, |row| {
-                            *queries.add(row * size + 4 * word + byte)
-                        });
+                for byte in 0..4 {
+                    let mut codes = [V::zero(); 4];
+                    for i in 0..width {
+                        let words = (*tile.columns::<V>(part * width + i))[word];
+                        codes[i] = words.top_byte(byte).ints_to_floats();
                     }
-                    keep_the_loop();
+                    add_products(&mut sums, codes, |row| {
+                        *queries.add(row * size + 4 * word + byte)
+                    });
                 }
+                keep_the_loop();
             }
             for i in 0..width {
                 let column = part * width + i;
@@ -168,7 +161,7 @@ unsafe fn dot_tile<V: Vector, F: BlockFormat, const ROWS: usize>(
     }
 }
 
-/// P·V takes this many blocks through each stage together, so that none waits for the one before.
+/// A product takes this many blocks through each stage together, so that none waits for the one before.
 pub(super) const BLOCKS_AT_ONCE: usize = 4;
 
 #[inline(always)]

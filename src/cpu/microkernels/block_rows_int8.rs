@@ -8,8 +8,9 @@
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 
 use super::block_rows::{BLOCKS_AT_ONCE, clear_scores, scores, weights};
-use super::block_rows_tile::{Column, KEYS, Scales, Step, Tile, WORDS, steps};
-use super::gemv::{Dots, WeightedSums};
+use super::block_rows_product::{Int8Rows, Product, first_columns, width};
+use super::block_rows_tile::{KEYS, Scales, Step, Tile, WORDS, steps};
+use super::gemv::{Dots, SCORE_STRIDE, WeightedSums};
 use crate::dtype::{BLOCK_VALUES, DType};
 use crate::simd::blocks::{BlockFormat, vectors_per_block, with_block_format};
 use crate::simd::dot::Dot;
@@ -26,6 +27,27 @@ struct QueryBlock {
     unused: [f32; BLOCK_VALUES - WORDS - 2],
 }
 
+/// The same block of each query.
+struct Queries {
+    first: *const QueryBlock,
+    stride: usize,
+}
+
+impl Int8Rows for Queries {
+    #[inline(always)]
+    unsafe fn word(&self, row: usize, nth: usize) -> f32 {
+        // SAFETY: the caller's promise.
+        unsafe { (*self.first.add(row * self.stride)).words[nth] }
+    }
+
+    #[inline(always)]
+    unsafe fn start_and_scale(&self, row: usize) -> (f32, f32) {
+        // SAFETY: the caller's promise.
+        let block = unsafe { &*self.first.add(row * self.stride) };
+        (block.start, block.scale)
+    }
+}
+
 /// The weights of four rows, for one block of a step's values.
 #[derive(Clone, Copy, Zeroable)]
 struct Weights {
@@ -33,6 +55,18 @@ struct Weights {
     /// Not finite if a key's scale is not.
     scales: [f32; 4],
     starts: [f32; 4],
+}
+
+impl Int8Rows for Weights {
+    #[inline(always)]
+    unsafe fn word(&self, row: usize, nth: usize) -> f32 {
+        self.words[nth][row]
+    }
+
+    #[inline(always)]
+    unsafe fn start_and_scale(&self, row: usize) -> (f32, f32) {
+        (self.starts[row], self.scales[row])
+    }
 }
 
 /// The bias and the unit of the codes that `S` reads.
@@ -104,6 +138,7 @@ pub unsafe fn weighted_sums<V: Vector, S: Dot<V>>(dot: S, format: DType, job: &W
 
 #[inline(always)]
 unsafe fn dot_steps<V: Vector, F: BlockFormat, S: Dot<V>>(dot: S, job: Dots) {
+    let mut tiles = [Tile::UNSET; BLOCKS_AT_ONCE];
     // SAFETY: the promise of `dots`.
     unsafe {
         steps::<V, F>(
@@ -112,47 +147,48 @@ unsafe fn dot_steps<V: Vector, F: BlockFormat, S: Dot<V>>(dot: S, job: Dots) {
             |head, first_key, step| {
                 let job = job.of_step::<V>(head, first_key, step.rows);
                 clear_scores::<V>(job);
-                for block in 0..step.blocks {
-                    for first in Columns::<V>::firsts(step.rows.count) {
-                        add_to_scores::<V, F, S>(dot, job, step, block, first);
+                for first in (0..step.blocks).step_by(BLOCKS_AT_ONCE) {
+                    for (tile, block) in tiles.iter_mut().zip(first..step.blocks) {
+                        step.load_keys::<V, F>(block, S::UNSIGNED_B, tile);
                     }
-                    step.prefetch::<F>(block, 3);
+                    for (tile, block) in tiles.iter().zip(first..step.blocks) {
+                        step.prefetch::<F>(block, 2);
+                        add_to_scores::<V, S>(dot, job, step, tile, block);
+                        step.prefetch::<F>(block, 3);
+                    }
                 }
             },
         )
     }
 }
 
-/// One block's share of all rows' scores, for the [`Columns`] from `first` on.
+/// One block's share of all rows' scores.
 #[inline(always)]
-unsafe fn add_to_scores<V: Vector, F: BlockFormat, S: Dot<V>>(
+unsafe fn add_to_scores<V: Vector, S: Dot<V>>(
     dot: S,
     job: Dots,
     step: Step,
+    tile: &Tile,
     block: usize,
-    first: usize,
 ) {
-    let (mut stored, mut scales) = (Scales::UNSET, [V::zero(); 2]);
     // SAFETY: the promise of `dots`.
     unsafe {
-        let columns = Columns::<V>::from_fn(
-            #[inline(always)]
-            |i| step.key_column::<V, F>(block, first + i, S::UNSIGNED_B, &mut stored),
-        );
-        if first == 0 {
-            step.prefetch::<F>(block, 2);
-        }
-        for i in 0..Columns::<V>::WIDTH {
-            scales[i] = stored.finite_or_nan(first + i);
-        }
-        for row in 0..job.rows {
-            let query = &*job.queries.cast::<QueryBlock>().add(row * step.blocks + block);
-            let sums = columns.times(dot, false, query.start, |word| query.words[word]);
-            for i in 0..Columns::<V>::WIDTH {
-                let score = scores::<V>(job, row, first + i);
-                *score = sums[i].mul_add(scales[i] * V::splat(query.scale), *score);
+        let queries =
+            Queries { first: job.queries.cast::<QueryBlock>().add(block), stride: step.blocks };
+        for first in first_columns::<V>(step.rows.count) {
+            let mut scales = [V::zero(); 4];
+            for i in 0..width::<V>() {
+                scales[i] = tile.scales.finite_or_nan(first + i);
             }
-            keep_the_loop();
+            let product = Product {
+                rows: &queries,
+                unsigned_rows: false,
+                columns: tile.columns(first),
+                column_scales: Some(scales),
+                sums: scores(job, 0, first),
+                stride: SCORE_STRIDE / V::LANES,
+            };
+            product.add(dot, job.rows);
         }
     }
 }
@@ -227,65 +263,17 @@ unsafe fn add_to_outputs<V: Vector, F: BlockFormat, S: Dot<V>>(
     unsafe {
         let vectors = job.values.vectors;
         let outputs = job.outputs.add(first_row * vectors + block * vectors_per_block::<V>());
-        for first in Columns::<V>::firsts(BLOCK_VALUES) {
-            let columns = Columns::<V>::from_fn(|i| *tile.column(first + i));
-            for row in 0..4.min(job.rows - first_row) {
-                let sums = columns.times(
-                    dot,
-                    has_unsigned_weights::<V, F, S>(),
-                    weights.starts[row],
-                    |word| weights.words[word][row],
-                );
-                for i in 0..Columns::<V>::WIDTH {
-                    let output = outputs.add(row * vectors + first + i);
-                    *output = sums[i].mul_add(V::splat(weights.scales[row]), *output);
-                }
-                keep_the_loop();
-            }
+        for first in first_columns::<V>(BLOCK_VALUES) {
+            let product = Product {
+                rows: weights,
+                unsigned_rows: has_unsigned_weights::<V, F, S>(),
+                columns: tile.columns(first),
+                column_scales: None,
+                sums: outputs.add(first),
+                stride: vectors,
+            };
+            product.add(dot, 4.min(job.rows - first_row));
         }
-    }
-}
-
-/// The columns of a tile that half of the registers hold, while one row after another passes them.
-struct Columns<V>([Column<V>; 2]);
-
-impl<V: Vector> Columns<V> {
-    const WIDTH: usize = V::REGISTERS / 2 / WORDS;
-
-    /// The first column of each turn that it takes to cover this many of a tile's lanes.
-    #[inline(always)]
-    fn firsts(lanes: usize) -> impl Iterator<Item = usize> {
-        let turns = (KEYS / V::LANES / Self::WIDTH).min(lanes.div_ceil(V::LANES * Self::WIDTH));
-        (0..turns.max(1)).map(|nth| nth * Self::WIDTH)
-    }
-
-    #[inline(always)]
-    fn from_fn(mut column: impl FnMut(usize) -> Column<V>) -> Self {
-        let first = column(0);
-        Self([first, if Self::WIDTH > 1 { column(1) } else { first }])
-    }
-
-    /// Each lane's dot product with a row's words, as a float. Those may be the `unsigned` side.
-    #[inline(always)]
-    fn times<S: Dot<V>>(
-        &self,
-        dot: S,
-        unsigned: bool,
-        start: f32,
-        words: impl Fn(usize) -> f32,
-    ) -> [V; 2] {
-        let mut sums = [V::splat(start); 2];
-        for word in 0..WORDS {
-            for i in 0..Self::WIDTH {
-                let (own, codes) = (V::splat(words(word)), self.0[i][word]);
-                let (a, b) = if unsigned { (codes, own) } else { (own, codes) };
-                sums[i] = dot.accumulate(sums[i], a, b);
-            }
-        }
-        for i in 0..Self::WIDTH {
-            sums[i] = dot.widen_sum(sums[i]).ints_to_floats();
-        }
-        sums
     }
 }
 

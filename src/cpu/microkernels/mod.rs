@@ -13,6 +13,7 @@ pub mod bf16_rows;
 pub mod block_rows;
 pub mod block_rows_int16;
 pub mod block_rows_int8;
+mod block_rows_product;
 mod block_rows_tile;
 pub mod cache_rows;
 pub mod few_registers;
