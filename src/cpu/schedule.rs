@@ -252,7 +252,7 @@ impl<'a> Planner<'a> {
         let row_bytes = |cache: &View| cache.shape[3] * cache.dtype.size();
         let token_bytes =
             problem.kv_heads * (row_bytes(&problem.k.values) + row_bytes(&problem.v.values));
-        if !problem.heads_are_interleaved() || token_bytes < 32 << 10 {
+        if !problem.heads_are_interleaved() || token_bytes < 16 << 10 {
             return 1;
         }
         (token_bytes.saturating_mul(keys) >> 21).min(keys / 64).clamp(1, 8)

@@ -7,7 +7,7 @@ use super::{BLOCK, lookahead, non_finite};
 use crate::arena::Arena;
 use crate::cpu::Target;
 use crate::cpu::catalogue::{Kernel, is_avx2, is_avx512};
-use crate::cpu::microkernels::cache_rows::{CacheRows, STEP};
+use crate::cpu::microkernels::cache_rows::{CacheRows, STEP, extra_distance};
 use crate::cpu::microkernels::gemv::{self, Dots, Tiles, WeightedSums};
 use crate::cpu::microkernels::many_rows::{self, Widener, pack_rows};
 use crate::cpu::microkernels::{
@@ -363,7 +363,7 @@ impl<'a, V: Vector> CacheReader<'a, V> {
         let span_rows = matches!(self.multiplier, Multiplier::Floats(tiles) if tiles.span_rows);
         let step = if alone && span_rows { BLOCK } else { self.step };
         let (vectors, overlap, head_stride) = (self.vectors, self.overlap, view.byte_stride(1));
-        let (lookahead_bytes, prefetch) = (self.lookahead_bytes, self.prefetch);
+        let Self { lookahead_bytes, prefetch, padded_bytes, .. } = *self;
         let in_streams = self.prefetches_streams && block.streams.is_some();
         let part = |base, heads, offsets| CacheRows {
             base,
@@ -375,6 +375,7 @@ impl<'a, V: Vector> CacheReader<'a, V> {
             overlap,
             step,
             lookahead_bytes,
+            extra_distance: extra_distance(heads, padded_bytes),
             prefetch,
             in_streams,
         };

@@ -7,8 +7,10 @@ use crate::simd::{Vector, in_a_register, keep_the_loop};
 /// The most keys that one head takes before the next head has its turn. In a [B,S,H,D] cache each
 /// is a stream for the hardware prefetcher, which follows only so many.
 pub const STEP: usize = 16;
-/// The tiles prefetch a step ahead, and those of the block formats take two steps at once.
-pub const AHEAD: usize = 2 * STEP;
+/// The tiles prefetch up to three steps ahead.
+pub const AHEAD: usize = 4 * STEP;
+/// A prefetch that is nearer than this does not cover main memory's latency.
+const DISTANCE_BYTES: usize = 8 << 10;
 /// See `decode::streams`. Eight gain 4% more on a dense cache, but lose 15% on pages.
 pub const STREAMS: usize = 4;
 
@@ -32,10 +34,20 @@ pub struct CacheRows {
     /// A step of all the heads that is larger than this would crowd the cache that it is prefetched
     /// into, and is prefetched head by head.
     pub lookahead_bytes: usize,
+    /// Head by head, the next head's step is prefetched, or one this many keys later: see
+    /// [`extra_distance`].
+    pub extra_distance: usize,
     /// Where to prefetch to, for tiles that have the choice: see [`farthest_level`].
     pub prefetch: Level,
     /// The rows take turns among [`STREAMS`], which the tiles may prefetch side by side.
     pub in_streams: bool,
+}
+
+/// The keys that it takes for a few heads of short rows to be prefetched early enough.
+#[inline]
+pub fn extra_distance(heads: usize, row_bytes: usize) -> usize {
+    let lacking = (DISTANCE_BYTES / STEP).saturating_sub(row_bytes);
+    (lacking / (heads * row_bytes).max(1) * STEP).min(AHEAD - 2 * STEP)
 }
 
 /// The choice of a level is a branch in the inner loops, so tiles have it only where it is known to
@@ -158,6 +170,7 @@ impl CacheRows {
                     true => (base.wrapping_add(self.head_stride), offsets),
                     false => (self.base, later),
                 };
+                let next_offsets = next_offsets.wrapping_add(self.extra_distance);
                 let own = if WHOLE_ROWS { None } else { start_if_even(next_offsets, row_bytes) };
                 let next = match (contiguous, own) {
                     (Some(start), _) => Lookahead::Contiguous(
