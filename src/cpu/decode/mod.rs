@@ -163,7 +163,10 @@ impl<'a, V: Vector> Decode<'a, V> {
     /// Below this many rows it is faster than prefill, even where that kernel would take them.
     pub fn leads_below(&self) -> usize {
         let fills_registers = |kernel: &&Kernel| kernel.microkernel == Microkernel::FewRegisters;
-        let leads = is_avx2::<V>() && self.kernels_for(1).iter().all(fills_registers);
+        // Widening bf16 takes a register, which leaves those tiles too small.
+        let leads = is_avx2::<V>()
+            && self.problem.k.values.dtype != DType::Bf16
+            && self.kernels_for(1).iter().all(fills_registers);
         if leads { few_registers::LEADS_BELOW } else { 0 }
     }
 

@@ -12,7 +12,7 @@ use crate::simd::stored::Stored;
 use crate::simd::{Vector, in_a_register, vectorized};
 
 /// From this many rows on, packing the cache for prefill is faster than these tiles.
-pub const LEADS_BELOW: usize = 44;
+pub const LEADS_BELOW: usize = 30;
 
 /// Whether there are tiles for this many vectors in a row.
 #[inline]
