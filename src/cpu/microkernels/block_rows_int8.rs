@@ -8,8 +8,8 @@
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 
 use super::block_rows::{BLOCKS_AT_ONCE, clear_scores, scores, weights};
-use super::block_rows_product::{Int8Rows, Product, first_columns, width};
-use super::block_rows_tile::{KEYS, Scales, Step, Tile, WORDS, steps};
+use super::block_rows_product::{Int8Rows, Product, first_columns, holds_columns, width};
+use super::block_rows_tile::{Column, KEYS, Scales, Step, Tile, WORDS, steps};
 use super::gemv::{Dots, SCORE_STRIDE, WeightedSums};
 use crate::dtype::{BLOCK_VALUES, DType};
 use crate::simd::blocks::{BlockFormat, vectors_per_block, with_block_format};
@@ -138,7 +138,6 @@ pub unsafe fn weighted_sums<V: Vector, S: Dot<V>>(dot: S, format: DType, job: &W
 
 #[inline(always)]
 unsafe fn dot_steps<V: Vector, F: BlockFormat, S: Dot<V>>(dot: S, job: Dots) {
-    let mut tiles = [Tile::UNSET; BLOCKS_AT_ONCE];
     // SAFETY: the promise of `dots`.
     unsafe {
         steps::<V, F>(
@@ -147,49 +146,86 @@ unsafe fn dot_steps<V: Vector, F: BlockFormat, S: Dot<V>>(dot: S, job: Dots) {
             |head, first_key, step| {
                 let job = job.of_step::<V>(head, first_key, step.rows);
                 clear_scores::<V>(job);
-                for first in (0..step.blocks).step_by(BLOCKS_AT_ONCE) {
-                    for (tile, block) in tiles.iter_mut().zip(first..step.blocks) {
-                        step.load_keys::<V, F>(block, S::UNSIGNED_B, tile);
-                    }
-                    for (tile, block) in tiles.iter().zip(first..step.blocks) {
-                        step.prefetch::<F>(block, 2);
-                        add_to_scores::<V, S>(dot, job, step, tile, block);
-                        step.prefetch::<F>(block, 3);
-                    }
+                match holds_columns::<V>() {
+                    true => dots_in_registers::<V, F, S>(dot, job, step),
+                    false => dots_through_tiles::<V, F, S>(dot, job, step),
                 }
             },
         )
     }
 }
 
-/// One block's share of all rows' scores.
+#[inline(always)]
+unsafe fn dots_in_registers<V: Vector, F: BlockFormat, S: Dot<V>>(dot: S, job: Dots, step: Step) {
+    // SAFETY: the promise of `dots`.
+    unsafe {
+        for block in 0..step.blocks {
+            for first in first_columns::<V>(step.rows.count) {
+                let mut scales = Scales::UNSET;
+                let columns = [
+                    step.key_column::<V, F>(block, first, S::UNSIGNED_B, &mut scales),
+                    step.key_column::<V, F>(block, first + 1, S::UNSIGNED_B, &mut scales),
+                ];
+                if first == 0 {
+                    step.prefetch::<F>(block, 2);
+                }
+                add_to_scores(dot, job, (columns.as_ptr(), &scales), block, first);
+            }
+            step.prefetch::<F>(block, 3);
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn dots_through_tiles<V: Vector, F: BlockFormat, S: Dot<V>>(dot: S, job: Dots, step: Step) {
+    let mut tiles = [Tile::UNSET; BLOCKS_AT_ONCE];
+    // SAFETY: the promise of `dots`.
+    unsafe {
+        for first in (0..step.blocks).step_by(BLOCKS_AT_ONCE) {
+            for (tile, block) in tiles.iter_mut().zip(first..step.blocks) {
+                step.load_keys::<V, F>(block, S::UNSIGNED_B, tile);
+            }
+            for (tile, block) in tiles.iter().zip(first..step.blocks) {
+                step.prefetch::<F>(block, 2);
+                for column in first_columns::<V>(step.rows.count) {
+                    add_to_scores::<V, S>(
+                        dot,
+                        job,
+                        (tile.columns(column), &tile.scales),
+                        block,
+                        column,
+                    );
+                }
+                step.prefetch::<F>(block, 3);
+            }
+        }
+    }
+}
+
+/// One block's share of all rows' scores, for some `columns` from the `first` on.
 #[inline(always)]
 unsafe fn add_to_scores<V: Vector, S: Dot<V>>(
     dot: S,
     job: Dots,
-    step: Step,
-    tile: &Tile,
+    (columns, stored): (*const Column<V>, &Scales),
     block: usize,
+    first: usize,
 ) {
+    let (stride, mut scales) = (job.keys.vectors / vectors_per_block::<V>(), [V::zero(); 4]);
     // SAFETY: the promise of `dots`.
     unsafe {
-        let queries =
-            Queries { first: job.queries.cast::<QueryBlock>().add(block), stride: step.blocks };
-        for first in first_columns::<V>(step.rows.count) {
-            let mut scales = [V::zero(); 4];
-            for i in 0..width::<V>() {
-                scales[i] = tile.scales.finite_or_nan(first + i);
-            }
-            let product = Product {
-                rows: &queries,
-                unsigned_rows: false,
-                columns: tile.columns(first),
-                column_scales: Some(scales),
-                sums: scores(job, 0, first),
-                stride: SCORE_STRIDE / V::LANES,
-            };
-            product.add(dot, job.rows);
+        for i in 0..width::<V>() {
+            scales[i] = stored.finite_or_nan(first + i);
         }
+        let product = Product {
+            rows: &Queries { first: job.queries.cast::<QueryBlock>().add(block), stride },
+            unsigned_rows: false,
+            columns,
+            column_scales: Some(scales),
+            sums: scores(job, 0, first),
+            stride: SCORE_STRIDE / V::LANES,
+        };
+        product.add(dot, job.rows)
     }
 }
 

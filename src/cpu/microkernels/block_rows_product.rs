@@ -17,7 +17,7 @@ pub trait Int8Rows {
 /// Whether half of the registers hold two columns, while one row after another passes them. A
 /// single column would wait for each sum in turn, so with fewer registers, pairs of rows read four
 /// columns from memory.
-const fn holds_columns<V: Vector>() -> bool {
+pub const fn holds_columns<V: Vector>() -> bool {
     V::REGISTERS >= 4 * WORDS
 }
 

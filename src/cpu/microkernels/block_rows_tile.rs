@@ -251,8 +251,51 @@ impl Tile {
 }
 
 impl Step {
-    /// Fills a tile for Q·K: a lane has a key, and a word four of its channels. It prefetches
-    /// quarters 0 and 1.
+    /// A column of a tile for Q·K: a lane has a key, and a word four of its channels. It sets those
+    /// keys' scales. A tile's columns prefetch quarters 0 and 1.
+    ///
+    /// # Safety
+    /// The step is readable, and has such a block and column.
+    #[inline(always)]
+    pub unsafe fn key_column<V: Vector, F: BlockFormat>(
+        self,
+        block: usize,
+        column: usize,
+        unsigned: bool,
+        scales: &mut Scales,
+    ) -> Column<V> {
+        let per_quarter = KEYS / V::LANES / 2;
+        if column.is_multiple_of(per_quarter) {
+            // SAFETY: the caller's promise.
+            unsafe { self.prefetch::<F>(block, column / per_quarter) };
+        }
+        let (mut stored, mut words) = ([[V::zero(); 4]; 2], [V::zero(); WORDS]);
+        for i in 0..4 {
+            let mut codes = [std::ptr::null(); 4];
+            // SAFETY: the caller's promise.
+            unsafe {
+                for quad in 0..V::LANES / 4 {
+                    codes[quad] = scales.take::<F>(self, column * V::LANES + 4 * quad + i, block);
+                }
+                match F::QUADS {
+                    1 => stored[0][i] = V::load_quads(codes),
+                    _ => [stored[0][i], stored[1][i]] = V::load_two_quads(codes),
+                }
+            }
+        }
+        for half in 0..2 {
+            // A quad holds one half of a block's values, or both.
+            let stored = V::transpose_quads(stored[half % F::QUADS]);
+            for word in 0..4 {
+                words[4 * half + word] = F::codes(stored[word], half, unsigned);
+            }
+        }
+        // Otherwise each key gets a running pointer, and there are too few registers.
+        keep_the_loop();
+        words
+    }
+
+    /// Fills a tile with each [`Self::key_column`].
     ///
     /// # Safety
     /// The step is readable, and has such a block.
@@ -263,34 +306,13 @@ impl Step {
         unsigned: bool,
         tile: &mut Tile,
     ) {
-        let per_quarter = KEYS / V::LANES / 2;
         // SAFETY: the caller's promise.
         unsafe {
             for column in 0..KEYS / V::LANES {
-                if column.is_multiple_of(per_quarter) {
-                    self.prefetch::<F>(block, column / per_quarter);
+                let words = self.key_column::<V, F>(block, column, unsigned, &mut tile.scales);
+                for word in 0..WORDS {
+                    tile.set(column, word, words[word]);
                 }
-                let mut stored = [[V::zero(); 4]; 2];
-                for i in 0..4 {
-                    let mut codes = [std::ptr::null(); 4];
-                    for quad in 0..V::LANES / 4 {
-                        let key = column * V::LANES + 4 * quad + i;
-                        codes[quad] = tile.scales.take::<F>(self, key, block);
-                    }
-                    match F::QUADS {
-                        1 => stored[0][i] = V::load_quads(codes),
-                        _ => [stored[0][i], stored[1][i]] = V::load_two_quads(codes),
-                    }
-                }
-                for half in 0..2 {
-                    // A quad holds one half of a block's values, or both.
-                    let stored = V::transpose_quads(stored[half % F::QUADS]);
-                    for word in 0..4 {
-                        tile.set(column, 4 * half + word, F::codes(stored[word], half, unsigned));
-                    }
-                }
-                // Otherwise each key gets a running pointer, and there are too few registers.
-                keep_the_loop();
             }
         }
     }
