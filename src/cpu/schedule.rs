@@ -240,19 +240,21 @@ impl<'a> Planner<'a> {
         let keys_per_row = if self.problem.heads_are_interleaved() { 64 } else { 256 };
         let to_balance = (64 / tasks).max(16).min(keys / (keys_per_row * rows.max(4)));
         // The nearest power of two is shared evenly by most pools without parting the heads.
-        let even = 1 << (to_fill.max(to_balance).max(self.splits_to_spread(keys)) * 3 / 2).ilog2();
+        let even =
+            1 << (to_fill.max(to_balance).max(self.splits_to_spread(rows, keys)) * 3 / 2).ilog2();
         // Long sequences get more splits, which a large machine can share.
         keys.div_ceil(4096).max(even)
     }
 
     /// A core that reads a few heads of each large token uses as small a share of its L2's sets.
     /// Splits let it read more heads of fewer tokens: one for each L2 that the cache would fill.
-    fn splits_to_spread(&self, keys: usize) -> usize {
+    /// With more rows, the merge costs more and the reading counts for less.
+    fn splits_to_spread(&self, rows: usize, keys: usize) -> usize {
         let problem = self.problem;
         let row_bytes = |cache: &View| cache.shape[3] * cache.dtype.size();
         let token_bytes =
             problem.kv_heads * (row_bytes(&problem.k.values) + row_bytes(&problem.v.values));
-        if !problem.heads_are_interleaved() || token_bytes < 16 << 10 {
+        if !problem.heads_are_interleaved() || token_bytes < rows << 14 {
             return 1;
         }
         (token_bytes.saturating_mul(keys) >> 21).min(keys / 64).clamp(1, 8)
