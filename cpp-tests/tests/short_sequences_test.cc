@@ -14,7 +14,9 @@ class ShortSequences : public OnDevice {
     for (const int64_t dim : {16, 32, 40, 64}) {
       for (const int64_t tokens : {23, 32, 49, dim > 32 ? 80 : 150}) {
         const int64_t kv_heads = tokens < 40 ? random_.Between(1, 2) : 2;
-        Case spec = Case::Shaped(3, 2, kv_heads, tokens, tokens, dim,
+        // Hopper gives the kernel only calls with a KV head for each multiprocessor.
+        const int64_t copies = OnCuda() ? 48 / kv_heads : 1;
+        Case spec = Case::Shaped(3, 2 * copies, kv_heads * copies, tokens, tokens, dim,
                                  random_.Pick({Dtype::kF16, Dtype::kBf16}));
         spec.layout = Layout::FromBits(random_.Between(0, 7));
         spec.margins.tokens = 1;

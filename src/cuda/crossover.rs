@@ -138,12 +138,28 @@ pub fn suits_base_decode(demand: &Demand, keys: usize) -> Result<bool> {
     })
 }
 
+/// Whether two tiles of decode beat the Hopper kernel for small heads on an 8-bit cache, whose one
+/// tile has 128 rows. That kernel combines a few long sequences sooner.
+pub fn leaves_widening_idle(params: &Params, keys: usize) -> bool {
+    density(params) == 2
+        && params.key_dim <= 64
+        && (FEW_ROWS as usize + 1..=2 * FEW_ROWS as usize).contains(&params.most_rows())
+        && (keys <= CLUSTER_KEYS || params.all_heads() >= 24)
+}
+
+/// Whether the kernel for short sequences can be the quickest. Its warps wait for each load in turn,
+/// so on a Hopper chip that they leave partly idle, the base kernels finish sooner.
+pub fn suits_short(params: &Params, device: &Device) -> bool {
+    let tiles = params.all_heads().saturating_mul(params.most_rows().div_ceil(64));
+    !device.has_sm90_kernels || params.mask.is_present() || tiles >= device.sm_count
+}
+
 /// Split-KV decode fills the chip whatever the shape, but a prefill kernel does more in a cycle.
 /// Times are in the units that a multiprocessor takes for 16 rows and one key in decode.
 pub fn split_kv_pays(params: &Params, keys: usize, device: &Device) -> bool {
     // A prefill tile's time for each key, and what a split call takes longer to start and combine.
     let (tile_time, combine_time) = match params.out.dtype {
-        F32 if params.k.dtype == F32 => (3.0, 600.0),
+        F32 if params.k.dtype == F32 => (2.5, 0.0),
         F32 => (6.0, 600.0),
         dtype if device.has_sm90_kernels && params.k.dtype == dtype => (1.2, 1000.0),
         _ => (3.0, 1000.0),

@@ -148,7 +148,8 @@ impl Plan {
             self.decode_queries = -1;
             return self.prepass.summarize(params, &mut self.needs);
         }
-        if self.choose_prefill(&Demand { phase: Phase::Short, ..demand }, invariant)? {
+        let short = Demand { phase: Phase::Short, ..demand };
+        if crossover::suits_short(params, device) && self.choose_prefill(&short, invariant)? {
             self.decode_queries = -1;
             return Ok(());
         }
@@ -161,7 +162,10 @@ impl Plan {
             return Ok(());
         }
         let decode = Demand { phase: Phase::Decode, ..demand };
-        let is_small = splits && !packed && crossover::suits_base_decode(&decode, keys)?;
+        let is_small = splits
+            && !packed
+            && (crossover::suits_base_decode(&decode, keys)?
+                || device.has_sm90_kernels && crossover::leaves_widening_idle(params, keys));
         if splits
             && device.has_sm90_kernels
             && !is_small

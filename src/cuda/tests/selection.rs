@@ -125,6 +125,23 @@ fn a_few_rows_go_to_the_kernel_that_combines_sooner() {
 }
 
 #[test]
+fn small_calls_avoid_the_kernels_that_they_would_leave_idle() {
+    let family = |case: Case| plan(&case, &device(H100, false)).unwrap().kernels[0].family.name;
+    let window = Case { group: 1, queries: 49, keys: 49, key_dim: 32, value_dim: 32, ..PREFILL };
+    assert_eq!(family(Case { batch: 64, ..window }), "sm80_short");
+    assert_eq!(family(Case { batch: 2, ..window }), "sm90_base");
+
+    let step = Case { batch: 8, kv_heads: 8, queries: 8, keys: 227, dtype: DType::F32, ..PREFILL };
+    assert_eq!(family(step), "sm80_decode");
+    assert_eq!(family(Case { queries: 227, ..step }), "sm80_split_prefill");
+
+    let features = Features::NONE.with(&[Feature::QuantizedCache]);
+    let bytes = Case { key_dim: 64, value_dim: 64, keys: 5000, features, ..step };
+    assert_eq!(family(Case { dtype: DType::Bf16, ..bytes }), "sm80_decode");
+    assert_eq!(family(Case { dtype: DType::Bf16, queries: 32, ..bytes }), "sm90_widening");
+}
+
+#[test]
 fn a_step_on_hopper_gets_a_tile_for_its_rows_and_is_balanced_if_it_can_be_long() {
     use Feature::*;
     let launches = |batch, queries, keys| {
