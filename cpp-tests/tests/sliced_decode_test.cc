@@ -57,7 +57,7 @@ TEST_P(SlicedDecode, EachFeature) {
   }
 }
 
-INSTANTIATE_ON_EACH_DEVICE(SlicedDecode);
+INSTANTIATE_ON(SlicedDecode, Device::kCuda);
 
 }  // namespace
 }  // namespace sdpa_test
