@@ -140,8 +140,9 @@ pub fn suits_base_decode(demand: &Demand, keys: usize) -> Result<bool> {
 
 /// Whether two tiles of decode beat the Hopper kernel for small heads on an 8-bit cache, whose one
 /// tile has 128 rows. That kernel combines a few long sequences sooner.
-pub fn leaves_widening_idle(params: &Params, keys: usize) -> bool {
-    density(params) == 2
+pub fn leaves_widening_idle(params: &Params, keys: usize, device: &Device) -> bool {
+    device.has_sm90_kernels
+        && density(params) == 2
         && params.key_dim <= 64
         && (FEW_ROWS as usize + 1..=2 * FEW_ROWS as usize).contains(&params.most_rows())
         && (keys <= CLUSTER_KEYS || params.all_heads() >= 24)

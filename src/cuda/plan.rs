@@ -165,7 +165,7 @@ impl Plan {
         let is_small = splits
             && !packed
             && (crossover::suits_base_decode(&decode, keys)?
-                || device.has_sm90_kernels && crossover::leaves_widening_idle(params, keys));
+                || crossover::leaves_widening_idle(params, keys, device));
         if splits
             && device.has_sm90_kernels
             && !is_small

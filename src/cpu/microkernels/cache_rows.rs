@@ -7,7 +7,7 @@ use crate::simd::{Vector, in_a_register, keep_the_loop};
 /// The most keys that one head takes before the next head has its turn. In a [B,S,H,D] cache each
 /// is a stream for the hardware prefetcher, which follows only so many.
 pub const STEP: usize = 16;
-/// The tiles prefetch up to three steps ahead.
+/// The tiles prefetch up to three steps ahead, and those of the block formats take two steps at once.
 pub const AHEAD: usize = 4 * STEP;
 /// A prefetch that is nearer than this does not cover main memory's latency.
 const DISTANCE_BYTES: usize = 8 << 10;
