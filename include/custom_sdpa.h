@@ -442,7 +442,8 @@ typedef void (*custom_sdpa_task)(void *task_data, size_t index);
 
 /**
  * A host's thread pool: calls task(task_data, i) for each i below count, on any threads and in
- * any order, and returns when all those calls have. Tasks never wait for one another.
+ * any order, and returns when all those calls have. No task needs another to run, though one
+ * may spin for up to 0.1 ms for a share of what follows the others.
  */
 typedef void (*custom_sdpa_parallel_for)(void *pool,
                                          size_t count,

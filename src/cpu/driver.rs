@@ -173,7 +173,7 @@ impl<'a, V: Vector> Driver<'a, V> {
             }
         };
         let merge = Stage { tasks: heads.div_ceil(chunk), sharing: Sharing::Runs, body: merge };
-        if schedule.is_short && threads.can_chain() {
+        if schedule.is_short {
             return threads.share(schedule.workers, attend, Some(merge));
         }
         threads.share(schedule.workers, attend, None)?;

@@ -24,7 +24,8 @@ pub struct custom_sdpa_context(Mutex<Context>);
 pub type custom_sdpa_task = unsafe extern "C" fn(task_data: *mut c_void, index: usize);
 
 /// A host's thread pool: calls task(task_data, i) for each i below count, on any threads and in
-/// any order, and returns when all those calls have. Tasks never wait for one another.
+/// any order, and returns when all those calls have. No task needs another to run, though one
+/// may spin for up to 0.1 ms for a share of what follows the others.
 pub type custom_sdpa_parallel_for = Option<
     unsafe extern "C" fn(
         pool: *mut c_void,

@@ -15,7 +15,8 @@ use crate::{os, panics};
 use pool::Pool;
 
 /// A host's thread pool: calls `task(i)` for each `i` below `count`, on any threads and in any
-/// order, and returns when all those calls have. Tasks never wait for one another.
+/// order, and returns when all those calls have. No task needs another to run, though one may
+/// spin for up to 0.1 ms for a share of what follows the others.
 pub type ParallelFor = Box<dyn Fn(usize, &(dyn Fn(usize) + Sync)) + Send>;
 
 const MAX_THREADS: usize = 1024;
@@ -151,16 +152,10 @@ impl Threads {
         self.share(workers, Stage { tasks, sharing: Sharing::Dealt, body }, None)
     }
 
-    /// Whether [`Self::share`] takes a second stage. A host's pool is promised that no thread waits.
-    pub fn can_chain(&self) -> bool {
-        matches!(self.source, Source::Own(_))
-    }
-
     /// [`Self::for_each`], with a choice of how to share. A `second` stage starts when the first has
-    /// ended, without a join and a fork between them. Workers spin meanwhile, so it is for short
-    /// tasks.
+    /// ended, without a join and a fork between them. It is left to the workers that end the first
+    /// within a brief spin of the last one, so it is for short tasks.
     pub fn share(&mut self, workers: usize, first: Stage, second: Option<Stage>) -> Result<()> {
-        assert!(second.is_none() || self.can_chain());
         let workers = workers.min(first.tasks).min(self.count());
         let queues = &mut self.queues[..workers];
         for (worker, queue) in queues.iter_mut().enumerate() {
@@ -177,12 +172,9 @@ impl Threads {
             let outcome = panics::catch(|| {
                 let count = first.drain(0, worker, queues);
                 if let Some(second) = second {
-                    // The tasks that are left have all started, on threads that are running.
+                    // A host's pool is promised that no task depends on another's progress.
                     finished.0.fetch_add(count, Release);
-                    sync::wait_until(|| {
-                        finished.0.load(Acquire) == first.tasks || failure.get().is_some()
-                    });
-                    if failure.get().is_none() {
+                    if sync::spin_briefly(|| finished.0.load(Acquire) == first.tasks) {
                         second.drain(1, worker, queues);
                     }
                 }
@@ -263,7 +255,38 @@ mod tests {
 
     #[test]
     fn a_second_stage_follows_all_of_the_first_and_never_a_panic() {
-        let mut threads = Threads::new(4, None).unwrap();
+        let in_turn: ParallelFor = Box::new(|count, task| (0..count).rev().for_each(task));
+        let at_once: ParallelFor = Box::new(|count, task| {
+            std::thread::scope(|scope| (0..count).for_each(|i| _ = scope.spawn(move || task(i))))
+        });
+        for pool in [None, Some(in_turn), Some(at_once)] {
+            second_stage_follows(&mut Threads::new(4, pool).unwrap());
+        }
+    }
+
+    #[test]
+    fn a_host_pool_may_hold_one_task_back_until_the_others_have_returned() {
+        use std::sync::Arc;
+        let returned = Arc::new(AtomicUsize::new(0));
+        let seen_by_pool = returned.clone();
+        let pool: ParallelFor = Box::new(move |count, task| {
+            let run = |i| (task(i), seen_by_pool.fetch_add(1, Relaxed));
+            std::thread::scope(|scope| (0..count).for_each(|i| _ = scope.spawn(move || run(i))))
+        });
+        let first = &|_, task, _| {
+            while task == 0 && returned.load(Relaxed) < 3 {
+                std::thread::yield_now();
+            }
+        };
+        let merged = AtomicUsize::new(0);
+        let second = &|_, _, _| _ = merged.fetch_add(1, Relaxed);
+        let first = Stage { tasks: 8, sharing: Sharing::Runs, body: first };
+        let second = Stage { tasks: 7, body: second, ..first };
+        Threads::new(4, Some(pool)).unwrap().share(4, first, Some(second)).unwrap();
+        assert_eq!(merged.load(Relaxed), 7);
+    }
+
+    fn second_stage_follows(threads: &mut Threads) {
         for (tasks, faulty) in [(1, None), (9, None), (9, Some(5)), (64, None)] {
             let counts = [AtomicUsize::new(0), AtomicUsize::new(0)];
             let first = &|_, task, _| {

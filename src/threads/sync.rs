@@ -31,12 +31,13 @@ pub fn spin_wait() -> impl FnMut() -> bool {
     }
 }
 
-/// Spins, and then yields, until another thread that is running has made it so.
-pub fn wait_until(done: impl Fn() -> bool) {
+/// Whether `done` comes true while spinning is worth while.
+pub fn spin_briefly(done: impl Fn() -> bool) -> bool {
     let mut keep_spinning = spin_wait();
     while !done() {
         if !keep_spinning() {
-            yield_now();
+            return false;
         }
     }
+    true
 }
