@@ -247,7 +247,7 @@ impl<'a> Planner<'a> {
     }
 
     /// A core that reads a few heads of each large token uses as small a share of its L2's sets.
-    /// Splits let it read more heads of fewer tokens: one for each L2 that the cache would fill.
+    /// Splits let it read more heads of fewer tokens: one for each MiB, which is half an L2.
     /// With more rows, the merge costs more and the reading counts for less.
     fn splits_to_spread(&self, rows: usize, keys: usize) -> usize {
         let problem = self.problem;
@@ -257,7 +257,7 @@ impl<'a> Planner<'a> {
         if !problem.heads_are_interleaved() || token_bytes < rows << 14 {
             return 1;
         }
-        (token_bytes.saturating_mul(keys) >> 21).min(keys / 64).clamp(1, 8)
+        (token_bytes.saturating_mul(keys) >> 20).min(keys / 64).clamp(1, 8)
     }
 
     fn partial_rows(&self, rows: usize, splits: usize) -> usize {
@@ -311,10 +311,16 @@ impl<'a> Planner<'a> {
         let even = |chunks: &usize| {
             heads.is_multiple_of(*chunks) && (chunks * splits).is_multiple_of(tasks.max(1))
         };
-        let chunks = match fewest * splits >= 4 * tasks {
+        let mut chunks = match fewest * splits >= 4 * tasks {
             true => fewest,
             false => (fewest..heads.min(4 * tasks)).find(even).unwrap_or(heads.min(4 * tasks)),
         };
+        // Of many workers one is always slow, and the others can only steal whole tasks from it.
+        let can_halve =
+            |chunks: usize| heads.is_multiple_of(2 * chunks) && heads / (2 * chunks) >= 4;
+        while tasks > 2 && 2 * chunks <= tasks && chunks * splits < 4 * tasks && can_halve(chunks) {
+            chunks *= 2;
+        }
         heads.div_ceil(chunks)
     }
 }
