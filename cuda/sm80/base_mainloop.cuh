@@ -185,10 +185,12 @@ class BaseMainloop {
     await_copies<3>();
     __syncwarp();
     add_logits(scores[0], tile(stage, false));
+    bool hides_values = false;
     if (SDPA_RARELY(present != Loader::kAllKeys || !kv_iter_.full.covers(first, S::kKeys))) {
       hide(scores[0], first, present);
-      // The keys hidden from a single query were never loaded.
-      if (kMultiToken && rows_.first_query != rows_.last_query) set_aside(nonfinite, v, first);
+      // The keys hidden from all the rows were never loaded.
+      const int loaded = min(S::kKeys, kv_iter_.steps.end - first);
+      hides_values = kMultiToken && !kv_iter_.full.covers(first, loaded);
     }
 
     float rescale[2];
@@ -197,6 +199,7 @@ class BaseMainloop {
       scale_rows(out[0], rescale);
     await_copies<2>();
     __syncwarp();
+    if (SDPA_RARELY(hides_values)) set_aside(nonfinite, v, first);
     if constexpr (S::kBytes) {
       if (has_key_scales()) apply_value_scales(scores[0], rescale, out_units, out[0], v);
       add_byte_values<S::kCache, false>(out[0], scores[0], v);
@@ -224,12 +227,11 @@ class BaseMainloop {
 
   // Marks and clears the elements of a partial tile's V that are not finite.
   SDPA_INLINE void set_aside(Nonfinite& nonfinite, Tile v, int first) const {
-    await_copies<2>();
-    __syncwarp();
     if (!SDPA_RARELY(__any_sync(kAllLanes, Nonfinite::template found<S::kKeys>(v)))) return;
     nonfinite.mark_intervals(v, first, [&](int half) { return visible(half); });
     __syncwarp();
     Nonfinite::template clear<S::kKeys>(v);
+    __syncwarp();
   }
 
   SDPA_INLINE Interval visible(int half) const {

@@ -32,8 +32,9 @@ SDPA_INLINE bool has_extra_dim(const Params& p) {
 }
 
 // A warp loads kCount keys of each tile, lane i the i-th. Keys past the iterator's end, or whose
-// page does not exist, are not read: they become hidden zeros.
-template <class S, int kCount>
+// page does not exist, are not read: they become hidden zeros. kOnce: few other blocks, if any,
+// want the same keys.
+template <class S, int kCount, bool kOnce>
 class KvLoader {
  public:
   SDPA_INLINE KvLoader(const Params& p, const Tiling& t, const RowTile& rows,
@@ -110,8 +111,6 @@ class KvLoader {
   }
 
  private:
-  // In decode a team has tiles to itself, and few blocks, if any, want the same keys.
-  static constexpr bool kOnce = kCount * S::kSlices == S::kKeys;
   static constexpr unsigned kAllKeys = kAllLanes >> (32 - kCount);
 
   static SDPA_INLINE int stored_size(const View& view) {

@@ -49,7 +49,7 @@ class Mainloop {
     const int own = warp_ * kWarpKeys;
     const bool has_rows = first_row() < rows_.count;
     const bool owns_rows = has_rows && team() < row_teams_ && slice() == 0;
-    const KvLoader<S, kWarpKeys> loader(p_, t_, rows_, kv_iter);
+    const KvLoader<S, kWarpKeys, kIsDecode> loader(p_, t_, rows_, kv_iter);
     MaskedTileIterator tiles(p_, t_, rows_, kv_iter, tile_keys_);
     KeyTile next = tiles.next();
     PageLookup next_keys = loader.look_up(next.first + own);
