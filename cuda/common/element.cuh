@@ -146,13 +146,11 @@ SDPA_INLINE void prefetch_into_l2(const void* address, bool condition = true) {
       : "memory");
 }
 
-// Tells L2 whether what a copy reads should be the first to go.
-SDPA_INLINE uint64_t cache_policy(bool read_once) {
-  uint64_t once;
-  uint64_t normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(once));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-  return read_once ? once : normal;
+// The hint that what a copy reads should be the first to leave L2.
+SDPA_INLINE uint64_t evict_first() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
 }
 
 // cp.async of 4 or 16 bytes to shared memory. Unless `present`, it writes zeros and reads nothing.

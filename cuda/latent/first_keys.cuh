@@ -34,7 +34,7 @@ SDPA_INLINE void prefetch_first_keys(const LatentCall& call) {
   if (!slot.exists()) return;
   asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(
                    head + slot.block * p.k.batch + slot.row * p.k.row),
-               "r"(p.key_dim * element_size(p.k.dtype)), "l"(cache_policy(true)));
+               "r"(p.key_dim * element_size(p.k.dtype)), "l"(evict_first()));
 }
 
 }  // namespace sdpa::latent

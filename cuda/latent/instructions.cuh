@@ -136,24 +136,24 @@ SDPA_INLINE void copy_chunk(uint32_t to, const char* from, bool present) {
       : "memory");
 }
 
-SDPA_INLINE void prefetch_box(const CUtensorMap& map, Corner at, uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;" ::"l"(
-          &map),
-      "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "l"(policy));
-}
-
 // As copy_box(), to each of the cluster's one or two blocks.
 SDPA_INLINE void copy_box_to_cluster(void* to, const CUtensorMap& map, Corner at, Barrier& landed,
-                                     int blocks, uint64_t policy) {
-  if (blocks == 1) return copy_box(to, map, at, landed, policy);
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;" ::"r"(
-          shared_address(to)),
-      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&landed)),
-      "h"(uint16_t{3}), "l"(policy)
-      : "memory");
+                                     int blocks, bool reads_once) {
+  if (blocks == 1) return copy_box(to, map, at, landed, reads_once);
+#define SDPA_MULTICAST(hint, policy)                                                       \
+  asm volatile(                                                                            \
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"        \
+      ".multicast::cluster" hint " [%0], [%1, {%2, %3, %4, %5}], [%6], %7" policy          \
+      ";" ::"r"(shared_address(to)),                                                       \
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&landed)), \
+      "h"(uint16_t{3}), "l"(evict_first())                                                 \
+      : "memory")
+  if (evicts_first(at, reads_once)) {
+    SDPA_MULTICAST(".L2::cache_hint", ", %8");
+  } else {
+    SDPA_MULTICAST("", "");
+  }
+#undef SDPA_MULTICAST
 }
 
 }  // namespace sdpa::latent

@@ -121,9 +121,8 @@ class Loader {
 
   SDPA_INLINE void copy_boxes(const TileKeys& keys, const TileMetadata& metadata) {
     Barrier& landed = announce(metadata, slabs() * sizeof(Slab));
-    const uint64_t policy = cache_policy(call_.reads_once);
     for_each_box(keys, [&](void* to, Corner corner) {
-      copy_box_to_cluster(to, map(), corner, landed, Config::cluster_size(call_), policy);
+      copy_box_to_cluster(to, map(), corner, landed, Config::cluster_size(call_), call_.reads_once);
     });
     if constexpr (Config::kBytes) {
       copy_scales(keys);
@@ -135,8 +134,7 @@ class Loader {
 
   // A block is slow over its first KV tile, and memory would be idle once the stages are full.
   SDPA_INLINE void prefetch_boxes(const TileKeys& keys) const {
-    for_each_box(keys,
-                 [&](void*, Corner corner) { prefetch_box(map(), corner, cache_policy(true)); });
+    for_each_box(keys, [&](void*, Corner corner) { prefetch_box_once(map(), corner); });
   }
 
   // The warps share out the pieces, and a cluster's blocks the slabs. A piece that has no slot

@@ -63,7 +63,7 @@ SDPA_INLINE void named_barrier(int id, int warps) {
 // instruction of this if it can split a uniform part off `to`: derive that from per_lane().
 SDPA_INLINE void copy_once(uint32_t to, const void* from) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "l"(cache_policy(true))
+               "l"(evict_first())
                : "memory");
 }
 

@@ -81,8 +81,7 @@ class Mainloop {
       }
       Softmax finished = softmax_;
       ++work_tiles_;
-      const bool continues = begin_work();
-      if (continues) {
+      if (begin_work()) {
         overlapped_step<true, true>(type_);
       } else {
         fence_rows<true>();
@@ -91,8 +90,10 @@ class Mainloop {
       }
       long_rows.finish(shared_.work(work_tiles_ - 1), pv_.finish(shared_), finished,
                        modifier_.unfolded());
+      // Read afresh. A spilled copy would come back only after the epilogue's stores had gone out.
+      const bool ends = shared_.work(work_tiles_).tiles == 0;
       finish_work(finished);
-      if (!continues) return;
+      if (ends) return;
     }
   }
 

@@ -26,7 +26,10 @@ class PagedProducer {
       await_earlier_kernels();
       shared_.work_pipeline.wait(count);
       if (shared_.work(count).tiles == 0) return;
-      if (warp_ == kScheduler) copy_queries(call_, shared_, shared_.work(count), count);
+      if (warp_ == kScheduler) {
+        prefetch_queries<Config>(call_, shared_.work(count), count);
+        copy_queries(call_, shared_, shared_.work(count), count);
+      }
       __syncwarp();
       load(shared_.work(count));
       shared_.work_pipeline.release_by_lane(count);
@@ -147,11 +150,11 @@ class PagedProducer {
   SDPA_INLINE void copy_slabs(const CUtensorMap& map, bool is_v, int to_row, Corner from,
                               Barrier& landed) {
     auto* const slabs = is_v ? shared_.loaded_v(step_).slabs : shared_.loaded_k(step_).slabs;
-    const uint64_t policy = cache_policy(call_.schedule.reads_once);
 #pragma unroll
     for (int slab = 0; slab < slab_count(false); ++slab) {
       from.x = slab * kSlabBytes / Config::kStoredBytes;
-      if (slab < slab_count(is_v)) copy_box(slabs[slab][to_row], map, from, landed, policy);
+      if (slab < slab_count(is_v))
+        copy_box(slabs[slab][to_row], map, from, landed, call_.schedule.reads_once);
     }
   }
 

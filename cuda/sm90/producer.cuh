@@ -65,6 +65,22 @@ SDPA_INLINE void check_copies(const Call& call, Shared<Config>& shared) {
   });
 }
 
+SDPA_INLINE Corner corner_of_queries(const WorkTile& work) {
+  return {0, work.first_head, work.sequence.first_row + work.first_query, work.sequence.q_batch};
+}
+
+// Q has one stage, which is free too late for a short work tile's successor to come from memory.
+template <class Config>
+SDPA_INLINE void prefetch_queries(const Call& call, const WorkTile& work, uint32_t count) {
+  if (count > 0 && elect_one()) {
+    Corner at = corner_of_queries(work);
+#pragma unroll 1
+    for (; at.x < call.params.key_dim; at.x += kSlabBytes / Config::kKeyBytes)
+      prefetch_box(call.q, at);
+  }
+  __syncwarp();
+}
+
 template <class Config>
 SDPA_INLINE void copy_queries(const Call& call, Shared<Config>& shared, const WorkTile& work,
                               uint32_t count) {
@@ -72,9 +88,7 @@ SDPA_INLINE void copy_queries(const Call& call, Shared<Config>& shared, const Wo
   if (!elect_one()) return;
   const int rows = call.schedule.block_tokens * call.schedule.pack;
   landed.arrive_expecting(rows * shared.q.kSlabs * kSlabBytes);
-  const int token = work.sequence.first_row + work.first_query;
-  copy_rows<Config::kKeyBytes>(shared.q, 0, call.q,
-                               {0, work.first_head, token, work.sequence.q_batch}, landed);
+  copy_rows<Config::kKeyBytes>(shared.q, 0, call.q, corner_of_queries(work), landed);
 }
 
 template <class Config>
@@ -116,6 +130,7 @@ class Producer {
   static constexpr int kBytes = kValues ? Config::kValueBytes : Config::kKeyBytes;
 
   SDPA_INLINE void load_work_tile(WorkTile work, unsigned index, uint32_t count) {
+    prefetch_queries<Config>(call_, work, count);
     Barrier& announced = shared_.work_pipeline.reserve(count);
     shared_.queue.begin(count, index);
     __syncwarp();

@@ -28,7 +28,7 @@ class QueryTimesKeys {
   SDPA_INLINE void issue(Key, Scores& sums, const Shared<Config>& shared, int group,
                          uint32_t stage) const {
     using Mma = Product<Key, Config::kKeys>;
-    const Descriptor q = shared.q.descriptor() + group * 64 * kSlabBytes;
+    const Descriptor q = shared.q.descriptor().tagged(stage) + group * 64 * kSlabBytes;
     const Descriptor k = shared.k[0].descriptor() + stage * sizeof(shared.k[0]);
     begin_products();
 #pragma unroll

@@ -204,7 +204,7 @@ class ScoreModifier {
     HiddenKeys<Config::kKeys> hidden;
     if constexpr (Config::kGather) {
       hidden.add_dropped(call_.schedule, shared_.top_k[shared_.k_pipeline.stage(step)]);
-    } else {
+    } else if (!Config::kMaskBits || metadata.has_edge()) {
       int gap = 0;
       if constexpr (Config::kListed) gap = shared_.layout_of(step).gap;
       hidden.template add_edges<Config::kListed>(call_.schedule, work, metadata.first_key, gap);

@@ -19,6 +19,11 @@ struct Descriptor {
   // Groups of 8 rows are 1024 bytes apart, with the 128-byte swizzle.
   SDPA_INLINE uint64_t bits() const { return uint64_t{1u << 30 | 1024 / 16} << 32 | low; }
   SDPA_INLINE Descriptor operator+(uint32_t bytes) const { return {low + bytes / 16}; }
+
+  // The same operand, which must be summed along its rows: wgmma then ignores the slabs' stride.
+  // A `tag` there that changes keeps the descriptors of a loop from being computed ahead, and
+  // spilled.
+  SDPA_INLINE Descriptor tagged(uint32_t tag) const { return {low + (tag << 16)}; }
 };
 
 template <int kTileRows, int kRowBytes>

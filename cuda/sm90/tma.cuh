@@ -22,13 +22,20 @@ SDPA_INLINE void copy_box(void* destination, const CUtensorMap& map, Corner at, 
       : "memory");
 }
 
+// Whether a box of a cache is marked as the first to leave L2. With any such hint, TMA takes much
+// longer over what lies outside the tensor.
+SDPA_INLINE bool evicts_first(Corner at, bool reads_once) {
+  return reads_once && (at.y | at.w) >= 0;
+}
+
 SDPA_INLINE void copy_box(void* destination, const CUtensorMap& map, Corner at, Barrier& landed,
-                          uint64_t policy) {
+                          bool reads_once) {
+  if (!evicts_first(at, reads_once)) return copy_box(destination, map, at, landed);
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(destination)),
       "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&landed)),
-      "l"(policy)
+      "l"(evict_first())
       : "memory");
 }
 
@@ -41,6 +48,21 @@ SDPA_INLINE void copy_rows(TileType& tile, int row, const CUtensorMap& map, Corn
     copy_box(tile.slabs[slab][row], map, at, landed);
     at.x += kSlabBytes / kElementBytes;
   }
+}
+
+// Brings a box into L2.
+SDPA_INLINE void prefetch_box(const CUtensorMap& map, Corner at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+               "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w));
+}
+
+// The same for a box of a cache that is read once.
+SDPA_INLINE void prefetch_box_once(const CUtensorMap& map, Corner at) {
+  if (!evicts_first(at, true)) return;
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;" ::"l"(
+          &map),
+      "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "l"(evict_first()));
 }
 
 SDPA_INLINE void prefetch_map(const CUtensorMap& map) {

@@ -78,8 +78,6 @@ class Loader {
     return {slab * (kDim / kSlabs), slot.row, rows_.kv_head, slot.block};
   }
 
-  SDPA_INLINE uint64_t policy() const { return cache_policy(call_.tiling.row_tiles.value == 1); }
-
   SDPA_INLINE void copy(bool is_v, int stage, Slot slot) const {
     Barrier& landed = shared_.landed[stage][is_v];
     if (!is_v) shared_.absent[stage][warp_] = !slot.exists();
@@ -87,7 +85,7 @@ class Loader {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       copy_box(shared_.cache[stage][is_v].slabs[slab][warp_ * kGranule], is_v ? call_.v : call_.k,
-               corner(slot, slab), landed, policy());
+               corner(slot, slab), landed, call_.tiling.row_tiles.value == 1);
     }
   }
 
