@@ -153,13 +153,14 @@ TEST_P(CacheFormats, EachCountOfRowsOnALongCache) {
 
 // On Hopper these decode the cache in place. Rows of 32 and 96 values start at any even address.
 TEST_P(CacheFormats, SpeculativeStepsIn16Bits) {
-  for (int i = 0; i < 16 && !HasFailure(); ++i) {
+  for (int i = 0; i < 28 && !HasFailure(); ++i) {
     Case spec = Case::Shaped(random_.Pick({1, 3}), 8, 2, random_.Between(9, 40), 1101,
                              kBlock * (1 + i % 4), random_.Pick({Dtype::kF16, Dtype::kBf16}));
     for (int64_t b = 0; b < spec.batch; ++b) spec.kv_lens.push_back(spec.slots - 500 * b);
     spec.causal = spec.lse = true;
     spec.page_size = random_.Pick({0, 5, 16});
     if (random_.Chance(0.3)) spec.mask = Mask{Mask::kBlocks, Dtype::kBool};
+    if (i >= 16) spec.softcap = random_.Pick({1.0, 3.0, 50.0});
     const Call call = Build(spec);
     if (spec.dtype == Dtype::kBf16 && random_.Chance(0.5)) {
       call.q.Fill([&](Index at) { return call.q.At(at) / 3e4; });

@@ -88,6 +88,17 @@ TEST_P(Serving, WindowsAndSoftcap) {
   CheckSteps([](Case& spec) { spec.softcap = 4; });
 }
 
+// The kernels that widen a cache take caps of 1 to 64, and the scale takes the logits up to them.
+TEST_P(Serving, SoftcapsOfAnySizeOnEightBitCaches) {
+  for (const double cap : {0.5, 1.0, 30.0, 64.0, 300.0}) {
+    CheckSteps([&](Case& spec) {
+      Quantize(spec);
+      spec.softcap = cap;
+      spec.scale = cap / 20;
+    });
+  }
+}
+
 TEST_P(Serving, Masks) {
   for (const Dtype dtype : {Dtype::kBool, Dtype::kF32}) {
     for (const Mask::Pattern pattern : {Mask::kScattered, Mask::kBlocks}) {
@@ -95,7 +106,7 @@ TEST_P(Serving, Masks) {
         spec.slots += random_.Pick({0, 4, 7});
         spec.mask = Mask{pattern, dtype, true, random_.Pick({false, false, true})};
         if (dtype == Dtype::kBool && random_.Pick({false, true})) Quantize(spec);
-        if (!spec.cache_dtype && random_.Pick({false, true})) spec.softcap = 4;
+        if (random_.Pick({false, true})) spec.softcap = 4;
       });
     }
   }

@@ -16,7 +16,7 @@ enum Family {
   kKeyBiasFamily,   // adds the dynamic mask's key scores to the logits
   kGatherFamily,    // adds key scores too, and gathers the keys that top-k selection keeps
   kPagedFamily,     // adds pages, bool masks, key lists and split-KV to the base family
-  kWideningFamily,  // the same on an 8-bit cache
+  kWideningFamily,  // the same on an 8-bit cache, with a softcap of ordinary size
   kBlocksFamily,    // the same on a cache in block formats
   kGeneralFamily,   // has pages and split-KV, softcap, any mask and a scale of 0 or less
 };

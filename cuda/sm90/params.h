@@ -9,6 +9,9 @@ namespace sdpa {
 
 constexpr int32_t kHopperSharedBytes = 232448;
 constexpr int32_t kCombineThreads = 512;
+// The hardware's tanh is off by up to 1.1e-5 of its value. Up to this size of logit, that is lost
+// in the rounding of f16 probabilities. Those in bf16 allow eight times as much.
+constexpr int32_t kApproximateSoftcap = 64;
 // Under stream-K, in KV tiles: the shortest partition, what it costs to have parts of two work
 // tiles, and what the combine does.
 constexpr int32_t kMinPartitionTiles = 2;

@@ -10,23 +10,21 @@
 
 namespace sdpa::hopper {
 
-// The hardware's tanh is off by up to 1.1e-5 of its value. Up to this size of logit, that is lost
-// in the rounding of the probabilities.
 SDPA_INLINE float largest_approximate_softcap(const Call& call) {
-  return call.schedule.half_dtype == kF16 ? 64.0f : 512.0f;
+  return call.schedule.half_dtype == kF16 ? kApproximateSoftcap : 8.0f * kApproximateSoftcap;
 }
 
-// scores = tanh(scores * scale)
+// scores = tanh(scores * their row's scale)
 template <int N>
-SDPA_INLINE void softcap_tanh(float (&scores)[N], float scale, bool precise) {
+SDPA_INLINE void softcap_tanh(float (&scores)[N], const float (&scale)[2], bool precise) {
   if (precise) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) scores[i] = precise_tanh(scores[i] * scale);
+    for (int i = 0; i < N; ++i) scores[i] = precise_tanh(scores[i] * scale[half_of(i)]);
     return;
   }
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    asm("tanh.approx.f32 %0, %1;" : "=f"(scores[i]) : "f"(scores[i] * scale));
+    asm("tanh.approx.f32 %0, %1;" : "=f"(scores[i]) : "f"(scores[i] * scale[half_of(i)]));
   }
 }
 
@@ -166,7 +164,7 @@ class ScoreModifier {
   SDPA_INLINE void prepare_queries(const WorkTile& work) {
     if constexpr (Config::kWidens) {
       const Params& p = call_.params;
-      float scale = p.scale * kLog2e;
+      float scale = p.softcap == 0.0f ? p.scale * kLog2e : call_.schedule.scale_over_cap;
       if (!call_.schedule.k_scales_by_key && work.sequence.keys > 0)
         scale *= read<float>(at(p.k_scale, work.sequence.kv_batch, work.kv_head));
       __syncwarp();  // the quad has read the last work tile's factors
@@ -238,7 +236,10 @@ class ScoreModifier {
       return {{fmaf(rows.x, metadata.scale, FLT_MIN), fmaf(rows.y, metadata.scale, FLT_MIN)}};
     } else if constexpr (Config::kWidens) {
       if (call_.schedule.k_scales_by_key) scale_by_key(scores, own_key_bias(step));
-      return {{shared_.row_factors[first_row()], shared_.row_factors[first_row() + 8]}};
+      const Scale rows = {{shared_.row_factors[first_row()], shared_.row_factors[first_row() + 8]}};
+      if (!SDPA_RARELY(p.softcap != 0.0f)) return rows;
+      softcap_tanh(scores, rows.factor, false);
+      return {{p.softcap * kLog2e, p.softcap * kLog2e}};
     } else if constexpr (Config::kKeyBias) {
       key_bias_.add_to<Config::kCareful>(scores, scale * key_bias_unit(Config::kCareful),
                                          own_key_bias(step));
@@ -252,7 +253,8 @@ class ScoreModifier {
       // A plain selection would become an indexed load of the argument, which is slow.
       float factor = p.softcap + (p.softcap == 0.0f ? scale : 0.0f);
       if (p.softcap != 0.0f) {
-        softcap_tanh(scores, call_.schedule.scale_over_cap * rest,
+        const float inner = call_.schedule.scale_over_cap * rest;
+        softcap_tanh(scores, {inner, inner},
                      Config::kCareful && p.softcap > largest_approximate_softcap(call_));
       }
       if (metadata.flags & TileMetadata::kMaskTile) {

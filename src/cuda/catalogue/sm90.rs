@@ -90,7 +90,7 @@ pub const FAMILIES: &[Family] = &[
         template: Sm90Prefill(Sm90Family::Widening),
         // These are V's types, which need not be the output's.
         types: &[Widened(F16), Widened(Bf16)],
-        supports: PAGED.with(&[QuantizedCache]),
+        supports: PAGED.with(&[QuantizedCache, Softcap]),
         requires: Features::NONE.with(&[QuantizedCache]),
         pads_heads: true,
         tiles: &[
@@ -106,7 +106,7 @@ pub const FAMILIES: &[Family] = &[
         template: Sm90Prefill(Sm90Family::Blocks),
         types: &[Widened(Half)],
         // The rows of K and V need no alignment. Those of Q do.
-        supports: PAGED.with(&[BlockCache, UnalignedInputs]),
+        supports: PAGED.with(&[BlockCache, UnalignedInputs, Softcap]),
         requires: Features::NONE.with(&[BlockCache]),
         pads_heads: true,
         tiles: &[sm90([128, 128], [64, 64], 2, 2400)],

@@ -21,7 +21,7 @@ use super::runtime::device::Device;
 use super::runtime::launch::{Queue, Shape, arg};
 use super::runtime::scratch::{Needs, Scratch};
 use crate::error::Result;
-use schedule::{MAX_COUNT, can_load_rows, loads_mask};
+use schedule::{MAX_COUNT, can_cap, can_load_rows, loads_mask};
 use tile_choice::{Choice, Limits};
 use tma::Layout;
 
@@ -55,7 +55,7 @@ impl Prefill {
         device: &Device,
         needs: &mut Needs,
     ) -> Option<Self> {
-        if !(1..=MAX_COUNT).contains(&params.keys) {
+        if !(1..=MAX_COUNT).contains(&params.keys) || !can_cap(params, family) {
             return None;
         }
         let on_copies = matches!(variant.types, Types::Quantized { .. });

@@ -4,7 +4,8 @@ use super::tile_choice::{Choice, Split, block_keys};
 use super::tma::ALIGNMENT;
 use crate::cuda::declaration::{Sm90Family, Types, WARPGROUP_ROWS};
 use crate::cuda::params::{
-    BOOL, Divisor, F16, FP8, INT8, Params, Schedule, SplitKv, SplitRecord, View,
+    APPROXIMATE_SOFTCAP, BOOL, Divisor, F16, FP8, INT8, Params, Schedule, SplitKv, SplitRecord,
+    View,
 };
 use crate::cuda::runtime::device::Device;
 use crate::cuda::runtime::scratch::{Needs, Scratch};
@@ -157,4 +158,11 @@ pub fn loads_mask(params: &Params, family: Sm90Family) -> bool {
 /// Whether the softmax can take scores before they are multiplied by `factor`.
 pub fn can_fold(factor: f32) -> bool {
     (1e-30..1e30).contains(&factor)
+}
+
+/// Whether the family takes this size of softcap. Only the general one has a precise tanh, and a
+/// softmax on finished logits.
+pub fn can_cap(params: &Params, family: Sm90Family) -> bool {
+    let is_ordinary = (1.0..=APPROXIMATE_SOFTCAP as f32).contains(&params.softcap);
+    params.softcap == 0.0 || is_ordinary || family == Sm90Family::General
 }

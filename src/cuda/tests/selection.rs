@@ -92,6 +92,7 @@ fn common_calls_get_the_cheapest_family() {
     expect(H100, 570, &[Pages], "sm90_paged");
     expect(H100, 570, &[Pages, PagesNotBy8], "sm90_paged");
     expect(H100, 570, &[Pages, QuantizedCache], "sm90_widening");
+    expect(H100, 570, &[QuantizedCache, Softcap], "sm90_widening");
     expect(H100, 570, &[Mask, PerRowMask, UnalignedMask], "sm90_general");
     expect(H100, 8, &[RightBound, Lengths], "sm90_decode");
     expect(H100, 8, &[Pages, PagesNotBy16], "sm90_paged");
@@ -107,6 +108,19 @@ fn common_calls_get_the_cheapest_family() {
     expect(A100, 570, &[KeyLists], "sm80_decode");
     expect(H100, 570, &[BlockCache], "sm90_base");
     expect(H100, 16, &[BlockCache, Pages], "sm90_blocks");
+    expect(H100, 16, &[BlockCache, Softcap], "sm90_blocks");
+}
+
+#[test]
+fn a_dense_call_is_split_only_if_the_paged_kernels_gain_by_it() {
+    let family = |case: Case| plan(&case, &device(H100, false)).unwrap().kernels[0].family.name;
+    let long = Case { batch: 1, kv_heads: 8, queries: 4096, keys: 4096, ..PREFILL };
+    // Only the base family has a tile of 192 rows.
+    assert_eq!(family(Case { key_dim: 64, value_dim: 64, ..long }), "sm90_base");
+    assert_eq!(family(Case { queries: 64, keys: 32768, ..long }), "sm90_paged");
+    // Half of the chip already reads this as fast as memory allows.
+    let step = Case { batch: 64, kv_heads: 1, group: 1, queries: 64, keys: 1904, ..PREFILL };
+    assert_eq!(family(step), "sm90_base");
 }
 
 #[test]
