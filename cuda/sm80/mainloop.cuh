@@ -6,6 +6,7 @@
 // teams than the rows need, the keys of each tile too.
 #pragma once
 
+#include "common/barrier.cuh"
 #include "dropout.cuh"
 #include "nonfinite_values.cuh"
 #include "score_modifiers.cuh"
@@ -192,7 +193,10 @@ class Mainloop {
 
   // True if `condition` holds in any thread of the warps that share this one's keys.
   SDPA_INLINE bool vote(bool condition) const {
-    return row_teams_ * S::kSlices > 1 ? any_in_block(condition) : __any_sync(kAllLanes, condition);
+    if (row_teams_ > 1) return any_in_block(condition);
+    if constexpr (S::kSlices > 1)
+      condition = any_at_barrier(kTeamBarriers + team(), 32 * S::kSlices, condition);
+    return __any_sync(kAllLanes, condition);
   }
 
   // scores += Q * K', over this warp's slice of kDim dimensions from `first` on.

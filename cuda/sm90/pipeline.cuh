@@ -117,18 +117,6 @@ SDPA_INLINE void sync_warpgroup(int group) {
   asm volatile("bar.sync %0, %1;" ::"r"(kConsumersBarrier + 1 + group), "n"(kWarpgroup) : "memory");
 }
 
-// Waits for `threads` at named barrier `id`, and returns whether any of them met the condition.
-SDPA_INLINE bool any_at_barrier(int id, int threads, bool condition) {
-  uint32_t any;
-  asm volatile(
-      "{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\nbar.red.or.pred p, %2, %3, p;\n"
-      "selp.b32 %0, 1, 0, p;\n}"
-      : "=r"(any)
-      : "r"(int{condition}), "r"(id), "r"(threads)
-      : "memory");
-  return any;
-}
-
 template <int kThreads>
 SDPA_INLINE bool any_consumer(bool condition) {
   __syncwarp();

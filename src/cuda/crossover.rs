@@ -24,6 +24,11 @@ const LEAST_SPLIT_KEYS: usize = 512;
 const MOST_SMALL_KEYS: usize = 4096;
 /// With more rows for a KV head, a call is no step but a prefill.
 const MOST_STEP_ROWS: usize = 1024;
+/// A short-sequence kernel's most rows or keys, times its head size. Beyond that, the kernels that
+/// share K and V through shared memory are faster.
+const MOST_SHORT_ELEMENTS: usize = 160 * 32;
+/// With fewer, its products are mostly padding, and decode's are no worse.
+const LEAST_SHORT_ROWS: usize = 9;
 
 /// The most queries that fit one tile of the decode kernels.
 pub fn few_queries(params: &Params) -> i32 {
@@ -54,14 +59,19 @@ fn is_plain(params: &Params) -> bool {
 /// Whether the Hopper decode kernels can be the quickest. They pad smaller heads to 128. On a plain
 /// cache, the portable decode kernels are as quick with half a tile of rows, if their base kernels
 /// take the call or it is many tiny ones. So are the base prefill kernels with a few tiles of keys.
+/// A window's edge costs the Hopper decode kernels a microsecond more than it does those.
 pub fn suits_hopper_decode(params: &Params) -> bool {
     let (rows, is_unpadded) =
         (params.most_rows(), params.key_dim == 128 && params.value_dim == 128);
+    let (keys, has_window) = (params.most_keys(), params.window_keys() < params.keys as usize);
+    // A few tiles of rows leave the chip idle, unless a cluster shares out their keys.
+    let is_spread = rows * params.all_heads() <= 512 && keys > 128;
+    let has_few_keys = keys <= if has_window { 384 } else { 256 } && !is_spread;
     let has_rival = match rows {
-        ..=8 => is_unpadded || (params.most_keys() <= 64 && params.all_heads() > 256),
-        9..=16 => false,
-        17..=32 => is_unpadded && params.most_keys() <= 256,
-        _ => params.most_keys() <= 256,
+        ..=8 => is_unpadded || (keys <= 64 && params.all_heads() > 256),
+        9..=16 => is_unpadded && has_window && keys <= 1024 + rows,
+        17..=32 => is_unpadded && has_few_keys,
+        _ => has_few_keys,
     };
     params.key_dim.min(params.value_dim) > 64
         && (1..=MOST_STEP_ROWS).contains(&rows)
@@ -111,7 +121,11 @@ fn hopper_combines_sooner(params: &Params, keys: usize, device: &Device) -> bool
         && !params.has_key_lists()
         && !params.q_offsets.is_present();
     // An even batch combines in clusters, or has few splits unless its heads are few.
-    let combines_slowly = params.is_uneven() || rows * (device.sm_count / heads) >= 256;
+    let has_many_parts = match params.key_dim {
+        ..=64 => rows > 8 && heads <= 2,
+        _ => rows * (device.sm_count / heads) >= 256,
+    };
+    let combines_slowly = params.is_uneven() || has_many_parts;
     let most_keys = 256 * rows.pow(3) / density(params).pow(2);
     let is_short = keys.saturating_mul(heads) <= most_keys && heads <= 8 * device.sm_count;
     keeps_up && rows > 4 && combines_slowly && is_short && !is_quick(params, keys)
@@ -125,8 +139,12 @@ pub fn suits_base_decode(demand: &Demand, keys: usize) -> Result<bool> {
     let starts_slowly = device.has_sm90_kernels && !is_plain;
     let rows =
         FEW_ROWS as usize + 1..=if starts_slowly { MOST_QUICK_ROWS } else { MAX_DECODE_ROWS };
-    let is_small =
-        if device.has_sm90_kernels { is_quick(params, keys) } else { keys <= MOST_SMALL_KEYS };
+    let tiles = params.all_heads().saturating_mul(params.most_rows().div_ceil(FEW_ROWS as usize));
+    let is_small = match device.has_sm90_kernels {
+        // Two of its blocks share a multiprocessor, and each further wave starts afresh.
+        true => is_quick(params, keys) && tiles <= 2 * device.sm_count,
+        false => keys <= MOST_SMALL_KEYS,
+    };
     let splits = keys >= LEAST_SPLIT_KEYS || !is_plain;
     if !rows.contains(&params.most_rows()) || !is_small || !splits {
         return Ok(false);
@@ -148,11 +166,23 @@ pub fn leaves_widening_idle(params: &Params, keys: usize, device: &Device) -> bo
         && (keys <= CLUSTER_KEYS || params.all_heads() >= 24)
 }
 
-/// Whether the kernel for short sequences can be the quickest. Its warps wait for each load in turn,
-/// so on a Hopper chip that they leave partly idle, the base kernels finish sooner.
-pub fn suits_short(params: &Params, device: &Device) -> bool {
+/// Whether a short-sequence kernel for heads of this size is the quickest. Its warps wait for each
+/// load in turn, so on a Hopper chip that they leave partly idle, other kernels finish sooner. Those
+/// start later with a mask, by about the time of a few keys.
+pub fn suits_short(params: &Params, head_size: usize, device: &Device) -> bool {
+    let (most, keys) = (MOST_SHORT_ELEMENTS / head_size, params.most_keys());
+    // Of an average sequence.
+    let rows = params.queries as usize * params.group as usize * params.query_batches()
+        / params.batch as usize;
     let tiles = params.all_heads().saturating_mul(params.most_rows().div_ceil(64));
-    !device.has_sm90_kernels || params.mask.is_present() || tiles >= device.sm_count
+    let few_keys = if rows > FEW_ROWS as usize { 64 } else { 32 };
+    let is_quickest = match params.mask.is_present() {
+        true => tiles >= 2 * device.sm_count || keys <= few_keys,
+        false => tiles >= device.sm_count,
+    };
+    (LEAST_SHORT_ROWS..=most).contains(&rows)
+        && keys <= most
+        && (is_quickest || !device.has_sm90_kernels)
 }
 
 /// Split-KV decode fills the chip whatever the shape, but a prefill kernel does more in a cycle.

@@ -149,7 +149,7 @@ impl Plan {
             return self.prepass.summarize(params, &mut self.needs);
         }
         let short = Demand { phase: Phase::Short, ..demand };
-        if crossover::suits_short(params, device) && self.choose_prefill(&short, invariant)? {
+        if self.choose_prefill(&short, invariant)? {
             self.decode_queries = -1;
             return Ok(());
         }

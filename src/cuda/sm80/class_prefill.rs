@@ -1,5 +1,6 @@
 //! The portable prefill kernels that are classes: those for f32 and for short sequences.
 
+use crate::cuda::crossover;
 use crate::cuda::declaration::{Block, Phase};
 use crate::cuda::kernel::{Kernel, Variant};
 use crate::cuda::params::{Divisor, Params, TiledCall, Tiling};
@@ -9,12 +10,6 @@ use crate::cuda::runtime::device::Device;
 use crate::cuda::runtime::launch::{Queue, Shape, arg};
 use crate::cuda::runtime::scratch::Scratch;
 use crate::error::Result;
-
-/// A short kernel's most rows or keys, times its head size. Beyond that, the kernels that share K and
-/// V through shared memory are faster.
-const MAX_SHORT_ELEMENTS: usize = 160 * 32;
-/// With fewer, a warp's products are mostly padding, and decode's are no worse.
-const MIN_SHORT_ROWS: usize = 9;
 
 pub struct ClassPrefill {
     pub function: Function,
@@ -26,7 +21,7 @@ impl ClassPrefill {
     /// `None` if the variant has no tile that suits the call and fits the device.
     pub fn plan(variant: Variant, params: &Params, device: &Device) -> Option<Self> {
         match variant.family.template.phase() {
-            Phase::Short => Self::by_warp(variant, params),
+            Phase::Short => Self::by_warp(variant, params, device),
             _ => Self::by_block(variant, params, device),
         }
     }
@@ -50,17 +45,13 @@ impl ClassPrefill {
     }
 
     /// A warp for each tile of rows.
-    fn by_warp(variant: Variant, params: &Params) -> Option<Self> {
+    fn by_warp(variant: Variant, params: &Params, device: &Device) -> Option<Self> {
         let kernel = variant.kernels_for(params).next()?;
-        let most = MAX_SHORT_ELEMENTS / kernel.tile.key_dim;
-        // Of an average sequence.
-        let rows = params.queries as usize * params.group as usize * params.query_batches()
-            / params.batch as usize;
         let Params { k, v, mask, .. } = params;
         let strided_mask = mask.is_present() && mask.column != mask.element_size() as i64;
         let far_apart = [k, v].iter().any(|view| i32::try_from(view.row).is_err());
-        let is_short = (MIN_SHORT_ROWS..=most).contains(&rows) && params.most_keys() <= most;
-        if !is_short || strided_mask || far_apart {
+        if !crossover::suits_short(params, kernel.tile.key_dim, device) || strided_mask || far_apart
+        {
             return None;
         }
         let (tiling, tiles) = tile(params, &kernel, kernel.tile.rows);

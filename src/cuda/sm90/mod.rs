@@ -77,10 +77,10 @@ impl Prefill {
             group if prepass.lists() => 1 << group.trailing_zeros(),
             group => group,
         };
-        // The base family leaves a call that is better split to the paged one.
-        let splits = !matches!(family, Sm90Family::KeyBias | Sm90Family::Gather) && !on_copies;
-        let choice = Choice::new(variant, params, Limits { packable, splits, invariant }, device)?;
-        if family == Sm90Family::Base && choice.split.is_some() {
+        let splits = !matches!(family, Sm90Family::Base | Sm90Family::KeyBias | Sm90Family::Gather);
+        let limits = Limits { packable, splits, invariant };
+        let choice = Choice::new(variant, params, limits, device)?;
+        if family == Sm90Family::Base && choice.loses_to_split(params, limits, device) {
             return None;
         }
         if family == Sm90Family::Blocks

@@ -16,8 +16,11 @@ const CUT_CYCLES: usize = 5000;
 const PAGED_START_CYCLES: usize = 3500;
 /// What the combine adds.
 const COMBINE_CYCLES: usize = 3500;
-/// What it adds for each row of a tile, if all multiprocessors have one to pass through scratch.
+/// What it adds for each row of a tile and 128 columns, if all multiprocessors have one to pass
+/// through scratch.
 const SPLIT_ROW_CYCLES: usize = 50;
+/// No split reads the cache faster.
+const MEMORY_BYTES_PER_CYCLE: f32 = 2500.0;
 /// More heads in a block would gain nothing, unless there are too few queries to fill it.
 const MAX_PACK: usize = 16;
 /// With this many blocks on the same keys, memory is no longer the limit.
@@ -35,6 +38,8 @@ pub struct Choice {
     pub units: usize,
     pub block_tokens: usize,
     pub split: Option<Split>,
+    /// The model's estimate.
+    cycles: usize,
 }
 
 /// How the keys are split among thread blocks.
@@ -65,7 +70,7 @@ impl Choice {
         let kernels = variant.kernels_for(params);
         // A tile that is half padding is never the quickest.
         let too_large = 2 * kernels.clone().next()?.tile.value_dim;
-        let mut best: Option<(usize, Self)> = None;
+        let mut best: Option<Self> = None;
         for kernel in kernels.take_while(|kernel| kernel.tile.value_dim < too_large) {
             let tile = kernel.tile;
             let has_lists = params.has_key_lists();
@@ -76,9 +81,9 @@ impl Choice {
                 let fits =
                     |tokens: &usize| (params.key_lists.rows as usize).is_multiple_of(*tokens);
                 let block_tokens = (1..tile.rows / pack + 1).rfind(fits)?;
-                let mut choice =
-                    Self { kernel, pack, units: heads / pack, block_tokens, split: None };
-                let mut cycles = if limits.invariant {
+                let units = heads / pack;
+                let mut choice = Self { kernel, pack, units, block_tokens, split: None, cycles: 0 };
+                choice.cycles = if limits.invariant {
                     let rows = if has_lists { block_tokens * pack } else { tile.rows };
                     (tile.cycles << 20) / (rows * tile.keys)
                 } else {
@@ -86,21 +91,35 @@ impl Choice {
                 };
                 if limits.splits && !limits.invariant {
                     let splits = [workload.even_split(&choice), workload.stream_k(&choice)];
-                    for (split_cycles, split) in splits.into_iter().flatten() {
-                        let combine = workload.combine_cycles(&choice, split);
-                        if split_cycles + combine < cycles {
-                            (cycles, choice.split) = (split_cycles + combine, Some(split));
+                    for (mainloop, split) in splits.into_iter().flatten() {
+                        let cycles = mainloop + workload.combine_cycles(&choice, split);
+                        if cycles < choice.cycles {
+                            (choice.cycles, choice.split) = (cycles, Some(split));
                         }
                     }
                 }
                 // Of equals, the larger pack reads K and V fewer times.
-                let beats = |(least, other): (usize, Self)| (cycles, other.pack) < (least, pack);
-                if best.is_none_or(beats) {
-                    best = Some((cycles, choice));
+                if best.is_none_or(|best| (choice.cycles, best.pack) < (best.cycles, pack)) {
+                    best = Some(choice);
                 }
             }
         }
-        best.map(|(_, choice)| choice)
+        best
+    }
+
+    /// Whether the paged family, whose tiles differ, would be quicker than this choice of the base
+    /// family by splitting the keys.
+    pub fn loses_to_split(&self, params: &Params, limits: Limits, device: &Device) -> bool {
+        let paged = Variant::of_families(|family| {
+            matches!(family.template, Template::Sm90Prefill(Sm90Family::Paged))
+        });
+        let limits = Limits { splits: true, ..limits };
+        let least = (params.cache_bytes() / MEMORY_BYTES_PER_CYCLE) as usize + COMBINE_CYCLES;
+        paged
+            .filter(|variant| variant.types == self.kernel.types)
+            .filter_map(|variant| Self::new(variant, params, limits, device))
+            .filter(|paged| paged.split.is_some())
+            .any(|paged| PAGED_START_CYCLES + paged.cycles.max(least) < self.cycles)
     }
 }
 
@@ -151,11 +170,9 @@ impl<'a> Workload<'a> {
     fn combine_cycles(&self, choice: &Choice, split: Split) -> usize {
         let rows = choice.block_tokens.min(self.queries) * choice.pack;
         let blocks = split.partitions * split.partition_blocks;
-        let is_base =
-            matches!(choice.kernel.family.template, Template::Sm90Prefill(Sm90Family::Base));
-        usize::from(is_base) * PAGED_START_CYCLES
-            + COMBINE_CYCLES
-            + SPLIT_ROW_CYCLES * rows * blocks / self.sm_count
+        COMBINE_CYCLES
+            + SPLIT_ROW_CYCLES * rows * choice.kernel.tile.value_dim.div_ceil(128) * blocks
+                / self.sm_count
     }
 
     /// `None` if there are too many work tiles to split each.

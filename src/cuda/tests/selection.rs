@@ -144,6 +144,9 @@ fn small_calls_avoid_the_kernels_that_they_would_leave_idle() {
     let window = Case { group: 1, queries: 49, keys: 49, key_dim: 32, value_dim: 32, ..PREFILL };
     assert_eq!(family(Case { batch: 64, ..window }), "sm80_short");
     assert_eq!(family(Case { batch: 2, ..window }), "sm90_base");
+    let masked = Case { features: Features::NONE.with(&[Feature::Mask]), batch: 2, ..window };
+    assert_eq!(family(masked), "sm80_short");
+    assert_eq!(family(Case { queries: 16, keys: 150, ..masked }), "sm80_decode");
 
     let step = Case { batch: 8, kv_heads: 8, queries: 8, keys: 227, dtype: DType::F32, ..PREFILL };
     assert_eq!(family(step), "sm80_decode");
@@ -153,6 +156,14 @@ fn small_calls_avoid_the_kernels_that_they_would_leave_idle() {
     let bytes = Case { key_dim: 64, value_dim: 64, keys: 5000, features, ..step };
     assert_eq!(family(Case { dtype: DType::Bf16, ..bytes }), "sm80_decode");
     assert_eq!(family(Case { dtype: DType::Bf16, queries: 32, ..bytes }), "sm90_widening");
+
+    let chunk = Case { dtype: DType::Bf16, queries: 32, keys: 50, ..bytes };
+    assert_eq!(family(Case { batch: 2, ..chunk }), "sm80_multi_token_decode");
+    assert_eq!(family(Case { batch: 16, ..chunk }), "sm90_widening");
+
+    let one = Case { batch: 1, queries: 1, keys: 3300, key_dim: 64, value_dim: 64, ..PREFILL };
+    assert_eq!(family(Case { group: 8, ..one }), "sm80_base_decode");
+    assert_eq!(family(Case { group: 16, kv_heads: 1, keys: 9000, ..one }), "sm90_paged");
 }
 
 #[test]
