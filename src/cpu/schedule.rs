@@ -257,7 +257,7 @@ impl<'a> Planner<'a> {
         if !problem.heads_are_interleaved() || token_bytes < rows << 14 {
             return 1;
         }
-        (token_bytes.saturating_mul(keys) >> 20).min(keys / 64).clamp(1, 8)
+        (token_bytes.saturating_mul(keys) >> 20).min(keys / 32).clamp(1, 8)
     }
 
     fn partial_rows(&self, rows: usize, splits: usize) -> usize {
