@@ -139,7 +139,9 @@ SDPA_INLINE void copy_chunk(uint32_t to, const char* from, bool present) {
 // As copy_box(), to each of the cluster's one or two blocks.
 SDPA_INLINE void copy_box_to_cluster(void* to, const CUtensorMap& map, Corner at, Barrier& landed,
                                      int blocks, bool reads_once) {
-  if (blocks == 1) return copy_box(to, map, at, landed, reads_once);
+  const bool hints = evicts_first(at, reads_once);
+  if (blocks == 1)
+    return hints ? copy_box_once(to, map, at, landed) : copy_box(to, map, at, landed);
 #define SDPA_MULTICAST(hint, policy)                                                       \
   asm volatile(                                                                            \
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"        \
@@ -148,7 +150,7 @@ SDPA_INLINE void copy_box_to_cluster(void* to, const CUtensorMap& map, Corner at
       "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&landed)), \
       "h"(uint16_t{3}), "l"(evict_first())                                                 \
       : "memory")
-  if (evicts_first(at, reads_once)) {
+  if (hints) {
     SDPA_MULTICAST(".L2::cache_hint", ", %8");
   } else {
     SDPA_MULTICAST("", "");

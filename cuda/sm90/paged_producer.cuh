@@ -150,12 +150,9 @@ class PagedProducer {
   SDPA_INLINE void copy_slabs(const CUtensorMap& map, bool is_v, int to_row, Corner from,
                               Barrier& landed) {
     auto* const slabs = is_v ? shared_.loaded_v(step_).slabs : shared_.loaded_k(step_).slabs;
-#pragma unroll
-    for (int slab = 0; slab < slab_count(false); ++slab) {
-      from.x = slab * kSlabBytes / Config::kStoredBytes;
-      if (slab < slab_count(is_v))
-        copy_box(slabs[slab][to_row], map, from, landed, call_.schedule.reads_once);
-    }
+    constexpr int kMost = sizeof(shared_.loaded_k(0)) / (kKeys * kSlabBytes);
+    copy_keys<kMost, Config::kStoredBytes>(slabs, slab_count(is_v), to_row, map, from, landed,
+                                           call_.schedule.reads_once);
   }
 
   SDPA_INLINE int slab_count(bool is_v) const {

@@ -28,9 +28,8 @@ SDPA_INLINE bool evicts_first(Corner at, bool reads_once) {
   return reads_once && (at.y | at.w) >= 0;
 }
 
-SDPA_INLINE void copy_box(void* destination, const CUtensorMap& map, Corner at, Barrier& landed,
-                          bool reads_once) {
-  if (!evicts_first(at, reads_once)) return copy_box(destination, map, at, landed);
+SDPA_INLINE void copy_box_once(void* destination, const CUtensorMap& map, Corner at,
+                               Barrier& landed) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(destination)),
@@ -47,6 +46,23 @@ SDPA_INLINE void copy_rows(TileType& tile, int row, const CUtensorMap& map, Corn
   for (int slab = 0; slab < TileType::kSlabs; ++slab) {
     copy_box(tile.slabs[slab][row], map, at, landed);
     at.x += kSlabBytes / kElementBytes;
+  }
+}
+
+// Copies a box of a cache into each of the first `count` slabs, of at most kMost, from row `row`
+// on. One loop stays rolled, or ptxas would predicate the two, and the producer would issue both.
+template <int kMost, int kElementBytes, class Slab>
+SDPA_INLINE void copy_keys(Slab* slabs, int count, int row, const CUtensorMap& map, Corner at,
+                           Barrier& landed, bool reads_once) {
+  constexpr int kSlabElements = kSlabBytes / kElementBytes;
+  if (evicts_first(at, reads_once)) {
+#pragma unroll 1
+    for (int slab = 0; slab < count; ++slab, at.x += kSlabElements)
+      copy_box_once(slabs[slab][row], map, at, landed);
+  } else {
+#pragma unroll
+    for (int slab = 0; slab < kMost; ++slab, at.x += kSlabElements)
+      if (slab < count) copy_box(slabs[slab][row], map, at, landed);
   }
 }
 

@@ -74,19 +74,13 @@ class Loader {
     return {__shfl_sync(kAllLanes, slots_.block, tile), __shfl_sync(kAllLanes, slots_.row, tile)};
   }
 
-  SDPA_INLINE Corner corner(Slot slot, int slab) const {
-    return {slab * (kDim / kSlabs), slot.row, rows_.kv_head, slot.block};
-  }
-
   SDPA_INLINE void copy(bool is_v, int stage, Slot slot) const {
     Barrier& landed = shared_.landed[stage][is_v];
     if (!is_v) shared_.absent[stage][warp_] = !slot.exists();
     landed.arrive_expecting(kSlabs * kGranule * kSlabBytes);
-#pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      copy_box(shared_.cache[stage][is_v].slabs[slab][warp_ * kGranule], is_v ? call_.v : call_.k,
-               corner(slot, slab), landed, call_.tiling.row_tiles.value == 1);
-    }
+    copy_keys<kSlabs, kSlabs * kSlabBytes / kDim>(
+        shared_.cache[stage][is_v].slabs, kSlabs, warp_ * kGranule, is_v ? call_.v : call_.k,
+        {0, slot.row, rows_.kv_head, slot.block}, landed, call_.tiling.row_tiles.value == 1);
   }
 
   const DecodeCall& call_;
